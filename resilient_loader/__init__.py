@@ -1,0 +1,62 @@
+"""Wrap a grain pipeline so that it survives the loss of workers and shared memory.
+
+Names load on first use: the supervisor imports this package, and must not import grain or JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from resilient_loader.errors import (
+        ConfigError,
+        DivergenceError,
+        HostError,
+        LoaderError,
+        StateError,
+        WorkerFailedError,
+    )
+    from resilient_loader.events import Event, FastForward, Fault, FaultKind, Recovered, Skipped
+    from resilient_loader.iterator import ResilientIterator
+    from resilient_loader.loader import ResilientLoader
+    from resilient_loader.merge import merge_states
+    from resilient_loader.options import Recovery
+    from resilient_loader.state import plain_state
+    from resilient_loader.stats import Stats, WorkerStats
+
+__all__ = [
+    "ConfigError",
+    "DivergenceError",
+    "Event",
+    "FastForward",
+    "Fault",
+    "FaultKind",
+    "HostError",
+    "LoaderError",
+    "Recovered",
+    "Recovery",
+    "ResilientIterator",
+    "ResilientLoader",
+    "Skipped",
+    "StateError",
+    "Stats",
+    "WorkerFailedError",
+    "WorkerStats",
+    "merge_states",
+    "plain_state",
+]
+
+# Lightest first, so that asking for `Recovery` does not import grain.
+_MODULES = ("errors", "events", "options", "stats", "state", "merge", "iterator", "loader")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for module in _MODULES:
+            names = vars(importlib.import_module(f"{__name__}.{module}"))
+            if name in names:
+                return names[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

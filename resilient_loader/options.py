@@ -1,0 +1,107 @@
+"""The user's settings, checked where they are given."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from resilient_loader.errors import ConfigError
+from resilient_loader.events import Event
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ConfigError(f"{name} must be an integer of at least {least}, got {value!r}")
+
+
+def check_choice(name: str, value: object, *choices: object) -> None:
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def _check_seconds(name: str, value: Any, *, zero: bool = False) -> None:
+    number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not number or math.isnan(value) or value < 0 or (value == 0 and not zero):
+        bound = "zero or more" if zero else "above zero"
+        raise ConfigError(f"{name} must be a number of seconds, {bound}, got {value!r}")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recovery:
+    """How the loader meets faults.
+
+    Attributes:
+        max_attempts: Tries at one position after a death or a stall. Progress resets the count.
+        stall_timeout: Seconds without progress before a worker is replaced. It doubles on each
+            try. Start-up, and waiting for the trainer, do not count.
+        startup_timeout: Seconds that a process may take to start and to load the pipeline.
+        retry_on: Exceptions of user code that are retried. Any other is raised at once.
+        retry_for: Seconds of such retries, with backoff. A worker that has delivered nothing gets
+            `max_attempts` quick tries instead, so that a wrong path fails fast.
+        replay: How a worker returns to its position. "auto" chooses and checks the result,
+            "state" always restores grain's state, and "from_start" always fast-forwards.
+        max_fast_forward_seconds: A fast-forward that takes longer raises.
+        on_divergence: What to do when a replay does not reproduce the last batch.
+        max_skipped_records: How many records may be dropped because they always fail.
+        worker_memory_limit: Private bytes above which a worker is replaced between batches.
+    """
+
+    max_attempts: int = 4
+    stall_timeout: float = 300
+    startup_timeout: float = 600
+    retry_on: tuple[type[BaseException], ...] = (OSError,)
+    retry_for: float = 120
+    replay: Literal["auto", "state", "from_start"] = "auto"
+    max_fast_forward_seconds: float | None = None
+    on_divergence: Literal["warn", "raise"] = "warn"
+    max_skipped_records: int = 0
+    worker_memory_limit: int | None = None
+
+    def __post_init__(self) -> None:
+        check_count("max_attempts", self.max_attempts, 1)
+        check_count("max_skipped_records", self.max_skipped_records, 0)
+        _check_seconds("stall_timeout", self.stall_timeout)
+        _check_seconds("startup_timeout", self.startup_timeout)
+        _check_seconds("retry_for", self.retry_for, zero=True)
+        check_choice("replay", self.replay, "auto", "state", "from_start")
+        check_choice("on_divergence", self.on_divergence, "warn", "raise")
+        if self.max_fast_forward_seconds is not None:
+            _check_seconds("max_fast_forward_seconds", self.max_fast_forward_seconds)
+        if self.worker_memory_limit is not None:
+            check_count("worker_memory_limit", self.worker_memory_limit, 1)
+        given: Any = self.retry_on
+        types = tuple(given) if isinstance(given, tuple | list) else (given,)
+        if not all(isinstance(t, type) and issubclass(t, BaseException) for t in types):
+            raise ConfigError(f"retry_on must be a tuple of exception classes, got {given!r}")
+        object.__setattr__(self, "retry_on", types)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HostOptions:
+    """The arguments of `ResilientLoader` that concern this host's processes."""
+
+    recovery: Recovery
+    workers: int | None
+    on_event: Callable[[Event], object] | None
+    preload: tuple[str, ...]
+    worker_env: Mapping[str, str]
+    fast_path: bool
+    allow_changed_pipeline: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.recovery, Recovery):
+            raise ConfigError(f"recovery must be a Recovery, got {self.recovery!r}")
+        if self.workers is not None:
+            check_count("workers", self.workers, 1)
+        if self.on_event is not None and not callable(self.on_event):
+            raise ConfigError(f"on_event must be callable, got {self.on_event!r}")
+        if not isinstance(self.preload, tuple) or not all(isinstance(m, str) for m in self.preload):
+            raise ConfigError(f"preload must be a list of module names, got {self.preload!r}")
+        if not isinstance(self.worker_env, Mapping) or not all(
+            isinstance(name, str) and isinstance(value, str) and name and "=" not in name
+            for name, value in self.worker_env.items()
+        ):
+            raise ConfigError(f"worker_env must map names to strings, got {self.worker_env!r}")
+        check_choice("fast_path", self.fast_path, True, False)
+        check_choice("allow_changed_pipeline", self.allow_changed_pipeline, True, False)

@@ -1,0 +1,45 @@
+"""What the reader of a lane is told about how it may read."""
+
+import dataclasses
+from collections.abc import Callable
+
+
+@dataclasses.dataclass
+class Watch:
+    """Leaves records out, and tells which one is being read, so that a bad one can be found.
+
+    An index here is a position in the lane's own slice of its one `MapDataset`: what grain's
+    state calls `next_index`.
+
+    Attributes:
+        skipped: Indices that are never read. They are dropped as a `Filter` would drop them.
+        report: While it is set, it is called with the index and the source's key just before each
+            record that is read on the calling thread, and records are read singly, not in runs.
+            Its owner may clear it at any moment, also from within the call.
+        alone: While it and `report` are set, nothing is read ahead or on another thread, whatever
+            the read options say.
+    """
+
+    skipped: frozenset[int] = frozenset()
+    report: Callable[[int, str], None] | None = None
+    alone: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """The facts that decide how a lane is run.
+
+    Attributes:
+        index: Which lane this is.
+        count: How many lanes the pipeline has.
+        fast: Whether the fast path is on.
+        indexed: Whether every source is known to give the same record for a key at any time.
+        watch: The lane's watch. It is honoured if `indexed`; with `fast` off, only if it has
+            records to skip or asks to read alone.
+    """
+
+    index: int
+    count: int
+    fast: bool
+    indexed: bool
+    watch: Watch

@@ -1,0 +1,66 @@
+"""What `stats()` returns."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WorkerStats:
+    """One worker.
+
+    Attributes:
+        index: Its number, as in log lines.
+        pid: Its process, or None while it has none: before it starts, and after its data ends.
+        restarts: How often its process was replaced.
+        cpu_seconds: CPU time of the current process.
+        cpu_fraction: The same as a share of that process's life; 1.0 is one busy core.
+        private_bytes: Memory that the process has taken since it started.
+        buffered: Its batches that are ready and waiting for the trainer.
+    """
+
+    index: int
+    pid: int | None
+    restarts: int
+    cpu_seconds: float
+    cpu_fraction: float
+    private_bytes: int
+    buffered: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stats:
+    """One iterator, on this host. Rates and shares count from its first `next`.
+
+    Attributes:
+        batches: Batches that it has delivered.
+        batches_per_second: The same as a rate.
+        wait_seconds: Time spent inside `next`.
+        wait_fraction: The same as a share of all time. Near zero, loading is no bottleneck.
+        buffer_fill: The share of the workers' buffers that holds ready batches.
+        restarts: Workers, templates and supervisors that were replaced.
+        inexact_recoveries: Replays that could not reproduce the last batch.
+        skipped_records: Distinct records dropped up to the last batch delivered.
+        shared_bytes: Shared memory that holds batches, or is kept for reuse.
+        supervisor_pid: The supervisor's process, or None while there is none.
+        workers: Each worker's own figures.
+    """
+
+    batches: int
+    batches_per_second: float
+    wait_seconds: float
+    wait_fraction: float
+    buffer_fill: float
+    restarts: int
+    inexact_recoveries: int
+    skipped_records: int
+    shared_bytes: int
+    supervisor_pid: int | None
+    workers: tuple[WorkerStats, ...]
+
+    def as_dict(self) -> dict[str, float]:
+        """The figures as flat numbers, such as "worker_0/restarts", without process ids."""
+        flat = {k: v for k, v in vars(self).items() if k not in ("supervisor_pid", "workers")}
+        for number, worker in enumerate(self.workers):
+            for name, value in vars(worker).items():
+                if name not in ("index", "pid"):
+                    flat[f"worker_{number}/{name}"] = value
+        return flat

@@ -1,0 +1,1 @@
+"""Segments, channels and the encoding of batches. Nothing here knows of grain."""
