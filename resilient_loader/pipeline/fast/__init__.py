@@ -1,0 +1,10 @@
+"""Runs a lane with less work than grain's own stages, and with the same batches and states.
+
+Only exact types are recognised. Anything else, subclasses included, runs through grain.
+"""
+
+from resilient_loader.pipeline.fast.data_loader import direct
+from resilient_loader.pipeline.fast.skippable import why_not_skippable
+from resilient_loader.pipeline.fast.stages import accelerate
+
+__all__ = ["accelerate", "direct", "why_not_skippable"]

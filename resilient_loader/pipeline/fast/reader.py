@@ -1,0 +1,202 @@
+"""Stands in for the iterator of `to_iter_dataset`: reads a chain in order, inline or on threads.
+
+Where a record is read never shows in the stream or the state. In particular, what follows an
+exception depends on the user's read options alone, as in grain: without threads the same record is
+tried again, and with threads it is passed, and not counted in the state.
+"""
+
+import collections
+import functools
+import operator
+import time
+from concurrent.futures import Future
+from typing import Any
+
+from grain._src.python.dataset.transformations.prefetch import PrefetchDatasetIterator
+from grain._src.python.options import ReadOptions
+
+from resilient_loader.pipeline.fast.chain import Chain, Ticket
+from resilient_loader.pipeline.fast.pace import SLOW_SECONDS, Pace
+from resilient_loader.pipeline.tuning import Tuning, Watch
+
+_FIRST_RUN, _LONGEST_RUN = 64, 4096  # In records. A short first run keeps a restore cheap.
+_RUN_SECONDS = 0.004
+_clock = time.perf_counter
+
+
+def uses_threads(options: Any) -> bool:
+    """Whether grain would read on threads with these `ReadOptions`."""
+    return bool(options.num_threads > 0 and options.prefetch_buffer_size > 0)
+
+
+def can_read(options: Any, tuning: Tuning) -> bool:
+    """Whether a `Reader` may stand in. A source that streams needs grain's own use of threads."""
+    return tuning.indexed or not uses_threads(options)
+
+
+class Tickets:
+    """The tickets of a chain by index, found in runs."""
+
+    __slots__ = ("_chain", "_length", "_run_records", "run", "start", "stop")
+
+    def __init__(self, chain: Chain, length: int) -> None:
+        self._chain = chain
+        self._length = length
+        self._run_records = _FIRST_RUN
+        self.run: list[Ticket] = []
+        self.start = self.stop = 0
+
+    def get(self, index: int) -> Ticket:
+        """The ticket for `index`, which is cheap for the indices that follow."""
+        if not self.start <= index < self.stop:
+            if index != self.stop:
+                self._run_records = _FIRST_RUN
+            stop = min(index + max(1, self._run_records // self._chain.width), self._length)
+            began = time.thread_time()
+            self.run = self._chain.locate(list(range(index, stop)))
+            self.start, self.stop = index, stop
+            if time.thread_time() - began < _RUN_SECONDS:
+                self._run_records = min(4 * self._run_records, _LONGEST_RUN)
+        return self.run[index - self.start]
+
+
+class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
+    """Yields the elements of `chain`, which stands for the `MapDataset` `parent`.
+
+    Attributes:
+        position: The index after the one that was read last.
+    """
+
+    def __init__(
+        self,
+        parent: Any,
+        chain: Chain,
+        *,
+        options: Any,
+        allow_nones: bool,
+        tuning: Tuning,
+        last: bool = False,
+    ) -> None:
+        super().__init__(parent, options, allow_nones)
+        self.position = 0
+        self._uncounted = 0
+        self._chain = chain
+        self._read = (last and chain.read_deferred) or chain.read
+        self._tickets = Tickets(chain, self._dataset_length)
+        self._watch = tuning.watch if tuning.indexed else Watch()
+        self._threaded = uses_threads(options)
+        adapts = tuning.fast and tuning.indexed and options == ReadOptions()
+        self._pace = Pace(tuning.count) if adapts else None
+        # The reads of `position` and the indices after it; None for one that is skipped.
+        self._ahead: collections.deque[Future[Any] | None] = collections.deque()
+        # Up to here, records are located, and are read inline with no further ado.
+        self._plain_until = 0
+
+    def __next__(self) -> Any:
+        watch = self._watch
+        while True:
+            index = self.position
+            if index < self._plain_until and watch.report is None and index not in watch.skipped:
+                tickets = self._tickets
+                began = _clock()
+                try:
+                    element = self._read(tickets.run[index - tickets.start])
+                except BaseException:
+                    self._failed()
+                    raise
+                if _clock() - began > SLOW_SECONDS and self._pace:
+                    self._pace.saw_slow_read()
+                    self._plain_until = 0
+            elif self._skips(index):
+                continue
+            else:
+                element = self._read_with_care(index)
+            self.position = index + 1
+            if self._allow_nones:
+                return element
+            self._threshold_checker.check(element is not None)
+            if element is not None:
+                return element
+
+    def _skips(self, index: int) -> bool:
+        """Step over `index` if it is to be left out. Raises at the end of the data."""
+        self._assert_not_closed()
+        if index == self._dataset_length:
+            if self._uncounted:  # grain fails here too.
+                raise IndexError(f"The data ended after {self._uncounted} reads had raised.")
+            raise StopIteration
+        if index not in self._watch.skipped:
+            return False
+        if self._ahead:
+            self._ahead.popleft()
+        self.position = index + 1
+        return True
+
+    def _read_with_care(self, index: int) -> Any:
+        self._plain_until = 0
+        self.start_prefetch()
+        future = self._ahead.popleft() if self._ahead else None
+        try:
+            return future.result() if future else self._read_inline(index)
+        except BaseException:
+            self._failed()
+            raise
+
+    def _read_inline(self, index: int) -> Any:
+        ticket = self._tickets.get(index)
+        if report := self._watch.report:
+            report(index, self._chain.key(ticket) or f"index {index}")
+        if self._pace and self._pace.studying:
+            return self._pace.study(self._read, ticket)
+        if not self._ahead and (self._pace or not self._threaded):
+            self._plain_until = self._tickets.stop
+        began = _clock()
+        element = self._read(ticket)
+        if _clock() - began > SLOW_SECONDS and self._pace:
+            self._pace.saw_slow_read()
+            self._plain_until = 0
+        return element
+
+    def _failed(self) -> None:
+        if self._threaded:
+            self.position += 1
+            self._uncounted += 1
+
+    def start_prefetch(self) -> None:
+        """Hand reads to threads, as far as that is allowed and worth it."""
+        if self._watch.alone and self._watch.report:
+            self._drop_ahead()
+            return
+        if not self._threaded or (self._pace and not self._pace.wants_threads()):
+            return
+        self._plain_until = 0
+        read = self._chain.read
+        if self._pace:
+            read = functools.partial(self._pace.on_thread, read)
+        stop = min(self.position + self._read_options.prefetch_buffer_size, self._dataset_length)
+        for index in range(self.position + len(self._ahead), stop):
+            wanted = index not in self._watch.skipped
+            future = self._executor.submit(read, self._tickets.get(index)) if wanted else None
+            self._ahead.append(future)
+
+    def _drop_ahead(self) -> None:
+        self._plain_until = 0
+        while self._ahead:
+            if future := self._ahead.pop():
+                future.cancel()
+
+    def get_state(self) -> dict[str, int]:
+        return {"next_index": self._get_next_index()}
+
+    def _get_next_index(self) -> int:
+        return self.position - self._uncounted
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)  # It refuses an index that is out of range.
+        self._drop_ahead()
+        self.position = operator.index(state["next_index"])
+        self._uncounted = 0
+
+    def close(self) -> None:
+        super().close()
+        self._drop_ahead()
