@@ -1,0 +1,157 @@
+"""Rounds of votes between hosts, through the coordination service.
+
+In a round each host posts its vote and counts itself. The one that completes the count tallies
+the votes and posts the verdict, which all wait for: three requests a host, and three more.
+
+- A verdict can be set only once, so all hosts see the same one. A host that fails, closes, or
+  finds another gone proposes an error as the verdict, without waiting for the count.
+- A round is deleted once the next is complete, since everyone has then read its verdict.
+- One thread makes all of a host's requests, and its last is to count itself out. So the last host
+  out can delete every key, and none is written afterwards.
+"""
+
+import json
+import queue
+import threading
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from resilient_loader.devices import exits, liveness
+from resilient_loader.devices.ballot import Verdict, Vote, decide, is_last
+from resilient_loader.devices.coordination import Store
+from resilient_loader.errors import HostError
+
+# The longest that a close waits behind a request; the coordinator cannot be asked to cancel one.
+_WAIT_SECONDS = 1.0
+
+
+class Agreement(Protocol):
+    def vote(self, step: int, vote: Vote) -> Verdict:
+        """Wait for the verdict of the next round."""
+
+    def leave(self, reason: str) -> None:
+        """Vote no more, and give the others `reason` as an error. Never waits."""
+
+    def on_failure(self, callback: Callable[[], None]) -> None:
+        """Have `callback` called if an error is decided before this host has voted."""
+
+    @property
+    def failure(self) -> str | None:
+        """The error that was decided, if any."""
+
+
+class Alone:
+    """The agreement of a host with itself."""
+
+    failure = None
+
+    def __init__(self, host: int) -> None:
+        self._host = host
+
+    def vote(self, step: int, vote: Vote) -> Verdict:
+        return decide({self._host: vote})
+
+    def leave(self, reason: str) -> None:
+        pass
+
+    def on_failure(self, callback: Callable[[], None]) -> None:
+        pass
+
+
+class _Request(NamedTuple):
+    step: int
+    vote: Vote
+
+
+class Together:
+    """This host's part in the votes under one name. It beats from now until it leaves."""
+
+    def __init__(self, name: str, host: int, hosts: tuple[int, ...]) -> None:
+        self.failure: str | None = None
+        self._store = Store(name)
+        self._host = host
+        self._hosts = hosts
+        self._heart = liveness.Heart(self._store, host)
+        self._round = 0
+        self._reason: str | None = None
+        self._on_failure: Callable[[], None] | None = None
+        # Simple queues, because `leave` may run in a finalizer that interrupts any other code.
+        self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
+        self._verdicts: queue.SimpleQueue[Verdict] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="loader-agreement", daemon=True)
+        self._thread.start()
+        exits.register(self)
+
+    def vote(self, step: int, vote: Vote) -> Verdict:
+        self._requests.put(_Request(step, vote))
+        return self._verdicts.get()
+
+    def leave(self, reason: str) -> None:
+        if self._reason is None:
+            self._reason = reason
+        self._requests.put(None)
+
+    def on_failure(self, callback: Callable[[], None]) -> None:
+        self._on_failure = callback
+
+    def stop(self) -> None:
+        self.leave(f"host {self._host} has exited")
+
+    def join(self, seconds: float) -> None:
+        self._thread.join(seconds)
+
+    def _run(self) -> None:
+        try:
+            while not is_last(verdict := self._next_round()):
+                self._verdicts.put(verdict)
+        except Exception as error:
+            verdict = {"error": f"host {self._host} could not vote: {error}"}
+        self.failure = verdict.get("error")
+        self._verdicts.put(verdict)
+        callback, self._on_failure = self._on_failure, None
+        if self.failure is not None and callback is not None:
+            callback()
+        try:
+            if self.failure is not None:
+                # Had this round been decided just before, the others would wait in the next.
+                self._propose(self._round, verdict)
+                self._propose(self._round + 1, verdict)
+            if self._store.increment("left") == len(self._hosts):
+                self._store.delete()
+        except HostError:
+            pass  # The service is gone, and its keys with it.
+
+    def _next_round(self) -> Verdict:
+        while self._reason is None:
+            self._heart.beat_if_due()
+            try:
+                request = self._requests.get(timeout=self._heart.seconds_left())
+            except queue.Empty:
+                if (early := self._store.get(f"{self._round}/verdict")) is not None:
+                    return dict(json.loads(early))
+                continue
+            if request is not None:
+                return self._vote(request)
+        return {"error": self._reason}
+
+    def _vote(self, request: _Request) -> Verdict:
+        store, round_ = self._store, self._round
+        store.put(f"{round_}/votes/{self._host}", json.dumps(request.vote))
+        arrived = store.increment(f"{round_}/count")
+        if arrived == len(self._hosts):
+            votes = store.by_host(f"{round_}/votes")
+            self._propose(round_, decide({host: json.loads(v) for host, v in votes.items()}))
+            if round_:
+                store.delete(str(round_ - 1))
+        watch = liveness.Watch(store, self._hosts, round_, request.step, first=arrived == 1)
+        while (verdict := store.wait(f"{round_}/verdict", _WAIT_SECONDS)) is None:
+            if self._reason is not None:
+                return {"error": self._reason}
+            self._heart.beat_if_due()
+            if (gone := watch.look_if_due()) is not None:
+                self._propose(round_, {"error": gone})
+        self._round += 1
+        return dict(json.loads(verdict))
+
+    def _propose(self, round_: int, verdict: Verdict) -> None:
+        self._store.propose(f"{round_}/verdict", json.dumps(verdict))

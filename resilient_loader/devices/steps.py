@@ -1,0 +1,166 @@
+"""Making each global batch: take from this host's pipelines, place, and agree with the others."""
+
+import dataclasses
+import logging
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from resilient_loader.devices import exits, padding
+from resilient_loader.devices.agreement import Agreement
+from resilient_loader.devices.arrays import Placed, Placer
+from resilient_loader.devices.ballot import Verdict, Vote
+from resilient_loader.devices.positions import Position
+from resilient_loader.errors import ClosedError, ConfigError, HostError
+from resilient_loader.feed import END, Feed, Item
+
+_log = logging.getLogger("resilient_loader")
+_MESSAGE_CHARACTERS = 4000
+
+
+def failure_message(host: int, doing: str, error: BaseException) -> str:
+    """This host's error, as the others raise it."""
+    text = str(error)[:_MESSAGE_CHARACTERS]
+    return f"host {host} failed {doing}: {type(error).__name__}: {text}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Terms:
+    """What stays the same from step to step.
+
+    Attributes:
+        setup: A description of the loader, which must be the same on all hosts.
+        counts_steps: Whether the step is the trainer's, and so must be the same on all hosts.
+        row_multiple: What padded batch sizes are rounded up to.
+    """
+
+    host: int
+    setup: str
+    counts_steps: bool
+    mask_key: str
+    row_multiple: int
+
+
+class Steps:
+    """Makes the items of one feed. One thread calls `produce`; any may call `stop`."""
+
+    def __init__(
+        self,
+        feeds: Sequence[Feed],
+        origin: Position,
+        placer: Placer,
+        agreement: Agreement,
+        terms: Terms,
+    ) -> None:
+        self._feeds = feeds
+        self._position = origin
+        self._placer = placer
+        self._agreement = agreement
+        self._terms = terms
+        self._stopped = False
+        self._in_jax = threading.Lock()
+        exits.register(self)
+        # Or a host in a long replay would learn of another's failure only at the end of it.
+        agreement.on_failure(self.stop)
+
+    def stop(self) -> None:
+        self._stopped = True
+        for feed in self._feeds:
+            feed.close()
+
+    def join(self, seconds: float) -> None:
+        if self._in_jax.acquire(timeout=seconds):
+            self._in_jax.release()
+
+    def produce(self) -> Item:
+        step = self._position.step
+        try:
+            for feed in self._feeds:
+                feed.start()
+            items = [feed.peek() for feed in self._feeds]
+            batch = self._stopping(items) if self._position.rows is None else self._padding(items)
+            return self._advance(items, batch)
+        except BaseException as error:
+            if isinstance(error, ClosedError) and self._agreement.failure is not None:
+                raise HostError(self._agreement.failure) from None
+            self._agreement.leave(failure_message(self._terms.host, f"at batch {step}", error))
+            raise
+
+    def _advance(self, items: list[Item], batch: Any) -> Item:
+        position = self._position
+        if batch is END:
+            # A batch that was made but is not delivered stays ahead of the position.
+            pairs = zip(items, position.marks, strict=True)
+            marks = tuple(item.mark if item.batch is END else mark for item, mark in pairs)
+            return Item(END, dataclasses.replace(position, marks=marks))
+        for feed, item in zip(self._feeds, items, strict=True):
+            if item.batch is not END:
+                feed.advance(item)
+        marks = tuple(item.mark for item in items)
+        self._position = dataclasses.replace(position, step=position.step + 1, marks=marks)
+        return Item(batch, self._position)
+
+    def _stopping(self, items: list[Item]) -> Any:
+        ended = [number for number, item in enumerate(items) if item.batch is END]
+        if not ended:
+            return self._place_and_vote([item.batch for item in items])
+        who = f"host {self._terms.host}"
+        if self._position.shards is not None:
+            who = f"data shard {self._position.shards[ended[0]]}, on {who},"
+        self._vote({"ended": who, "more": len(ended) < len(items)})
+        return END
+
+    def _padding(self, items: list[Item]) -> Any:
+        """Two rounds: one settles the shape, and one confirms that every host has placed it."""
+        key, multiple = self._terms.mask_key, self._terms.row_multiple
+        real = [item.batch for item in items if item.batch is not END]
+        rows = max([self._position.rows or 1, *(padding.count_rows(b, key) for b in real)])
+        vote: Vote = {"rows": -(-rows // multiple) * multiple}
+        if real:
+            vote["form"] = padding.form_of(real[0])
+        verdict = self._vote(vote)
+        if "end" in verdict:
+            return END
+        rows = verdict["rows"]
+        self._position = dataclasses.replace(self._position, rows=rows)
+        batches = [
+            padding.blank(verdict["form"], rows, key, real[0] if real else None)
+            if item.batch is END
+            else padding.pad(item.batch, rows, key)
+            for item in items
+        ]
+        return self._place_and_vote(batches)
+
+    def _place_and_vote(self, batches: list[Any]) -> Any:
+        try:
+            placed = self._place(batches)
+        except ConfigError as error:
+            # No error if another host has run out: this batch would never be delivered.
+            unfit = failure_message(self._terms.host, f"at batch {self._position.step}", error)
+            self._vote({"unfit": unfit, "more": True}, own_error=error)
+            return END
+        verdict = self._vote({"shapes": placed.shapes, "digests": placed.digests, "more": True})
+        return END if "end" in verdict else placed.batch
+
+    def _place(self, batches: list[Any]) -> Placed:
+        with self._in_jax:
+            if self._stopped:
+                raise ClosedError
+            return self._placer.place(batches)
+
+    def _vote(self, vote: Vote, own_error: Exception | None = None) -> Verdict:
+        step = self._position.step
+        vote["setup"] = self._terms.setup
+        if self._terms.counts_steps:
+            vote["step"] = step
+        verdict = self._agreement.vote(step, vote)
+        if "error" in verdict:
+            raise own_error or HostError(verdict["error"])
+        if verdict.get("end"):
+            _log.warning(
+                "The data ends after %d batches, because %s has run out while others have more. "
+                "To read every record, set uneven='pad'.",
+                step,
+                verdict["end"],
+            )
+        return verdict
