@@ -78,6 +78,7 @@ class Placer:
 
     def _match(self, batch: Any) -> list[tuple[str, Sharding | None]]:
         """Each leaf's name and sharding."""
+        prefix: Any
         shardings, prefix = jax.tree.flatten(self._sharding, is_leaf=lambda node: node is None)
         try:
             subtrees = prefix.flatten_up_to(batch)

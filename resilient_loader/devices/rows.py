@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import NamedSharding, Sharding
 
 from resilient_loader.errors import ConfigError
 
@@ -28,7 +28,8 @@ def tiling(sharding: Sharding) -> Tiling:
     rank = max(1, len(sharding.spec)) if isinstance(sharding, NamedSharding) else 1
     rows = sharding.shard_shape((size,) * rank)[0]
     held = collections.defaultdict(set)
-    for device, index in sharding.devices_indices_map((size,) * rank).items():
+    indices: Mapping[Any, Any] = sharding.devices_indices_map((size,) * rank)
+    for device, index in indices.items():
         held[device.process_index].add((index[0].start or 0) // rows)
     holders = collections.Counter(tile for tiles in held.values() for tile in tiles)
     return Tiling(
@@ -41,8 +42,8 @@ def tiling(sharding: Sharding) -> Tiling:
 def for_rank(sharding: Sharding, rank: int) -> Sharding:
     """`sharding` without the axes that a leaf of this rank lacks."""
     if isinstance(sharding, NamedSharding) and len(sharding.spec) > rank:
-        spec = PartitionSpec(*tuple(sharding.spec)[:rank])
-        return NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
+        spec: Any = sharding.spec
+        return sharding.update(spec=type(spec)(*spec[:rank]))
     return sharding
 
 

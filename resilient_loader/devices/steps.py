@@ -1,5 +1,6 @@
 """Making each global batch: take from this host's pipelines, place, and agree with the others."""
 
+import contextlib
 import dataclasses
 import logging
 import threading
@@ -94,8 +95,10 @@ class Steps:
             marks = tuple(item.mark if item.batch is END else mark for item, mark in pairs)
             return Item(END, dataclasses.replace(position, marks=marks))
         for feed, item in zip(self._feeds, items, strict=True):
-            if item.batch is not END:
-                feed.advance(item)
+            # The batch is agreed, so it is delivered even if a later error has closed the feeds.
+            with contextlib.suppress(ClosedError):
+                if item.batch is not END:
+                    feed.advance(item)
         marks = tuple(item.mark for item in items)
         self._position = dataclasses.replace(position, step=position.step + 1, marks=marks)
         return Item(batch, self._position)
