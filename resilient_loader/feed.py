@@ -45,6 +45,10 @@ class Feed(Protocol):
     def origin(self) -> Mark:
         """The position before the first batch."""
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether `peek` has raised an error of its own, as against one of a signal handler."""
+
     def start(self) -> None:
         """Begin to prepare batches, without waiting. `peek` implies it."""
 

@@ -147,16 +147,23 @@ def _listed(value: Any) -> Any:
     raise TypeError(f"a state that holds a {type(value).__name__} cannot be written as JSON")
 
 
-def checksum(node: dict[str, Any]) -> str:
-    """A digest of a node's state that survives any trip through JSON."""
-
+def _canonical(state: Any) -> str:
     def opaque(value: Any) -> Any:
         return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
-    unsealed = {**node, KEY: {**node[KEY], "checksum": ""}}
     # Through JSON once first, because that turns integer keys into strings, which sort otherwise.
-    plain = json.loads(json.dumps(unsealed, default=opaque, skipkeys=True))
-    return xxhash.xxh3_64_hexdigest(json.dumps(plain, sort_keys=True).encode())
+    return json.dumps(json.loads(json.dumps(state, default=opaque, skipkeys=True)), sort_keys=True)
+
+
+def same(one: Any, other: Any) -> bool:
+    """Whether two states are equal, but for what a trip through JSON changes."""
+    return _canonical(one) == _canonical(other)
+
+
+def checksum(node: dict[str, Any]) -> str:
+    """A digest of a node's state that survives any trip through JSON."""
+    unsealed = {**node, KEY: {**node[KEY], "checksum": ""}}
+    return xxhash.xxh3_64_hexdigest(_canonical(unsealed).encode())
 
 
 def without_addresses(text: str) -> str:

@@ -46,6 +46,10 @@ class GlobalFeed:
     def origin(self) -> Mark:
         return self._items.origin
 
+    @property
+    def has_failed(self) -> bool:
+        return self._refusal is not None or self._items.has_failed
+
     def start(self) -> None:
         if self._refusal is None:
             self._items.start()
@@ -65,11 +69,14 @@ class GlobalFeed:
             self._step = item.mark.step
 
     def close(self) -> None:
-        self._agreement.leave(
-            f"host {self._host} closed this iterator, or called set_state on it, after "
-            f"{self._step} batches; every host must do so at the same step"
-        )
-        self._items.close()
+        # In this order, so that a blocked `peek` sees the close and not the error for the others.
+        try:
+            self._items.close()
+        finally:
+            self._agreement.leave(
+                f"host {self._host} closed this iterator, or called set_state on it, after "
+                f"{self._step} batches; every host must do so at the same step"
+            )
 
     def poison(self, refusal: str) -> None:
         """Raise from now on: the other hosts have left this feed's votes."""

@@ -1,0 +1,108 @@
+"""One lane as the trainer sees it: the batches that have arrived, and the segments they hold.
+
+The pump's thread alone adds arrivals and keeps the accounts. The consumer only takes arrivals
+away, and the credit that the lane is due follows from how many are left.
+"""
+
+import collections
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from resilient_loader import protocol as p
+from resilient_loader.host.bell import Bell
+from resilient_loader.transport import segments
+from resilient_loader.transport.stack import Array
+from resilient_loader.worker.parcel import Parcel
+
+# Batches that the user may keep from one lane before further ones are copied out of their segments.
+_KEPT_SEGMENTS = 6
+
+
+class Arrival(NamedTuple):
+    """A batch or, if the position has ended, the lane's end."""
+
+    position: p.Position
+    skeleton: bytes | int = b""
+    root: Array | None = None
+
+
+class Inbox:
+    def __init__(
+        self,
+        parcel: Parcel,
+        assignment: p.Assignment,
+        position: p.Position,
+        *,
+        window: int,
+        name: str,
+        step_of: Callable[[int], int],
+    ) -> None:
+        self.parcel = parcel
+        self.assignment = assignment
+        self.window = window
+        self.name = name
+        self.step_of = step_of
+        """Turns a count of the lane's batches into the step of the next one."""
+        self.arrivals: collections.deque[Arrival] = collections.deque()
+        self.bell = Bell()
+        self.position = position
+        self.failure: Callable[[], BaseException] | None = None
+        """Makes the error afresh, since one that is kept would keep its catcher's frames alive."""
+        self.closed = False
+        self.running = p.Running(None)
+        self.running_since = 0.0
+        self.restarts = 0
+        self.lost_segments = 0
+        self.credit = 0
+        self._proven = False
+        self._leases: dict[int, tuple[weakref.ref[Array], int]] = {}
+        self._collected: collections.deque[weakref.ref[Array]] = collections.deque()
+
+    @property
+    def wants_batches(self) -> bool:
+        return not (self.closed or self.position.ended or self.failure)
+
+    def opening(self, lane: int) -> p.Open:
+        """Go on from the last arrival, with a supervisor that knows nothing of earlier leases."""
+        self._leases.clear()
+        self.credit = max(self.window - len(self.arrivals), 0)
+        inline = self.lost_segments > 1
+        return p.Open(lane, self.assignment, self.position, self.credit, self._proven, inline)
+
+    def receive(self, made: p.Made, mapping: segments.Mapping | None) -> None:
+        if made.segment is None or mapping is None:
+            root = np.frombuffer(made.inline, np.uint8).copy()
+        else:
+            root = np.frombuffer(mapping, np.uint8, made.nbytes)
+            # The callback is a C function, so it cannot be interrupted, or wait for a lock.
+            lease = weakref.ref(root, self._collected.append)
+            self._leases[id(lease)] = lease, made.segment
+            if len(self._leases) - len(self._collected) > self.window + _KEPT_SEGMENTS:
+                root = root.copy()
+        self.credit -= 1
+        self._proven = True
+        self.arrive(Arrival(made.position, made.skeleton, root))
+
+    def arrive(self, arrival: Arrival) -> None:
+        self.position = arrival.position
+        self.arrivals.append(arrival)
+        self.bell.ring()
+
+    def fail(self, failure: Callable[[], BaseException]) -> None:
+        self.failure, self.running = failure, p.Running(None)
+        self.bell.ring()
+
+    def returns(self, lane: int) -> p.Returned | None:
+        """The credit that is due, with the segments that nothing refers to any more."""
+        due = self.window - len(self.arrivals) - self.credit
+        if due <= 0:
+            return None
+        self.credit += due
+        free = []
+        while self._collected:
+            if lease := self._leases.pop(id(self._collected.popleft()), None):
+                free.append(lease[1])
+        return p.Returned(lane, due, tuple(free))

@@ -1,0 +1,81 @@
+"""A feed whose items are made ahead of time on a thread of their own."""
+
+import collections
+import threading
+from collections.abc import Callable
+
+from resilient_loader.errors import ClosedError
+from resilient_loader.feed import END, Item, Mark
+from resilient_loader.host.bell import Bell
+
+
+class Prefetcher:
+    """Calls `produce` at most `depth` items ahead. `on_close` must make a blocked call return."""
+
+    def __init__(
+        self, produce: Callable[[], Item], *, origin: Mark, depth: int, on_close: Callable[[], None]
+    ) -> None:
+        self.origin = origin
+        self.has_failed = False
+        self._produce = produce
+        self._depth = max(depth, 1)
+        self._on_close = [on_close]
+        self._items: collections.deque[Item] = collections.deque()
+        self._error: BaseException | None = None
+        self._closed = False
+        self._started = False
+        self._only_producer = threading.Lock()
+        self._filled, self._emptied = Bell(), Bell()
+
+    def start(self) -> None:
+        if not self._started:
+            threading.Thread(target=self._run, name="resilient-loader-feed", daemon=True).start()
+            self._started = True
+
+    def peek(self) -> Item:
+        self.start()
+        while True:
+            error = self._error  # before the items, since it follows the last of them
+            if self._closed:
+                raise ClosedError
+            if self._items:
+                return self._items[0]
+            if error is not None:
+                self.has_failed = True
+                raise error
+            self._emptied.ring()
+            self._filled.wait()
+
+    def advance(self, item: Item) -> None:
+        if item.batch is not END and self._items and self._items[0] is item:
+            self._items.popleft()
+        self._emptied.ring()
+
+    def close(self) -> None:
+        self._closed = True
+        self._filled.ring()
+        self._emptied.ring()
+        try:
+            on_close = self._on_close.pop()
+        except IndexError:
+            return
+        on_close()
+
+    def _run(self) -> None:
+        # Ctrl-C inside `start` may have it start a second thread.
+        if not self._only_producer.acquire(blocking=False):
+            return
+        try:
+            ended = False
+            while not self._closed and not ended:
+                if len(self._items) >= self._depth:
+                    self._emptied.wait()
+                    continue
+                item = self._produce()
+                ended = item.batch is END
+                self._items.append(item)
+                del item  # or this frame would hold its segment until the next is made
+                self._filled.ring()
+        except BaseException as error:
+            self._error = error
+            self._filled.ring()

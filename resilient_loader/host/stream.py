@@ -1,0 +1,60 @@
+"""One ready pipeline on this host, as a `Stream` of NumPy batches."""
+
+import functools
+from typing import Any
+
+import jax
+
+from resilient_loader import state as states
+from resilient_loader.feed import Feed
+from resilient_loader.host.downstream import open_downstream
+from resilient_loader.host.reporter import logger
+from resilient_loader.host.round_robin import RoundRobin
+from resilient_loader.host.session import Session
+from resilient_loader.merge import own_state
+from resilient_loader.pipeline import cursor as cursors
+from resilient_loader.pipeline.cursor import Cursor
+from resilient_loader.pipeline.plan import Plan
+from resilient_loader.worker import startup
+
+
+def this_process() -> tuple[int, int]:
+    return jax.process_index(), jax.process_count()
+
+
+class HostStream:
+    def __init__(self, plan: Plan, session: Session) -> None:
+        options = session.options
+        self.state_is_bytes = plan.loader is not None
+        self._plan = plan
+        self._allow_changes = options.allow_changed_pipeline
+        self._announced = plan.geometry.lanes
+        parcel = startup.pack(plan, startup.Orders(options.recovery, options.fast_path))
+        self._run = functools.partial(RoundRobin, session, parcel)
+
+    def open(self) -> Feed:
+        return self._feed(None)
+
+    def restore(self, state: object) -> Feed:
+        return self._feed(
+            own_state(states.parse(state), this_process, self._plan.identity["shard"])
+        )
+
+    def _feed(self, state: dict[str, Any] | None) -> Feed:
+        start = Cursor.at_start(self._plan, self._plan.geometry)
+        if self._plan.downstream is not None:
+            return open_downstream(start, state, run=self._run, read=self._read)
+        return self._run(start if state is None else self._read(state))
+
+    def _read(self, state: Any) -> Cursor:
+        node = states.expect("the state of mp_prefetch", state, dict)
+        cursor = cursors.restore(self._plan, node, allow_changes=self._allow_changes)
+        saved, configured = cursor.geometry.lanes, self._plan.geometry.lanes
+        if saved not in (configured, self._announced):
+            self._announced = saved
+            logger.warning(
+                "the state was saved with %d workers, and the pipeline has %d; using %d, since "
+                "their number fixes the stream.",
+                *(saved, configured, saved),
+            )
+        return cursor

@@ -1,0 +1,214 @@
+"""The iterator that the user holds."""
+
+import asyncio
+import os
+import threading
+import time
+import weakref
+from collections.abc import Awaitable
+from types import TracebackType
+from typing import Any, Self
+
+import grain
+import jax
+
+from resilient_loader import files
+from resilient_loader.errors import ClosedError, LoaderError
+from resilient_loader.feed import END, Feed, Item, Stream
+from resilient_loader.host.reporter import logger
+from resilient_loader.host.session import Session
+from resilient_loader.host.stream import this_process
+from resilient_loader.state import to_json
+from resilient_loader.stats import Stats
+
+
+class _Resources:
+    """All that must be freed. Nothing here refers to the iterator, so dropping that frees it."""
+
+    def __init__(self, session: Session, stream: Stream) -> None:
+        self.pid = os.getpid()
+        self.session = session
+        self.stream: Stream | None = stream
+        self.feed: Feed | None = stream.open()
+
+    def replace_feed(self, feed: Feed | None) -> None:
+        old, self.feed = self.feed, feed
+        if old is not None:
+            old.close()
+
+    def close(self) -> None:
+        if os.getpid() == self.pid:  # a forked child must leave its parent's loader alone
+            self.stream = None
+            try:
+                self.replace_feed(None)
+            finally:
+                self.session.close()
+
+
+class ResilientIterator:
+    """Yields a pipeline's batches. Get one from `iter(loader)`; any thread may call its methods."""
+
+    def __init__(self, session: Session, stream: Stream) -> None:
+        self._resources = resources = _Resources(session, stream)
+        self._free = weakref.finalize(self, resources.close)
+        assert resources.feed is not None
+        self._mark = resources.feed.origin
+        self._state_is_bytes = stream.state_is_bytes
+        self._lock = threading.RLock()
+        self._interrupted: Item | None = None  # taken from the feed, and not yet handed over
+        self._error: tuple[Exception, TracebackType | None] | None = None
+        self._batches = 0
+        self._first_asked_at: float | None = None
+        self._wait_seconds = 0.0
+        session.warm_up()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        self._check_process()
+        undo = None
+        try:
+            with self._lock:
+                item = self._take()
+                if item.batch is not END:
+                    # Python runs no signal handler between these lines, as they make no call.
+                    undo = item, self._mark
+                    self._interrupted, self._batches = None, self._batches + 1
+                self._mark = item.mark
+        except BaseException:
+            if undo is not None:  # Ctrl-C came as the lock was released
+                self._interrupted, self._mark = undo
+                self._batches -= 1
+            raise
+        if item.batch is END:
+            raise StopIteration
+        return item.batch
+
+    def _take(self) -> Item:
+        feed = self._resources.feed
+        if self._resources.stream is None:
+            raise ClosedError
+        if self._error is not None:
+            raise self._error[0].with_traceback(self._error[1])
+        assert feed is not None
+        began = time.perf_counter()
+        if self._first_asked_at is None:
+            self._first_asked_at = began
+        try:
+            if self._interrupted is None:
+                with jax.profiler.TraceAnnotation("resilient_loader.wait"):
+                    self._interrupted = feed.peek()
+            feed.advance(self._interrupted)
+            return self._interrupted
+        except Exception as error:
+            self._fail(feed, error)
+            raise
+        finally:
+            self._wait_seconds += time.perf_counter() - began
+
+    def _fail(self, feed: Feed, error: Exception) -> None:
+        """Keep an error for every later `next`, unless it came from the user's signal handler."""
+        if self._resources.stream is None or not feed.has_failed:
+            return
+        self._error = error, error.__traceback__
+        notes = " ".join(getattr(error, "__notes__", ()))
+        logger.error("the loader has stopped: %s: %s %s", type(error).__name__, error, notes)
+        self._resources.replace_feed(None)
+        self._resources.session.rest()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._resources.pid:
+            raise LoaderError("this iterator belongs to the parent process; call iter(loader) here")
+
+    def get_state(self) -> Any:
+        """The position after the last batch delivered. It never waits for a worker.
+
+        It is JSON bytes for a `DataLoader`, and a dict for any other pipeline, as grain's is.
+        """
+        state = self._mark.state()
+        return to_json(state, indent=4).encode() if self._state_is_bytes else state
+
+    def set_state(self, state: Any) -> None:
+        """Go on from a state, ours or plain grain's, given as bytes, text or parsed JSON.
+
+        Raises:
+            StateError: The state is damaged or of another pipeline. The iterator is unaffected.
+        """
+        self._check_process()
+        with self._lock:
+            if (stream := self._resources.stream) is None:
+                raise ClosedError
+            feed = stream.restore(state)
+            mark, old = feed.origin, self._resources.feed
+            self._resources.feed, self._mark = feed, mark
+            self._interrupted = self._error = None
+            if old is not None:
+                old.close()
+            if self._resources.stream is None:  # closed meanwhile, from another thread
+                self._resources.replace_feed(None)
+
+    def start_prefetch(self) -> None:
+        """Start the workers now, without waiting for them. The first `next` does so too."""
+        self._check_process()
+        # If the lock is taken, a `next` has started them or a `set_state` is replacing them.
+        if self._lock.acquire(timeout=0.1):
+            try:
+                if self._resources.stream is None:
+                    raise ClosedError
+                if (feed := self._resources.feed) is not None:
+                    feed.start()
+            finally:
+                self._lock.release()
+
+    def close(self) -> None:
+        """End every process. Delivered batches, `get_state` and `stats` stay usable."""
+        self._free()
+
+    def stats(self) -> Stats:
+        """Whether training waits for data, and what each worker is doing."""
+        first = self._first_asked_at
+        return self._resources.session.stats(
+            batches=self._batches,
+            skipped=self._mark.skipped,
+            wait_seconds=self._wait_seconds,
+            seconds=0.0 if first is None else time.perf_counter() - first,
+        )
+
+    async def save(self, directory: Any) -> Awaitable[None]:
+        """Orbax's v1 protocol: take the state now, and return what writes it."""
+        text, process = to_json(self._mark.state(), indent=4), this_process()
+        pending = hasattr(directory, "await_creation")
+        path = None if pending else files.as_path(directory)
+
+        async def write() -> None:
+            where = files.as_path(await directory.await_creation()) if pending else path
+            await asyncio.to_thread(files.write_state, where, text, *process)
+
+        return write()
+
+    async def load(self, directory: Any) -> Awaitable[None]:
+        """Orbax's v1 protocol: return what restores from the files of any number of hosts."""
+        path = files.as_path(directory)
+
+        async def read() -> None:
+            self.set_state(await asyncio.to_thread(files.read_checkpoint, path))
+
+        return read()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class ResilientDatasetIterator(ResilientIterator, grain.DatasetIterator):  # type: ignore[misc]
+    """The iterator of a pipeline whose state is a dict. Orbax's handlers dispatch on its base."""
+
+    def __init__(self, session: Session, stream: Stream) -> None:
+        grain.DatasetIterator.__init__(self)
+        ResilientIterator.__init__(self, session, stream)
+
+    def __del__(self) -> None:
+        """The finalizer frees everything, also if `__init__` did not finish."""

@@ -1,0 +1,178 @@
+"""What is sent to workers, from which each builds its own lane."""
+
+import dataclasses
+import functools
+from typing import Any, Protocol
+
+import grain
+import jax
+import numpy as np
+
+from resilient_loader.pipeline import fast, graph
+from resilient_loader.pipeline import internals as g
+from resilient_loader.pipeline.tuning import Tuning
+from resilient_loader.protocol import Geometry
+
+_STANDARD_OPERATIONS = (
+    g.data_loader.transforms.Map,
+    g.data_loader.transforms.RandomMap,
+    g.data_loader.transforms.TfRandomMap,
+    g.data_loader.transforms.FlatMap,
+    g.data_loader.transforms.Filter,
+    g.data_loader.transforms.Batch,
+)
+_STATELESS_LEGACY_OPERATIONS = (
+    g.operations.MapOperation,
+    g.operations.RandomMapOperation,
+    g.operations.FilterOperation,
+)
+_INDEXED_TYPES = (
+    list,
+    tuple,
+    range,
+    np.ndarray,
+    np.memmap,
+    g.source.RangeMapDataset,
+    grain.sources.RangeDataSource,
+    grain.sources.ArrayRecordDataSource,
+)
+
+
+class LaneIterator(Protocol):
+    def __next__(self) -> Any: ...
+    def get_state(self) -> Any: ...
+    def set_state(self, state: Any) -> None: ...
+
+
+def enter_worker(number: int, total: int) -> None:
+    """Tell grain what its own worker processes would."""
+    g.process_prefetch._is_in_worker_process = True
+    g.grain_logging.set_process_identifier_prefix(f" {number}" if total > 1 else "")
+    g.process_prefetch._parse_debug_flags(
+        {
+            "grain_py_debug_mode": False,
+            "grain_py_dataset_visualization_output_dir": None,
+            "grain_py_traceback_filtering": "off",
+        }
+    )
+
+
+def known_to_be_indexed(source: Any) -> bool:
+    return type(source) in _INDEXED_TYPES
+
+
+def loader_lane(loader: Any) -> Any:
+    """The dataset that each of a `DataLoader`'s workers runs a slice of."""
+    node = loader._dataset._parent
+    if isinstance(node, g.data_loader._DataLoaderStateIterDataset):
+        node = node._parent
+    inner = graph.below_annotations(node)
+    return worker_dataset(inner) if graph.is_mp_prefetch(inner) else node
+
+
+def worker_dataset(mp_prefetch: Any) -> Any:
+    """The dataset on which `mp_prefetch` was called."""
+    node = mp_prefetch._datasets[0]._parent._parent
+    sliced = isinstance(node, g.process_prefetch._LazyWorkerSliceIterDataset)
+    return node._parent if sliced else node
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    """Exactly one of `loader` and `dataset` is set.
+
+    Attributes:
+        loader: The arguments of a `DataLoader`, less its worker count.
+        dataset: A dataset, not yet sliced.
+        options: The `DatasetOptions` of the whole pipeline.
+        elastic: The batch size, shard options and read options of an `ElasticIterator`.
+        parallel: Whether grain itself would have used worker processes.
+    """
+
+    loader: dict[str, Any] | None = None
+    dataset: Any = None
+    options: Any = None
+    elastic: tuple[int, Any, Any] | None = None
+    parallel: bool = False
+
+    def stages(self) -> list[tuple[str, Any]]:
+        """Its parts by name, each after those that it holds, to find one that does not pickle."""
+        if self.loader is None:
+            return [(_stage_name(node), node) for node in graph.walk(self.dataset)]
+        parts = [
+            ("the data source", self.loader["data_source"]),
+            ("the sampler", self.loader["sampler"]),
+            *((f"operation {i}", op) for i, op in enumerate(self.loader["operations"])),
+        ]
+        return [(f"{role} ({type(part).__name__})", part) for role, part in parts]
+
+    def sources(self) -> list[Any]:
+        if self.loader is None:
+            return graph.sources(self.dataset)
+        source = self.loader["data_source"]
+        return graph.sources(source) if isinstance(source, grain.MapDataset) else [source]
+
+    @property
+    def may_hold_records_back(self) -> bool:
+        """Whether it has a legacy operation that may buffer records, which grain's state omits."""
+        return self.loader is not None and not all(
+            isinstance(op, _STANDARD_OPERATIONS) or type(op) in _STATELESS_LEGACY_OPERATIONS
+            for op in self.loader["operations"]
+        )
+
+    def as_delivered(self, batch: Any) -> Any:
+        """grain's workers pass a batch through `tree_map`, which sorts the keys of its dicts."""
+        return jax.tree_util.tree_map(_same, batch) if self.parallel else batch
+
+    def open(self, geometry: Geometry, tuning: Tuning) -> LaneIterator:
+        """Build one lane. This changes the pipeline, so each process may do it once."""
+        if self.loader is None:
+            lane = self._unsliced(geometry)
+        else:
+            loader = grain.DataLoader(**self.loader, worker_count=0)
+            if (direct := fast.direct(loader, tuning)) is not None:
+                return direct
+            lane = loader_lane(loader)
+        if tuning.count > 1:
+            g.set_slice(lane, slice(tuning.index, None, tuning.count), geometry.sequential)
+        lane = fast.accelerate(lane, tuning)
+        context = g.base.MultiprocessingContext(
+            process_index=tuning.index, process_count=tuning.count
+        )
+        lane = g.prefetch._MpContextIterDataset(lane, context)
+        lane = g.dataset.WithOptionsIterDataset(lane, self.options or g.base.DatasetOptions())
+        iterator: LaneIterator = lane.__iter__()
+        return iterator
+
+    def _unsliced(self, geometry: Geometry) -> Any:
+        for node in graph.walk(self.dataset):
+            _stop_using_named_memory(node)
+        if self.elastic is not None:
+            batch_size, shard, read_options = self.elastic
+            rows = self.dataset[geometry.base + shard.shard_index :: shard.shard_count]
+            return rows.batch(batch_size, drop_remainder=True).to_iter_dataset(read_options)
+        if not isinstance(self.dataset, grain.MapDataset):
+            return self.dataset
+        if geometry.layout != "counter":
+            return self.dataset.to_iter_dataset()
+        # Filtered elements keep their turn, so that the order is that of a single reader.
+        return self.dataset[geometry.base :].to_iter_dataset(allow_nones=True)
+
+
+def _same(leaf: Any) -> Any:
+    return leaf
+
+
+def _stage_name(node: Any) -> str:
+    own_name = type(node).__str__ is not object.__str__
+    # Of a copy, since naming a stage caches the name on it.
+    twin = object.__new__(type(node))
+    vars(twin).update(vars(node))
+    return f"the stage {twin if own_name else type(node).__name__}"
+
+
+def _stop_using_named_memory(node: Any) -> None:
+    """`mp_prefetch` switches the last stage to grain's named segments when it is built."""
+    stack = getattr(node, "_batch_fn", None)
+    if isinstance(stack, functools.partial) and stack.func is g.batch.make_batch:
+        node._batch_fn = g.batch.make_batch

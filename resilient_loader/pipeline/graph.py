@@ -1,0 +1,80 @@
+"""Walking a graph of grain datasets, and copying it with one node replaced."""
+
+import copy
+from typing import Any
+
+import grain
+
+from resilient_loader.pipeline.internals import dataset, interleave, process_prefetch, source
+
+
+def inputs(node: Any) -> list[Any]:
+    """The datasets that a node reads, as far as that is known without reading any."""
+    found = list(getattr(node, "_parents", ()))
+    if isinstance(node, interleave.InterleaveIterDataset):
+        if isinstance(node._datasets, list | tuple):
+            found += node._datasets
+    elif isinstance(node, source.SourceMapDataset) and isinstance(node._source, grain.MapDataset):
+        found.append(node._source)
+    return found
+
+
+def walk(root: Any) -> list[Any]:
+    """Every node once, each after its inputs."""
+    order, seen, stack = [], set(), [(root, False)]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif id(node) not in seen:
+            seen.add(id(node))
+            stack.append((node, True))
+            stack.extend((parent, False) for parent in reversed(inputs(node)))
+    return order
+
+
+def is_mp_prefetch(node: Any) -> bool:
+    """Whether this is the interleaving of worker processes that `mp_prefetch` builds."""
+    if type(node) is not interleave.InterleaveIterDataset:
+        return False
+    shards = inputs(node)
+    return bool(shards) and all(
+        type(shard) is process_prefetch.ProcessPrefetchIterDataset
+        and hasattr(shard._parent, "_mp_context")
+        for shard in shards
+    )
+
+
+def below_annotations(node: Any) -> Any:
+    """The first node that does more than attach options or a seed."""
+    while type(node) in (dataset.WithOptionsIterDataset, dataset._WithSeedIterDataset):
+        node = node._parent
+    return node
+
+
+def with_replaced(root: Any, old: Any, new: Any) -> Any:
+    """Copy the nodes from `root` down to `old`, with `new` in its place. Nothing is changed."""
+    copies = {id(old): new}
+
+    def swapped(value: Any) -> Any:
+        if type(value) in (list, tuple) and any(id(item) in copies for item in value):
+            return type(value)(copies.get(id(item), item) for item in value)
+        return copies.get(id(value), value)
+
+    for node in walk(root):
+        if node is not old and any(id(parent) in copies for parent in inputs(node)):
+            twin = copy.copy(node)
+            # Every attribute, since a user's stage may keep its parent under a name of its own.
+            vars(twin).update({name: swapped(value) for name, value in vars(node).items()})
+            copies[id(node)] = twin
+    return copies[id(root)]
+
+
+def sources(root: Any) -> list[Any]:
+    """The objects under `root` that are read by key."""
+    found = {}
+    for node in walk(root):
+        if isinstance(node, grain.MapDataset) and not inputs(node):
+            inner = node._source if type(node) is source.SourceMapDataset else node
+            found[id(inner)] = inner
+    return list(found.values())

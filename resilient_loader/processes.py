@@ -1,0 +1,126 @@
+"""Starting, guarding and sweeping up the loader's own processes, on Linux."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import time
+
+import psutil
+
+STACK_SIGNAL = signal.SIGUSR2
+"""Makes a worker write its stack and die."""
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_BOOTSTRAP = (
+    "import sys; _, module, fd, *sys.path[:] = sys.argv; "
+    "__import__('importlib').import_module(module).main(int(fd))"
+)
+
+
+def command(module: str, fd: int) -> list[str]:
+    """The command that runs `module.main(fd)` in a fresh interpreter with this one's path."""
+    # Unbuffered, because a worker that is killed would lose what it had printed.
+    return [sys.executable, "-u", "-c", _BOOTSTRAP, module, str(fd), *map(str, sys.path)]
+
+
+def become_guardian() -> None:
+    """Adopt orphaned descendants, and stay able to sweep them up whatever signals arrive."""
+    # Preemption signals every process, and the trainer needs its batches until it has saved.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    # A stopped process could not notice that its parent is gone.
+    prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGCONT, 0, 0, 0)))
+
+
+def child_exit_alarm() -> int:
+    """A descriptor that becomes readable when a child exits."""
+    readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    return readable
+
+
+def reap() -> list[tuple[int, str]]:
+    """Collect the children that have exited, with how each did, and kill what they left running."""
+    exits = []
+    with contextlib.suppress(ChildProcessError):
+        while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            # Before reaping: until then, the id of the child's group cannot pass to a stranger.
+            with contextlib.suppress(OSError):
+                os.killpg(child.si_pid, signal.SIGKILL)
+            _, status = os.waitpid(child.si_pid, 0)
+            exits.append((child.si_pid, describe_exit(os.waitstatus_to_exitcode(status))))
+    return exits
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    try:
+        return f"died of {signal.Signals(-code).name}"
+    except ValueError:
+        return f"died of signal {-code}"
+
+
+def signal_member(pid: int, session: int, number: int) -> None:
+    """Signal a process if it is in `session`, and so not a stranger that has been given its id."""
+    with contextlib.suppress(OSError):
+        if os.getsid(pid) == session:
+            os.kill(pid, number)
+
+
+def kill_descendants(timeout_seconds: float = 5.0) -> None:
+    """Kill and reap every descendant of a guardian. Orphans become its children in turn."""
+    deadline = time.monotonic() + timeout_seconds
+    while (found := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
+        for process in found:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.005)
+        reap()
+
+
+def kill_session(leader: int) -> None:
+    """Kill a session that we started, and its members' descendants. `leader` is not yet reaped."""
+    members = []
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getsid(pid) == leader:
+                members.append(psutil.Process(pid))
+    doomed = set(members)
+    for member in members:
+        with contextlib.suppress(psutil.Error):
+            doomed.update(member.children(recursive=True))
+    for process in doomed:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def anonymous_bytes(process: psutil.Process) -> int:
+    """Resident memory that no file or segment backs. Far cheaper to read than the unique size."""
+    memory = process.memory_info()
+    return int(memory.rss - memory.shared)
+
+
+class AwakeClock:
+    """Time that stands still while this process is frozen, as a suspended job's all are.
+
+    Otherwise every deadline would pass at once when the job is resumed.
+    """
+
+    def __init__(self, longest_wait_seconds: float) -> None:
+        self._longest_step = longest_wait_seconds * 1.5
+        self._last = time.monotonic()
+        self._now = 0.0
+
+    def __call__(self) -> float:
+        real = time.monotonic()
+        self._now += min(real - self._last, self._longest_step)
+        self._last = real
+        return self._now

@@ -1,0 +1,132 @@
+"""The template and the workers, as processes: starting them, hearing them, and ending them."""
+
+import dataclasses
+import os
+import signal
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from resilient_loader import processes
+from resilient_loader import protocol as p
+from resilient_loader.supervisor.policy import Policy
+from resilient_loader.transport.channel import Channel
+from resilient_loader.transport.segments import anonymous_file
+from resilient_loader.transport.switchboard import Switchboard
+
+_STACK_BYTES = 1 << 18
+
+
+@dataclasses.dataclass
+class Worker:
+    channel: Channel
+    stack_fd: int
+    pid: int | None = None
+
+
+class Children:
+    """Turns what the children do into the policy's events."""
+
+    def __init__(
+        self, policy: Policy, board: Switchboard, clock: Callable[[], float], config: p.Configure
+    ) -> None:
+        self.workers: dict[int, Worker] = {}
+        self._policy = policy
+        self._board = board
+        self._clock = clock
+        self._config = config
+        self._template: Channel | None = None
+        self._template_pid: int | None = None
+        self._alarm = processes.child_exit_alarm()
+        board.watch(self._alarm, self._reap)
+
+    def start_template(self) -> None:
+        self._end_template()
+        try:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                theirs.set_inheritable(True)
+                command = processes.command("resilient_loader.worker.template", theirs.fileno())
+                self._template_pid = os.posix_spawn(command[0], command, os.environ)
+        except OSError as error:
+            self._policy.template_lost(f"could not be started ({error})", self._clock())
+            return
+        self._template = Channel(ours, blocking=False)
+        self._board.connect(self._template, self._from_template, self._kill_template)
+        self._board.post(self._template, self._config)
+
+    def spawn(self, worker: int) -> None:
+        try:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                stack_fd = anonymous_file("stack")
+                channel = Channel(ours, blocking=False)
+                self.workers[worker] = Worker(channel, stack_fd)
+                if self._template is not None:
+                    self._board.post(self._template, p.Fork(worker), theirs.fileno())
+        except OSError as error:
+            self.exited(p.Exited(worker, f"could not be started ({error})"))
+            return
+        self._board.connect(
+            channel,
+            lambda message, _: self._policy.from_worker(worker, message, self._clock()),
+            lambda: self._policy.worker_hung_up(worker, self._clock()),
+        )
+
+    def signal(self, worker: int, *numbers: int) -> None:
+        if (record := self.workers.get(worker)) and record.pid is not None:
+            for number in numbers:
+                processes.signal_member(record.pid, os.getsid(0), number)
+
+    def dismiss(self, worker: int) -> None:
+        self.signal(worker, signal.SIGKILL)
+        if record := self.workers.pop(worker, None):
+            self._board.disconnect(record.channel)
+            record.channel.hang_up()
+            os.close(record.stack_fd)
+
+    def exited(self, message: p.Exited) -> None:
+        if record := self.workers.get(message.worker):
+            # Its last words first: they may be a finished batch, or the reason for its exit.
+            self._board.drain(record.channel)
+            stack = os.pread(record.stack_fd, _STACK_BYTES, 0).decode(errors="replace")
+            message = message._replace(stack=stack)
+        self._policy.worker_exited(message, self._clock())
+
+    def _from_template(self, message: Any, _: list[int]) -> None:
+        if isinstance(message, p.Exited):
+            if record := self.workers.get(message.worker):
+                record.pid = None
+            self.exited(message)
+            return
+        if isinstance(message, p.Forked):
+            if record := self.workers.get(message.worker):
+                record.pid = message.pid
+            else:
+                processes.signal_member(message.pid, os.getsid(0), signal.SIGKILL)
+        self._policy.from_template(message, self._clock())
+
+    def _kill_template(self) -> None:
+        if self._template_pid is not None:
+            os.kill(self._template_pid, signal.SIGKILL)
+
+    def _end_template(self) -> None:
+        self._kill_template()
+        if self._template is not None:
+            self._board.disconnect(self._template)
+            self._template.close()
+        self._template, self._template_pid = None, None
+
+    def _reap(self) -> None:
+        os.read(self._alarm, 4096)
+        exits = dict(processes.reap())
+        if self._template_pid in exits:
+            cause, self._template_pid = exits[self._template_pid], None
+            assert self._template is not None
+            self._board.drain(self._template)
+            self._end_template()
+            self._policy.template_lost(cause, self._clock())
+        for worker, record in list(self.workers.items()):
+            if record.pid in exits:
+                cause, record.pid = exits[record.pid], None
+                self.exited(p.Exited(worker, cause))

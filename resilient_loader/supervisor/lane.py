@@ -1,0 +1,265 @@
+"""The decisions about one lane. Events and time come in, actions go out; there is no I/O.
+
+- `position` is that of the last batch passed to the trainer, and every new worker starts from it.
+- A lane has one worker at a time, and nothing that an earlier one says is heard.
+- Only a worker that has work to do has a deadline, so a trainer that pauses causes no stall.
+"""
+
+import enum
+import math
+from collections.abc import Callable, Iterator
+
+from resilient_loader import protocol as p
+from resilient_loader.events import FaultKind
+from resilient_loader.supervisor import actions as a
+from resilient_loader.supervisor.pool import Pool
+from resilient_loader.supervisor.retries import Failure, Retries, Retry, backoff
+
+_DYING_SECONDS = 1.0
+
+
+class Phase(enum.Enum):
+    WAITING = enum.auto()  # between tries
+    FORKING = enum.auto()
+    LOADING = enum.auto()
+    REPLAYING = enum.auto()
+    WORKING = enum.auto()
+    DYING = enum.auto()  # only its exit status and its stack are still to come
+    DONE = enum.auto()
+
+
+class Lane:
+    def __init__(
+        self,
+        request: p.Open,
+        limits: p.Limits,
+        *,
+        segment_ids: Iterator[int],
+        spawn: Callable[[float], int],
+        out: list[a.Action],
+    ) -> None:
+        self.id = request.lane
+        self.phase = Phase.WAITING
+        self.deadline = -math.inf
+        self.worker: int | None = None
+        self._request = request
+        self._limits = limits
+        self._spawn = spawn
+        self._out = out
+        self._position = request.position
+        self._credit = request.credit  # batches that may still be made, granted ones included
+        self._pool = Pool(segment_ids, out, enabled=not request.inline)
+        self._retries = Retries(limits, proven=request.proven)
+        self._proven = request.proven
+        self._careful = False
+        self._trial = False
+        self._record: p.Reading | None = None
+        self._stall = ""  # why we ended the worker ourselves
+        self._was_idle = False
+        self._idle_deaths = 0
+        self._furthest_forward = 0
+        self._last_failure: p.Failed | None = None
+        self._down_since: float | None = None
+
+    def tick(self, now: float) -> None:
+        """The deadline has passed."""
+        if self.phase is Phase.WAITING:
+            if self._down_since is None and self._position.state:
+                self._down_since = now
+            self.start(now)
+            return
+        assert self.worker is not None
+        if self.phase is Phase.DYING:
+            self.deadline = math.inf
+            self._out.append(a.Abandon(self.worker))
+            return
+        if self.phase is Phase.LOADING:
+            self._stall = f"stalled for {self._limits.startup_timeout:g} s at start-up"
+        else:
+            self._stall = f"stalled for {self._retries.stall_timeout:g} s"
+        self._out.append(a.Interrupt(self.worker))
+        self.hung_up(now)
+
+    def start(self, now: float) -> None:
+        self._dismiss()
+        self.phase, self.deadline = Phase.FORKING, math.inf  # the template has the deadline
+        self.worker = self._spawn(now)
+
+    def forked(self, message: p.Forked, now: float) -> None:
+        if self.phase is not Phase.FORKING:
+            return
+        self.phase, self.deadline = Phase.LOADING, now + self._limits.startup_timeout
+        job = p.Job(
+            self._request.assignment,
+            self._position,
+            self._limits,
+            trial=self._trial,
+            careful=self._careful,
+            suspects=self._retries.suspects,
+        )
+        self._out.append(a.Assign(message.worker, self.id, job))
+        self._tell(p.Running(message.pid, message.inherited_bytes))
+
+    def returned(self, message: p.Returned, now: float) -> None:
+        for segment in message.segments:
+            self._pool.release(segment)
+        self._credit += message.credit
+        if self.phase is Phase.WORKING:
+            was_idle = self._idle
+            self._grant()
+            if was_idle:
+                self._expect_progress(now)
+
+    def heard(self, message: object, now: float) -> None:
+        """The worker has said something."""
+        if self.phase is Phase.DYING:
+            return
+        assert self.worker is not None
+        match message:
+            case p.Made():
+                self._made(message, now)
+            case p.Need():
+                self._pool.resize(self.worker, message.nbytes)
+                self._expect_progress(now)
+            case p.Loaded():
+                self.phase = Phase.REPLAYING
+                self._expect_progress(now)
+            case p.Forwarding():
+                self._forwarding(message, now)
+            case p.Resumed():
+                self._resumed(message, now)
+            case p.Reading():
+                self._record = None if message.place is None else message
+                if self._limits.skipping:  # records are then read one by one, which is slower
+                    self._expect_progress(now)
+            case p.Rerouted():
+                self._position, self._trial = message
+                self.start(now)
+            case p.Neighbours():
+                self._follow(self._retries.trial_ended(readable=message.readable, now=now), now)
+            case p.Ended():
+                self.finish(message)
+            case p.Raised():
+                self._raised(message, now)
+            case p.Bloated():
+                cause = f"holds {message.private_bytes} private bytes, above worker_memory_limit"
+                self._tell(p.Trouble(FaultKind.MEMORY, cause, self._position.batches))
+                self._retry(0.0, now)
+            case p.Trouble():
+                self._tell(message)
+
+    def hung_up(self, now: float) -> None:
+        if self.phase is not Phase.DYING:
+            self._was_idle = self._idle
+            self.phase, self.deadline = Phase.DYING, now + _DYING_SECONDS
+
+    def exited(self, message: p.Exited, now: float) -> None:
+        self.hung_up(now)
+        kind = FaultKind.STALLED if self._stall else FaultKind.DIED
+        trouble = p.Trouble(kind, self._stall or message.cause, stack=message.stack)
+        if self._was_idle:
+            # It was making nothing, so this says nothing against the position.
+            self._idle_deaths += 1
+            self._tell(trouble._replace(batches=self._position.batches))
+            self._retry(backoff(self._idle_deaths), now)
+        else:
+            self._failed(p.Failed(trouble), retryable=False, now=now)
+
+    def finish(self, news: p.Ended | p.Failed | None) -> None:
+        self._dismiss()
+        self._pool.close()
+        self.phase, self.deadline = Phase.DONE, math.inf
+        if isinstance(news, p.Failed):
+            news = news._replace(trouble=news.trouble._replace(batches=self._position.batches))
+        if news is not None:
+            self._tell(news)
+
+    @property
+    def _idle(self) -> bool:
+        return self.phase is Phase.WORKING and not self._pool.grants
+
+    def _tell(self, news: p.LaneNews) -> None:
+        self._out.append(p.News(self.id, news))
+
+    def _grant(self) -> None:
+        assert self.worker is not None
+        while self._pool.grants < self._credit:
+            self._pool.grant(self.worker)
+
+    def _expect_progress(self, now: float) -> None:
+        self.deadline = math.inf if self._idle else now + self._retries.stall_timeout
+
+    def _made(self, message: p.Made, now: float) -> None:
+        self._pool.deliver(message.segment)
+        self._position = message.position
+        self._credit -= 1
+        self._tell(message)
+        if self._careful or not self._proven:
+            self._careful, self._proven = False, True
+            self._retries = Retries(self._limits, proven=True)
+        self._record, self._idle_deaths, self._furthest_forward = None, 0, 0
+        self._expect_progress(now)
+
+    def _forwarding(self, message: p.Forwarding, now: float) -> None:
+        if message.done > self._furthest_forward:
+            self._furthest_forward = message.done
+            self._retries.forgive_crashes()
+        self._tell(message)
+        self._expect_progress(now + self._limits.progress_interval)
+
+    def _resumed(self, message: p.Resumed, now: float) -> None:
+        if not self._retries.suspects:
+            if self._down_since is not None:
+                seconds, self._down_since = now - self._down_since, None
+                self._tell(p.Replayed(self._position.batches, seconds, message.exact))
+            self.phase = Phase.WORKING
+            self._grant()
+        self._expect_progress(now)
+
+    def _raised(self, message: p.Raised, now: float) -> None:
+        failed = p.Failed(
+            p.Trouble(FaultKind.RAISED, f"raised {message.report.summary}"), message.report
+        )
+        if message.final:
+            self.finish(failed)
+        else:
+            self._failed(failed, retryable=message.retryable, now=now)
+
+    def _failed(self, failed: p.Failed, *, retryable: bool, now: float) -> None:
+        on_trial = bool(self._retries.suspects)
+        retry = self._retries.failed(Failure(failed.trouble.kind, self._record, retryable), now)
+        self._careful = True
+        if not on_trial:
+            trouble = failed.trouble._replace(
+                batches=self._position.batches,
+                attempt=self._retries.attempts,
+                record=self._record.key if self._record else "",
+            )
+            self._last_failure = failed._replace(trouble=trouble)
+            if retry is not None and retry.skip is None:
+                self._tell(trouble)
+        self._follow(retry, now)
+
+    def _follow(self, retry: Retry | None, now: float) -> None:
+        assert self._last_failure is not None
+        if retry is None:
+            self.finish(self._last_failure)
+            return
+        if retry.skip is not None and retry.skip.place is not None:
+            skip = p.Skip(retry.skip.place, retry.skip.key, self._last_failure.trouble.cause)
+            self._position = self._position._replace(skipped=(*self._position.skipped, skip))
+            self._retries = Retries(self._limits, proven=self._proven)
+        self._retry(retry.delay_seconds, now)
+
+    def _retry(self, delay_seconds: float, now: float) -> None:
+        if self._down_since is None:
+            self._down_since = now
+        self._dismiss()
+        self.phase, self.deadline = Phase.WAITING, now + delay_seconds
+
+    def _dismiss(self) -> None:
+        if self.worker is not None:
+            self._out.append(a.Dismiss(self.worker))
+            self._tell(p.Running(None))
+        self.worker, self._record, self._stall, self._was_idle = None, None, "", False
+        self._pool.revoke()

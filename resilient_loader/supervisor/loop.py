@@ -1,0 +1,139 @@
+"""The supervisor's entry point: a thin loop that feeds the policy and carries out its actions."""
+
+import contextlib
+import os
+import signal
+import socket
+from typing import Any
+
+from resilient_loader import processes
+from resilient_loader import protocol as p
+from resilient_loader.events import FaultKind
+from resilient_loader.supervisor import actions as a
+from resilient_loader.supervisor.children import Children
+from resilient_loader.supervisor.policy import Policy
+from resilient_loader.supervisor.store import Store
+from resilient_loader.transport.channel import Channel, close_all
+from resilient_loader.transport.switchboard import Switchboard
+
+
+class _TrainerGone(Exception):
+    pass
+
+
+def _leave() -> None:
+    raise _TrainerGone
+
+
+class Supervisor:
+    def __init__(self, trainer: Channel, trainer_pid: int, config: p.Configure) -> None:
+        self._trainer = trainer
+        self._trainer_pid = trainer_pid
+        self._beat_seconds = min(config.limits.patience / 4, 1.0)
+        self._clock = processes.AwakeClock(self._beat_seconds)
+        self._policy = Policy(config.limits, self._clock())
+        self._board = Switchboard()
+        self._children = Children(self._policy, self._board, self._clock, config)
+        self._store = Store()
+        self._parcels: dict[int, list[int]] = {}
+        self._short_of_memory = False
+        self._board.connect(trainer, self.from_trainer, _leave)
+        # A child that the trainer forks keeps the socket open, so watch the trainer itself.
+        # Where there is no pidfd, each heartbeat checks who our parent is.
+        with contextlib.suppress(AttributeError, OSError):
+            self._board.watch(os.pidfd_open(trainer_pid), _leave)
+
+    def run(self) -> None:
+        next_beat = 0.0
+        while True:
+            self._act()
+            now, deadline = self._clock(), self._policy.deadline
+            if now >= next_beat:
+                next_beat = now + self._beat_seconds
+                if os.getppid() != self._trainer_pid:
+                    return
+                if not self._trainer.backlog:
+                    self._board.post(self._trainer, p.Heartbeat())
+            self._board.wait(max(min(deadline, next_beat) - now, 0.0))
+            if now >= deadline:  # only now, having heard all that was said in time
+                self._policy.tick(now)
+
+    def from_trainer(self, message: Any, fds: list[int]) -> None:
+        # First, since what is still to be done may need the parcel of a lane that now closes.
+        self._act()
+        if isinstance(message, p.Open):
+            self._parcels[message.lane] = fds
+        elif isinstance(message, p.Close):
+            close_all(self._parcels.pop(message.lane))
+        self._policy.from_trainer(message, self._clock())
+
+    def _act(self) -> None:
+        actions = self._policy.actions
+        for action in actions:  # it may grow meanwhile
+            self._carry_out(action)
+        actions.clear()
+
+    def _carry_out(self, action: a.Action) -> None:
+        children = self._children
+        match action:
+            case p.News():
+                if isinstance(action.news, p.Made) and action.news.segment is not None:
+                    self._store.share(action.news.segment, self._trainer)
+                self._board.post(self._trainer, action)
+            case a.Lend():
+                self._lend(action)
+            case a.Drop():
+                self._board.touch(self._store.drop(action.segment))
+            case a.StartTemplate():
+                children.start_template()
+            case a.Spawn():
+                children.spawn(action.worker)
+            case a.Assign():
+                worker = children.workers[action.worker]
+                fds = [*self._parcels[action.lane], worker.stack_fd]
+                self._board.post(worker.channel, action.job, *fds)
+            case a.Interrupt():
+                children.signal(action.worker, processes.STACK_SIGNAL, signal.SIGCONT)
+            case a.Abandon():
+                children.signal(action.worker, signal.SIGKILL)
+                children.exited(p.Exited(action.worker, "stopped answering"))
+            case a.Dismiss():
+                if action.worker in children.workers:
+                    self._store.forget(children.workers[action.worker].channel)
+                children.dismiss(action.worker)
+
+    def _lend(self, action: a.Lend) -> None:
+        channel, segment = self._children.workers[action.worker].channel, action.segment
+        if segment is not None:
+            try:
+                self._store.ensure(segment, action.nbytes)
+                self._store.share(segment, channel)
+            except OSError as error:
+                segment = None
+                if not self._short_of_memory:
+                    self._short_of_memory = True
+                    cause = f"a segment of {action.nbytes} bytes could not be created ({error})"
+                    trouble = p.Trouble(FaultKind.SHARED_MEMORY, cause)
+                    self._board.post(self._trainer, p.News(None, trouble))
+        self._board.post(channel, p.Grant(segment, action.resized))
+
+
+def main(fd: int) -> None:
+    trainer_pid = os.getppid()
+    processes.become_guardian()
+    os.set_inheritable(fd, False)
+    sock = socket.socket(fileno=fd)
+    trainer = Channel(sock, blocking=True)
+    try:
+        while not (messages := trainer.receive()):
+            pass
+        sock.setblocking(False)
+        supervisor = Supervisor(trainer, trainer_pid, messages[0][0])
+        for message, fds in messages[1:]:
+            supervisor.from_trainer(message, fds)
+        supervisor.run()
+    except (_TrainerGone, EOFError):
+        pass
+    finally:
+        processes.kill_descendants()
+    os._exit(0)

@@ -1,0 +1,137 @@
+"""All of the supervisor's decisions, as a state machine with no I/O, clock or thread.
+
+Each method takes an event and the time, and leaves what is to be done in `actions`.
+"""
+
+import enum
+import itertools
+import math
+
+from resilient_loader import protocol as p
+from resilient_loader.events import FaultKind
+from resilient_loader.supervisor import actions as a
+from resilient_loader.supervisor.lane import Lane, Phase
+
+
+class _Template(enum.Enum):
+    STARTING = enum.auto()
+    READY = enum.auto()
+    DOWN = enum.auto()
+
+
+class Policy:
+    def __init__(self, limits: p.Limits, now: float) -> None:
+        self.actions: list[a.Action] = []
+        self._limits = limits
+        self._lanes: dict[int, Lane] = {}
+        self._segment_ids = itertools.count()
+        self._worker_ids = itertools.count()
+        self._template_failures = 0
+        self._start_template(now)
+
+    @property
+    def deadline(self) -> float:
+        """When `tick` is next due."""
+        return min([self._template_deadline, *[lane.deadline for lane in self._lanes.values()]])
+
+    def tick(self, now: float) -> None:
+        if now >= self._template_deadline:
+            starting = self._template is _Template.STARTING
+            seconds = self._limits.startup_timeout if starting else self._limits.patience
+            self.template_lost(f"stalled for {seconds:g} s{' at start-up' * starting}", now)
+        for lane in self._lanes.values():
+            if now >= lane.deadline:
+                lane.tick(now)
+
+    def from_trainer(self, message: p.Open | p.Returned | p.Close, now: float) -> None:
+        if isinstance(message, p.Returned):
+            self._lanes[message.lane].returned(message, now)
+        elif isinstance(message, p.Close):
+            self._lanes.pop(message.lane).finish(None)
+        else:
+            self._lanes[message.lane] = Lane(
+                message,
+                self._limits,
+                segment_ids=self._segment_ids,
+                spawn=self._spawn,
+                out=self.actions,
+            )
+
+    def from_worker(self, worker: int, message: object, now: float) -> None:
+        if lane := self._lane_of(worker):
+            lane.heard(message, now)
+
+    def worker_hung_up(self, worker: int, now: float) -> None:
+        lane = self._lane_of(worker)
+        # Until the fork, the template holds the other end: its death is no worker's.
+        if lane and lane.phase is not Phase.FORKING:
+            lane.hung_up(now)
+
+    def worker_exited(self, message: p.Exited, now: float) -> None:
+        if lane := self._lane_of(message.worker):
+            was_forking = lane.phase is Phase.FORKING
+            lane.exited(message, now)
+            if was_forking:
+                self._template_answered(now)
+
+    def from_template(
+        self, message: p.TemplateReady | p.TemplateFailed | p.Forked, now: float
+    ) -> None:
+        if isinstance(message, p.TemplateFailed):
+            trouble = p.Trouble(FaultKind.TEMPLATE, f"raised {message.report.summary}")
+            self._give_up_template(p.Failed(trouble, message.report))
+            return
+        self._template = _Template.READY
+        if isinstance(message, p.Forked):
+            self._template_failures = 0
+            if lane := self._lane_of(message.worker):
+                lane.forked(message, now)
+        self._template_answered(now)
+
+    def template_lost(self, cause: str, now: float) -> None:
+        """Its workers live on, as the supervisor's own children."""
+        if self._template is _Template.DOWN:
+            return
+        waiting = self._forking()
+        self._template_failures += bool(waiting) or self._template is _Template.STARTING
+        trouble = p.Trouble(FaultKind.TEMPLATE, cause, attempt=max(self._template_failures, 1))
+        if self._template_failures >= self._limits.max_attempts:
+            self._give_up_template(p.Failed(trouble))
+            return
+        self.actions.append(p.News(None, trouble))
+        self._start_template(now)
+        for lane in waiting:
+            lane.start(now)
+
+    def _lane_of(self, worker: int) -> Lane | None:
+        for lane in self._lanes.values():
+            if lane.worker == worker:
+                return lane
+        return None
+
+    def _forking(self) -> list[Lane]:
+        return [lane for lane in self._lanes.values() if lane.phase is Phase.FORKING]
+
+    def _spawn(self, now: float) -> int:
+        if self._template is _Template.DOWN:
+            self._start_template(now)
+        elif self._template_deadline == math.inf:
+            self._template_deadline = now + self._limits.patience
+        worker = next(self._worker_ids)
+        self.actions.append(a.Spawn(worker))
+        return worker
+
+    def _start_template(self, now: float) -> None:
+        self._template = _Template.STARTING
+        self._template_deadline = now + self._limits.startup_timeout
+        self.actions.append(a.StartTemplate())
+
+    def _template_answered(self, now: float) -> None:
+        if self._template is _Template.READY:
+            self._template_deadline = now + self._limits.patience if self._forking() else math.inf
+
+    def _give_up_template(self, failed: p.Failed) -> None:
+        self._template, self._template_deadline = _Template.DOWN, math.inf
+        self._template_failures = 0
+        for lane in self._forking():
+            lane.finish(failed)

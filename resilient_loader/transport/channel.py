@@ -1,0 +1,136 @@
+"""Messages, and the descriptors that go with them, over a Unix stream socket.
+
+A message arrives whole or not at all: what a dying sender left half written is never seen.
+Descriptors that could not be sent or received are simply missing from their message.
+"""
+
+import array
+import collections
+import contextlib
+import errno
+import os
+import pickle
+import socket
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+_HEADER = struct.Struct("<?Q")  # whether descriptors come with it; the length of the pickle
+_CONTROL_BYTES = socket.CMSG_SPACE(4 * 4)
+_TRUNCATED = int(socket.MSG_CTRUNC)
+_RECEIVE_FLAGS = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+_SEND_FLAGS = int(getattr(socket, "MSG_NOSIGNAL", 0))
+
+
+def close_all(fds: Iterable[int]) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+class Channel:
+    """One end of a socket. If it is not blocking, `flush` keeps what does not fit for later."""
+
+    def __init__(self, sock: socket.socket, *, blocking: bool) -> None:
+        sock.setblocking(blocking)
+        self._socket = sock
+        self._outbox: collections.deque[tuple[bytearray, list[int]]] = collections.deque()
+        self._inbox = bytearray()
+        self._fd_groups: collections.deque[list[int]] = collections.deque()
+        self._scratch = memoryview(bytearray(1 << 18))
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    @property
+    def backlog(self) -> bool:
+        return bool(self._outbox)
+
+    def post(self, message: object, fds: Sequence[int] = ()) -> None:
+        """Queue a message for `flush`. The caller still owns `fds`."""
+        copies: list[int] = []
+        try:
+            copies.extend(os.dup(fd) for fd in fds)
+        except OSError:
+            close_all(copies)
+            copies = []
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        if copies or not self._outbox:
+            self._outbox.append((bytearray(), copies))
+        chunk = self._outbox[-1][0]
+        chunk += _HEADER.pack(bool(copies), len(data))
+        chunk += data
+
+    def send(self, message: object, fds: Sequence[int] = ()) -> None:
+        self.post(message, fds)
+        self.flush()
+
+    def flush(self) -> None:
+        """Write what fits. If the peer is gone the rest is dropped: `receive` reports that."""
+        while self._outbox:
+            chunk, fds = self._outbox[0]
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+            try:
+                sent = self._socket.sendmsg([chunk], rights, _SEND_FLAGS)
+            except BlockingIOError:
+                return
+            except ConnectionError:
+                sent = len(chunk)
+            except OSError as error:
+                if error.errno != errno.ETOOMANYREFS:
+                    raise
+                chunk[0], sent = False, 0
+            close_all(fds)
+            fds.clear()
+            del chunk[:sent]
+            if not chunk:
+                self._outbox.popleft()
+
+    def receive(self) -> list[tuple[Any, list[int]]] | None:
+        """Read once, and return the messages that completes. None if nothing was there to read.
+
+        The caller owns the descriptors. Raises `EOFError` once the peer is gone.
+        """
+        try:
+            size, control, flags, _ = self._socket.recvmsg_into(
+                [self._scratch], _CONTROL_BYTES, _RECEIVE_FLAGS
+            )
+        except BlockingIOError:
+            return None
+        except ConnectionError:
+            raise EOFError from None
+        if not size:
+            raise EOFError
+        # The kernel ends a read at the first write that carries descriptors: one group at most.
+        if control or flags & _TRUNCATED:
+            fds = [fd for _, _, data in control for fd in array.array("i", data)]
+            if flags & _TRUNCATED:
+                close_all(fds)
+                fds = []
+            self._fd_groups.append(fds)
+        self._inbox += self._scratch[:size]
+        return self._complete_messages()
+
+    def _complete_messages(self) -> list[tuple[Any, list[int]]]:
+        inbox, messages = self._inbox, []
+        while len(inbox) >= _HEADER.size:
+            has_fds, length = _HEADER.unpack_from(inbox)
+            end = _HEADER.size + length
+            if len(inbox) < end:
+                break
+            message = pickle.loads(inbox[_HEADER.size : end])
+            del inbox[:end]
+            messages.append((message, self._fd_groups.popleft() if has_fds else []))
+        return messages
+
+    def hang_up(self) -> None:
+        """End the conversation, even if a forked child holds a copy of this end."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self.close()
+
+    def close(self) -> None:
+        for fds in [*self._fd_groups, *(fds for _, fds in self._outbox)]:
+            close_all(fds)
+        self._fd_groups.clear()
+        self._outbox.clear()
+        self._socket.close()

@@ -1,0 +1,75 @@
+"""Lays a batch out in one block of memory, and builds it again as views of that block.
+
+Array bytes go in the block. All else goes in a pickle, the skeleton, in which each array is a
+call that makes a view. Every view has the block's root array as its base, so the root lives for
+exactly as long as any part of the batch does.
+"""
+
+import io
+import itertools
+import pickle
+from typing import Any
+
+import numpy as np
+
+from resilient_loader.transport.classes import ReplyPickler
+from resilient_loader.transport.stack import Array, Stack
+
+ALIGNMENT = 64  # JAX on CPU takes an array without a copy if it is aligned so
+_LONG_SKELETON_BYTES = 16 << 10
+# Pickled out of band, so that `decode` can put the root array in its place.
+_ROOT = pickle.PickleBuffer(bytearray(1))
+
+
+class _LayoutPickler(ReplyPickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL, lambda buffer: buffer is not _ROOT)
+        self.leaves: list[tuple[Array | Stack, int]] = []
+        self.nbytes = 0
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is np.ndarray:
+            return NotImplemented
+        if type(obj) not in (Stack, np.ndarray, np.memmap):
+            return super().reducer_override(obj)
+        dtype = obj.dtype
+        if dtype.hasobject or not obj.nbytes:
+            if type(obj) is Stack:
+                return np.empty, (obj.shape, dtype)
+            return obj.__reduce__() if type(obj) is np.ndarray else np.asarray(obj).__reduce__()
+        offset = self.nbytes + -self.nbytes % ALIGNMENT
+        self.leaves.append((obj, offset))
+        self.nbytes = offset + obj.nbytes
+        return np.ndarray, (obj.shape, dtype.char if dtype.isbuiltin == 1 else dtype, _ROOT, offset)
+
+
+class Layout:
+    """Where each part of a batch goes.
+
+    Attributes:
+        nbytes: The size of the block that it needs.
+        skeleton: The pickle or, if that is long and goes in the block too, its offset there.
+    """
+
+    def __init__(self, batch: Any) -> None:
+        file = io.BytesIO()
+        pickler = _LayoutPickler(file)
+        pickler.dump(batch)
+        self._leaves, self.nbytes = pickler.leaves, pickler.nbytes
+        self.skeleton: bytes | int = file.getvalue()
+        if len(self.skeleton) > _LONG_SKELETON_BYTES:
+            self._leaves.append((np.frombuffer(self.skeleton, np.uint8), self.nbytes))
+            self.skeleton, self.nbytes = self.nbytes, self.nbytes + len(self.skeleton)
+
+    def write(self, block: Any) -> None:
+        for leaf, offset in self._leaves:
+            out: Array = np.ndarray(leaf.shape, leaf.dtype, block, offset)
+            if isinstance(leaf, Stack):
+                leaf.write(out)
+            else:
+                out[...] = leaf
+
+
+def decode(skeleton: bytes | int, root: Array) -> Any:
+    data = root[skeleton:].data if isinstance(skeleton, int) else skeleton
+    return pickle.loads(data, buffers=itertools.repeat(root))

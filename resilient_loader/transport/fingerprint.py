@@ -1,0 +1,102 @@
+"""A cheap digest of a batch, the same in every process. Saved states hold it: never change it.
+
+It covers structure, dtypes, shapes and every row: all of a small array, and windows spread over
+each row of a large one. A pickle would not do, since its bytes depend on object identity.
+"""
+
+import contextlib
+import copyreg
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from resilient_loader.transport.stack import Array, Stack
+
+_WHOLE_BYTES = 1 << 20
+_WINDOWS = 16
+_WINDOW_BYTES = 128
+_MAX_DEPTH = 32
+_SCALARS = frozenset({type(None), bool, int, float, complex})
+
+
+def fingerprint(batch: Any) -> str:
+    digest = xxhash.xxh3_64()
+    _add(digest, batch, ())
+    return digest.hexdigest()
+
+
+def _add(digest: xxhash.xxh3_64, value: Any, path: tuple[int, ...]) -> None:
+    if isinstance(value, Stack):
+        _add_array(digest, value.array(), path)
+    elif isinstance(value, np.ndarray | np.generic):
+        _add_array(digest, np.asarray(value), path)
+    elif isinstance(value, str | bytes | bytearray):
+        data = value.encode(errors="surrogatepass") if isinstance(value, str) else value
+        digest.update(b"%d:" % len(data))
+        digest.update(data)
+    elif type(value) in _SCALARS:
+        digest.update(f"{value!r};".encode())
+    elif len(path) < _MAX_DEPTH and id(value) not in path:
+        _add_container(digest, value, (*path, id(value)))
+
+
+def _add_container(digest: xxhash.xxh3_64, value: Any, path: tuple[int, ...]) -> None:
+    digest.update(b"(")
+    if isinstance(value, list | tuple):
+        if _SCALARS.issuperset(map(type, value)):
+            digest.update(repr(list(value)).encode())
+        else:
+            for child in value:
+                _add(digest, child, path)
+    elif isinstance(value, Mapping):
+        # Sorted, as the order of a dict that was built from a set differs between processes.
+        for key in sorted(value, key=lambda key: key if type(key) is str else fingerprint(key)):
+            _add(digest, key, path)
+            _add(digest, value[key], path)
+    elif isinstance(value, set | frozenset):
+        _add(digest, sorted(map(fingerprint, value)), path)
+    else:
+        _add(digest, _contents(value), path)
+    digest.update(b")")
+
+
+def _contents(value: Any) -> Any:
+    """What an object of some other class holds."""
+    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
+        return value.__name__
+    # An object that cannot be taken apart is still known by its class.
+    with contextlib.suppress(Exception):
+        if hasattr(value, "__array__") and hasattr(value, "dtype"):
+            return np.asarray(value)
+        reducer = copyreg.dispatch_table.get(type(value))
+        parts = reducer(value) if reducer else value.__reduce_ex__(4)
+        if isinstance(parts, str):
+            return parts
+        return [*parts[1:3], *(list(items or ()) for items in parts[3:5])]
+    return type(value).__name__
+
+
+def _add_array(digest: xxhash.xxh3_64, array: Array, path: tuple[int, ...]) -> None:
+    dtype = array.dtype
+    digest.update(f"{dtype.name if dtype.kind == 'V' else dtype.str}{array.shape}".encode())
+    if dtype.names:  # field by field, as padding holds whatever was there before
+        for name in dtype.names:
+            _add_array(digest, array[name], path)
+    elif dtype.hasobject:
+        if id(array) not in path:
+            _add(digest, array.ravel().tolist(), (*path, id(array)))
+    elif dtype.char in "gG":  # long doubles have padding too
+        _add_array(digest, array.astype(np.complex128), path)
+    elif array.nbytes:
+        array = np.ascontiguousarray(array)
+        rows = array.reshape(len(array), -1).view(np.uint8)
+        stretch = rows.shape[1] // _WINDOWS
+        if array.nbytes <= _WHOLE_BYTES or stretch <= 2 * _WINDOW_BYTES:
+            digest.update(rows.data)
+        else:
+            stretches = rows[:, : stretch * _WINDOWS].reshape(len(rows), _WINDOWS, stretch)
+            digest.update(stretches[:, :, :_WINDOW_BYTES].tobytes())
+            digest.update(rows[:, -_WINDOW_BYTES:].tobytes())

@@ -1,0 +1,67 @@
+"""A worker's conversation with the supervisor, and the segments that it is granted."""
+
+import collections
+import os
+import socket
+from typing import Any
+
+from resilient_loader import protocol as p
+from resilient_loader.events import FaultKind
+from resilient_loader.transport import segments
+from resilient_loader.transport.channel import Channel
+from resilient_loader.transport.encoding import Layout
+
+
+class Link:
+    def __init__(self, fd: int) -> None:
+        os.set_inheritable(fd, False)
+        self.fd = fd
+        self._channel = Channel(socket.socket(fileno=fd), blocking=True)
+        self._inbox: collections.deque[tuple[Any, list[int]]] = collections.deque()
+        self._grants: collections.deque[int | None] = collections.deque()
+        self._mappings: dict[int | None, segments.Mapping] = {}
+        self.send = self._channel.send
+
+    def receive(self) -> tuple[Any, list[int]]:
+        while not self._inbox:
+            try:
+                self._inbox.extend(self._channel.receive() or ())
+            except EOFError:
+                os._exit(0)
+        return self._inbox.popleft()
+
+    def wait_for_grant(self) -> None:
+        while not self._grants:
+            self._hear()
+
+    def store(self, layout: Layout) -> tuple[int | None, bytes]:
+        """Use up a grant. Returns the segment that holds the batch or, failing that, its bytes."""
+        if len(self._mappings.get(self._grants[0], b"")) < layout.nbytes:
+            self.send(p.Need(layout.nbytes))
+            while not self._hear():
+                pass
+        segment = self._grants.popleft()
+        if layout.nbytes and segment in self._mappings:
+            layout.write(self._mappings[segment])
+            return segment, b""
+        block = bytearray(layout.nbytes)
+        layout.write(block)
+        return None, bytes(block)
+
+    def _hear(self) -> bool:
+        """Take one message, and return whether it answers a `Need`."""
+        message, fds = self.receive()
+        if isinstance(message, p.Grant):
+            if message.resized:
+                self._grants[0] = message.segment
+                return True
+            self._grants.append(message.segment)
+        elif isinstance(message, p.Detach):
+            self._mappings.pop(message.segment, None)
+        else:
+            try:
+                self._mappings[message.segment] = segments.attach_received(fds)
+            except OSError as error:
+                cause = f"a worker could not map a segment ({error})"
+                self.send(p.Trouble(FaultKind.SHARED_MEMORY, cause))
+        return False

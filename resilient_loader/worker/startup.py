@@ -1,0 +1,90 @@
+"""A worker's start: from a parcel to a lane that is ready to be replayed."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from resilient_loader import protocol as p
+from resilient_loader.errors import ConfigError
+from resilient_loader.options import Recovery
+from resilient_loader.pipeline.blueprint import Blueprint, enter_worker, known_to_be_indexed
+from resilient_loader.pipeline.plan import Plan
+from resilient_loader.worker import parcel, probe
+from resilient_loader.worker.replay import Reroute
+from resilient_loader.worker.settings import Settings
+
+_LONGEST_PROBE_SECONDS = 60.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Orders:
+    recovery: Recovery
+    fast_path: bool
+
+
+def pack(plan: Plan, orders: Orders) -> parcel.Parcel:
+    """In the trainer. The parts stand in the order in which `Startup` takes them."""
+    return parcel.Parcel(
+        [
+            ("the script's settings", Settings.of_this_process()),
+            ("Recovery.retry_on", orders),
+            ("worker_init_fn", plan.worker_init_fn),
+            *plan.blueprint.stages(),
+            ("the pipeline", plan.blueprint),
+        ]
+    )
+
+
+class Startup:
+    """Loads no user code until `load`, so that `orders` can say what to do if that fails."""
+
+    def __init__(self, job: p.Job, parcel_fd: int) -> None:
+        self._job = job
+        self._parts: Iterator[Any] = parcel.unpack(parcel_fd)
+        self._settings: Settings = next(self._parts)
+        os.close(parcel_fd)
+        self._settings.apply()
+        self.orders: Orders = next(self._parts)
+
+    def load(self) -> tuple[Blueprint, p.Position]:
+        """Return the pipeline, and the job's position with the verdict on its sources."""
+        geometry, number = self._job.assignment
+        enter_worker(number, geometry.lanes)
+        descriptors = probe.open_descriptors()
+        init_fn: Callable[[int, int], None] | None = next(self._parts)
+        if init_fn is not None:
+            init_fn(number, geometry.lanes)
+        blueprint: Blueprint = list(self._parts)[-1]
+        self._settings.register_imported_pytrees()
+        position = self._job.position
+        if not position.source:
+            connected = probe.open_descriptors() != descriptors
+            position = self._probed(blueprint, position, connected=connected)
+        if self._job.limits.skipping and position.source not in ("indexed", ""):
+            raise ConfigError(
+                "max_skipped_records needs a source that gives the same record for a key every "
+                f"time, so that a record can be singled out; this one {_HABITS[position.source]}"
+            )
+        forward = position.source == "streams" or blueprint.may_hold_records_back
+        return blueprint, position._replace(forward=position.forward or forward)
+
+    def _probed(self, blueprint: Blueprint, position: p.Position, *, connected: bool) -> p.Position:
+        sources = blueprint.sources()
+        if not sources:
+            return position._replace(source="opaque")
+        doubtful = [source for source in sources if not known_to_be_indexed(source)]
+        timeout = min(self._job.limits.patience * 2, _LONGEST_PROBE_SECONDS)
+        kind = probe.probe(doubtful, seed=self._job.assignment.number, timeout_seconds=timeout)
+        if doubtful and connected:
+            # The forks shared whatever loading has opened, and may have consumed from it.
+            raise Reroute(position._replace(source=kind or "unknown"))
+        return position._replace(source=kind)
+
+
+_HABITS = {
+    "streams": "is a streaming source, which ignores its key",
+    "random": "gives a different record each time",
+    "unknown": "could not be told from a streaming source",
+    "opaque": "is not read by key",
+}

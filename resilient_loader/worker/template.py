@@ -1,0 +1,132 @@
+"""A fresh interpreter that has imported grain, and forks a worker whenever it is asked to."""
+
+import contextlib
+import gc
+import importlib
+import os
+import signal
+import socket
+import sys
+import threading
+import warnings
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from resilient_loader import processes
+from resilient_loader import protocol as p
+from resilient_loader.errors import ConfigError
+from resilient_loader.transport import exceptions
+from resilient_loader.transport.channel import Channel, close_all
+from resilient_loader.transport.switchboard import Switchboard
+
+_WORKER_MODULE = "resilient_loader.worker.work"
+_FORK_SAFE_THREADS = ("jemalloc",)
+
+
+class Template:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._board = Switchboard()
+        self._workers: dict[int, int] = {}
+        self._fork_is_safe = True
+        self._alarm = processes.child_exit_alarm()
+        self._board.watch(self._alarm, self._reap)
+        self._board.connect(channel, self._hear, _leave)
+
+    def run(self) -> NoReturn:
+        while True:
+            self._board.wait(3600.0)
+
+    def _hear(self, message: Any, fds: list[int]) -> None:
+        if isinstance(message, p.Configure):
+            self._prepare(message.preload)
+            return
+        try:
+            if not fds:
+                raise OSError("its socket did not arrive")
+            self._channel.send(self._fork(message.worker, fds[0]))
+        except OSError as error:
+            self._channel.send(p.Exited(message.worker, f"could not be started ({error})"))
+        finally:
+            close_all(fds)
+            self._board.touch({self._channel})
+
+    def _prepare(self, preload: tuple[str, ...]) -> None:
+        name = _WORKER_MODULE
+        try:
+            importlib.import_module(name)
+            threads = _lasting_threads() if preload else 0
+            for name in preload:
+                importlib.import_module(name)
+        except Exception as cause:
+            error = ConfigError(f"workers cannot import {name!r} ({type(cause).__name__}: {cause})")
+            error.__cause__ = cause
+            self._channel.send(p.TemplateFailed(exceptions.pack(error)))
+            _leave()
+        # A fork keeps one thread, and any lock that another held stays held for ever.
+        self._fork_is_safe = threading.active_count() == 1 and (
+            not preload or _lasting_threads() <= threads
+        )
+        gc.collect()
+        gc.freeze()  # or each worker's collector would write to, and so copy, every page
+        self._channel.send(p.TemplateReady())
+
+    def _fork(self, worker: int, fd: int) -> p.Forked:
+        inherited_bytes = 0
+        if self._fork_is_safe:
+            inherited_bytes = processes.anonymous_bytes(psutil.Process())
+            if (pid := _quiet_fork()) == 0:
+                self._become_worker(fd)
+        else:
+            os.set_inheritable(fd, True)
+            command = processes.command(_WORKER_MODULE, fd)
+            pid = os.posix_spawn(command[0], command, os.environ, setpgroup=0)
+        self._workers[pid] = worker
+        return p.Forked(worker, pid, inherited_bytes)
+
+    def _become_worker(self, fd: int) -> NoReturn:
+        try:
+            os.setpgid(0, 0)  # so that what it starts can be killed with it
+            os.close(signal.set_wakeup_fd(-1))
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            os.close(self._alarm)
+            self._channel.close()
+            sys.modules[_WORKER_MODULE].main(fd)
+        finally:
+            os._exit(1)
+
+    def _reap(self) -> None:
+        os.read(self._alarm, 4096)
+        for pid, cause in processes.reap():
+            if pid in self._workers:
+                self._board.post(self._channel, p.Exited(self._workers.pop(pid), cause))
+
+
+def _quiet_fork() -> int:
+    with warnings.catch_warnings(action="ignore"):  # Python counts BLAS's threads, which are safe
+        return os.fork()
+
+
+def _lasting_threads() -> int:
+    """How many threads outlast a fork. Libraries that are safe to fork stop theirs before one."""
+    if (pid := _quiet_fork()) == 0:
+        os._exit(0)
+    os.waitpid(pid, 0)
+    lasting = 0
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            lasting += not (task / "comm").read_text().startswith(_FORK_SAFE_THREADS)
+    return lasting
+
+
+def _leave() -> NoReturn:
+    processes.kill_descendants()
+    os._exit(0)
+
+
+def main(fd: int) -> NoReturn:
+    processes.become_guardian()
+    os.set_inheritable(fd, False)
+    Template(Channel(socket.socket(fileno=fd), blocking=False)).run()

@@ -1,0 +1,185 @@
+"""A worker's life: start up, replay, then make a batch for each grant."""
+
+import faulthandler
+import os
+import pickle
+import signal
+import traceback
+from typing import Any, NoReturn
+
+import psutil
+
+from resilient_loader import processes
+from resilient_loader import protocol as p
+from resilient_loader.errors import ConfigError, LoaderError
+from resilient_loader.pipeline.blueprint import Blueprint, LaneIterator
+from resilient_loader.pipeline.tuning import Tuning
+from resilient_loader.transport import exceptions
+from resilient_loader.transport.classes import dumps_reply
+from resilient_loader.transport.encoding import Layout
+from resilient_loader.transport.fingerprint import fingerprint
+from resilient_loader.worker.link import Link
+from resilient_loader.worker.parcel import UnpicklingFailed
+from resilient_loader.worker.probe import reseed
+from resilient_loader.worker.replay import Replay, Reroute, is_milestone
+from resilient_loader.worker.startup import Startup
+from resilient_loader.worker.witness import TrialOver, Witness
+
+
+def main(fd: int) -> NoReturn:
+    """Never returns, and runs no exit handlers: they would be the template's."""
+    status = 1
+    try:
+        _serve(Link(fd))
+        status = 0
+    except SystemExit as request:
+        status = request.code if isinstance(request.code, int) else int(request.code is not None)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status & 0xFF)
+
+
+def _serve(link: Link) -> None:
+    _outlive_the_trainers_signals()
+    reseed()
+    job, (parcel_fd, stack_fd) = link.receive()
+    faulthandler.enable(stack_fd)
+    faulthandler.register(processes.STACK_SIGNAL, stack_fd, chain=True)
+    retry_on: tuple[type[BaseException], ...] = ()
+    try:
+        startup = Startup(job, parcel_fd)
+        retry_on = startup.orders.recovery.retry_on
+        link.send(_run(link, job, startup))
+    except Reroute as reroute:
+        link.send(reroute.message)
+    except TrialOver:
+        link.send(p.Neighbours(readable=True))
+    except SystemExit:
+        raise
+    except BaseException as error:
+        link.send(_raised(error, retry_on))
+
+
+def _outlive_the_trainers_signals() -> None:
+    """With a handler, not by ignoring them: programs that user code starts would inherit that."""
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    for number in numbers:
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+
+    def restore() -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+    os.register_at_fork(after_in_child=restore)
+
+
+def _raised(error: BaseException, retry_on: tuple[type[BaseException], ...]) -> p.Raised:
+    cause = error.__cause__
+    if isinstance(error, UnpicklingFailed) and cause is not None:
+        if isinstance(cause, retry_on):
+            cause.add_note(f"It was raised while {error} was unpickled.")
+            error = cause
+        else:
+            error = ConfigError(
+                f"{error} cannot be unpickled in a worker ({type(cause).__name__}: {cause})"
+            )
+            error.__cause__ = cause
+    final = isinstance(error, LoaderError)
+    return p.Raised(exceptions.pack(error), isinstance(error, retry_on), final)
+
+
+def _run(link: Link, job: p.Job, startup: Startup) -> object:
+    """Return the worker's last message."""
+    inherited_bytes = processes.anonymous_bytes(psutil.Process())
+    blueprint, position = startup.load()
+    geometry, number = job.assignment
+    recovery, witness = startup.orders.recovery, Witness(job, link.send)
+    tuning = Tuning(
+        index=number,
+        count=geometry.lanes,
+        fast=startup.orders.fast_path,
+        indexed=position.source == "indexed",
+        watch=witness.watch,
+    )
+    lane = blueprint.open(geometry, tuning)
+    link.send(p.Loaded())
+    hidden_state = position.source == "streams" or blueprint.may_hold_records_back
+    job = job._replace(position=position)
+    position, exact = Replay(lane, job, recovery, hidden_state=hidden_state, send=link.send).run()
+    witness.resumed()
+    link.send(p.Resumed(exact))
+    if job.suspects:
+        made = next(lane, _END) is not _END  # type: ignore[call-overload]
+        return p.Neighbours(readable=made or witness.has_read or position.batches > 0)
+    # Replacing a lane that fast-forwards would cost more and more as the run goes on.
+    exempt = position.forward or recovery.replay == "from_start"
+    limit = None if exempt else recovery.worker_memory_limit
+    return _work(link, blueprint, lane, position, witness, _MemoryGauge(limit, inherited_bytes))
+
+
+_END = object()
+
+
+class _MemoryGauge:
+    def __init__(self, limit: int | None, inherited_bytes: int) -> None:
+        self._limit = limit
+        self._inherited_bytes = inherited_bytes
+        self._process = psutil.Process()
+
+    def excess(self) -> p.Bloated | None:
+        if self._limit is None:
+            return None
+        private_bytes = processes.anonymous_bytes(self._process) - self._inherited_bytes
+        return p.Bloated(private_bytes) if private_bytes > self._limit else None
+
+
+def _work(
+    link: Link,
+    blueprint: Blueprint,
+    lane: LaneIterator,
+    position: p.Position,
+    witness: Witness,
+    gauge: _MemoryGauge,
+) -> p.Ended | p.Bloated:
+    while True:
+        link.wait_for_grant()
+        try:
+            batch = next(lane)
+        except StopIteration:
+            return p.Ended(position._replace(ended=True))
+        layout = _lay_out(blueprint.as_delivered(batch))
+        segment, inline = link.store(layout)
+        # Only now, when rows that were still to be stacked have been.
+        position = _after(position, fingerprint(batch), lane.get_state())
+        link.send(p.Made(position, layout.skeleton, layout.nbytes, segment, inline))
+        del batch, layout
+        witness.batch_made()
+        if bloated := gauge.excess():
+            return bloated
+
+
+def _lay_out(batch: Any) -> Layout:
+    try:
+        return Layout(batch)
+    except Exception as error:
+        raise ConfigError(
+            f"a batch cannot be pickled ({type(error).__name__}: {error}), so it cannot leave "
+            "its worker; have the last stage return arrays and plain Python values"
+        ) from error
+
+
+def _after(position: p.Position, made: str, state: Any) -> p.Position:
+    try:
+        pickled = pickle.dumps(state, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError):  # it holds a class of the main script
+        pickled = dumps_reply(state)
+    batches = position.batches + 1
+    return position._replace(
+        batches=batches,
+        state=pickled,
+        before=position.state,
+        fingerprint=made,
+        milestones=(*position.milestones, made) if is_milestone(batches) else position.milestones,
+    )
