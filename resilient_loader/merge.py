@@ -79,8 +79,8 @@ def own_state(parsed: State, process: Callable[[], tuple[int, int]], shard: str 
         return hosts[0]
     label = _read_label(shard)
     matches = [state for state in hosts if label is not None and shard_of(state) == label]
-    # Hosts that share a shard of several were checked to be equal when they were merged.
-    if matches and label is not None and (len(hosts) == 1 or label[1] > 1):
+    if matches and (len(hosts) == 1 or len(matches) < len(hosts)):
+        # Hosts that share one of several shards were checked to be equal when they were merged.
         return matches[0]
     index, total = process()
     if total != len(hosts):
@@ -215,7 +215,8 @@ def _merge_hosts(states: list[State]) -> State:
     else:
         labels = [shard_of(host) for host in hosts]
         total = _common("shard counts", [label and label[1] for label in labels])
-        if total is not None and total > 1:
+        # A slice that several hosts all take, such as every tenth record, is no shard.
+        if total is not None and total > 1 and (len(hosts) == 1 or len(set(labels)) > 1):
             parts = [(n, label[0], hosts[n]) for n, label in enumerate(labels) if label]
             _each_shard_once(parts, total)
     return seal({KEY: {"version": VERSION, "kind": "hosts", "step": step, "hosts": hosts}})

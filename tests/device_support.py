@@ -12,6 +12,7 @@ import signal
 import grain
 import jax
 import numpy as np
+import pytest
 from grain.sharding import ShardOptions
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -70,6 +71,11 @@ def assert_stream(batches, expected):
     assert len(batches) == len(expected) > 0
     for batch, whole in zip(batches, expected, strict=True):
         assert_holds(batch, whole)
+
+
+def assert_next_raises(batches, kind, pattern):
+    with pytest.raises(kind, match=pattern):
+        next(batches)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from device_support import Inline, assert_holds, assert_stream, given, on_mesh, records, reference
+from device_support import (
+    Inline,
+    assert_holds,
+    assert_next_raises,
+    assert_stream,
+    given,
+    on_mesh,
+    records,
+    reference,
+)
 from grain.sharding import NoSharding
 
 from resilient_loader import ConfigError, StateError, merge_states
@@ -106,8 +115,7 @@ def a_batch_that_does_not_divide_is_refused_at_its_own_step(host):
         with Inline(pipeline, on_mesh((4, 1), "data")) as batches:
             next(batches)
             for _ in range(2):
-                with pytest.raises(ConfigError, match=r"batch\['id'\].*divide.*drop_remainder"):
-                    next(batches)
+                assert_next_raises(batches, ConfigError, r"batch\['id'\].*divide.*drop_remainder")
     with pytest.raises(ConfigError, match=r"batch\['x'\], of global shape \(4, 3\)"):
         only({"x": np.zeros((4, 3))}, on_mesh((2, 2), "data", "model"))
 
@@ -130,8 +138,7 @@ def shards_whose_batches_cannot_be_joined_are_refused(host):
     ):
         factory = lambda shard, make=make: given(make(shard.shard_index))  # noqa: E731
         with Inline(factory, sharding, data_shards=2) as batches:
-            with pytest.raises(ConfigError, match=message):
-                next(batches)
+            assert_next_raises(batches, ConfigError, message)
 
 
 def without_a_sharding_a_factory_gives_numpy_batches(host):

@@ -15,6 +15,7 @@ import pytest
 from device_support import (
     Inline,
     assert_holds,
+    assert_next_raises,
     assert_stream,
     data_loaders,
     given,
@@ -31,6 +32,7 @@ from multihost_group import wait_until
 
 from resilient_loader import ConfigError, HostError, ResilientLoader, StateError, merge_states
 from resilient_loader.devices import agreement, liveness
+from resilient_loader.errors import ClosedError
 
 
 def by_rows():
@@ -114,26 +116,21 @@ def ready_pipelines_fill_their_own_hosts_rows(host):
 
 def hosts_that_hold_the_same_rows_must_have_the_same_data(host):
     with Inline(own(records(16, 4), host), across_hosts("data")) as batches:
-        with pytest.raises(HostError, match="hosts 0 and 1 both hold rows .*a factory"):
-            next(batches)
+        assert_next_raises(batches, HostError, "hosts 0 and 1 both hold rows .*a factory")
     same, one_byte_off = np.zeros((4, 1 << 18), np.uint8), np.zeros((4, 1 << 18), np.uint8)
     one_byte_off[3, 123_457] = host.index
     with Inline(lambda _: given(same, one_byte_off), by_rows(), data_shards=1) as batches:
         assert_holds(next(batches), same)
-        with pytest.raises(HostError, match="both hold data shard 0.*Seed"):
-            next(batches)
+        assert_next_raises(batches, HostError, "both hold data shard 0.*Seed")
     with Inline(given({"x": np.zeros(2), "host": host.index}), by_rows()) as batches:
-        with pytest.raises(HostError, match=r"batch\['host'\], which has no batch axis"):
-            next(batches)
+        assert_next_raises(batches, HostError, r"batch\['host'\], which has no batch axis")
 
 
 def hosts_whose_shapes_or_options_differ_all_raise(host):
     with Inline(given({"x": np.zeros(2 + 2 * host.index, np.int8)}), by_rows()) as batches:
-        with pytest.raises(HostError, match=r"int8\[4\] on host 0, but int8\[8\] on host 1"):
-            next(batches)
+        assert_next_raises(batches, HostError, r"int8\[4\] on host 0, but int8\[8\] on host 1")
     with Inline(records(32, 4), by_rows(), data_shards=2 + 2 * host.index) as batches:
-        with pytest.raises(HostError, match="host 0 has 2 data .*host 1 has 4 data"):
-            next(batches)
+        assert_next_raises(batches, HostError, "host 0 has 2 data .*host 1 has 4 data")
 
 
 def an_error_on_one_host_is_raised_by_all_at_the_same_step(host):
@@ -162,11 +159,10 @@ def a_factory_that_fails_on_one_host_stops_the_other(host):
 
     if host.index:
         with pytest.raises(FileNotFoundError):
-            Inline(factory, by_rows())
+            iter(ResilientLoader(factory, sharding=by_rows()))
     else:
         with Inline(factory, by_rows()) as batches:
-            with pytest.raises(HostError, match="host 1 failed to start.*no data here"):
-                next(batches)
+            assert_next_raises(batches, HostError, "host 1 failed to start.*no data here")
 
 
 def all_hosts_stop_when_the_first_runs_out_and_log_it(host):
@@ -238,12 +234,10 @@ def a_state_refused_on_one_host_stops_all_until_the_next_set_state(host):
         if host.index:
             with pytest.raises(StateError):
                 batches.set_state("{cut")
-            with pytest.raises(StateError, match="all hosts have stopped"):
-                next(batches)
+            assert_next_raises(batches, StateError, "all hosts have stopped")
         else:
             batches.set_state(state)
-            with pytest.raises(HostError, match="host 1 failed in set_state.*not valid"):
-                next(batches)
+            assert_next_raises(batches, HostError, "host 1 failed in set_state.*not valid")
         batches.set_state(batches.get_state())
         assert_stream(batches, reference(factory, 2)[1:])
 
@@ -252,15 +246,14 @@ def hosts_restored_at_different_steps_all_raise(host):
     with Inline(records(48, 4), by_rows()) as batches:
         states = [batches.get_state() for _ in batches]
         batches.set_state(states[host.index])
-        with pytest.raises(HostError, match="host 0 is at step 1, but host 1 is at step 2"):
-            next(batches)
+        assert_next_raises(batches, HostError, "host 0 is at step 1, but host 1 is at step 2")
 
 
 def a_host_that_closes_early_is_named_and_not_waited_for(host):
     with Inline(records(400, 4), by_rows()) as batches:
         next(batches), next(batches)
         if host.index == 0:
-            with pytest.raises(HostError, match="host 1 closed .* after 2 batches"):
+            with pytest.raises(HostError, match=r"host 1 closed .* after 2 batches"):
                 list(batches)
 
 
@@ -271,8 +264,7 @@ def close_wakes_a_next_that_waits_for_another_host(host):
             return
         closer = threading.Thread(target=lambda: (wait_until(log), batches.close()))
         closer.start()
-        with pytest.raises(ValueError, match="closed"):
-            next(batches)
+        assert_next_raises(batches, ClosedError, "closed")
         closer.join()
         host.announce("woken")
 
@@ -297,8 +289,7 @@ def a_host_that_never_joins_gives_an_error(host):
     if host.index:
         host.wait_for("given_up")
     with impatient(JOIN_SECONDS=0.3), Inline(records(16, 4), by_rows()) as batches:
-        with pytest.raises(HostError, match="host 1 did not join"):
-            next(batches)
+        assert_next_raises(batches, HostError, "host 1 did not join")
     host.announce("given_up")
 
 

@@ -141,8 +141,12 @@ def test_merging_keeps_the_form_of_the_states_and_may_be_repeated():
         ([of_factory(0, 1, 2), of_host("0 of 1")], "state 0 is of a factory"),
         ([of_host("0 of 2"), of_host("1 of 2", step=6)], "steps: 5 in state 0, and 6 in state 1"),
         ([of_host("0 of 2"), of_host("1 of 3")], "shard counts: 2 in state 0, and 3 in state 1"),
-        ([of_host("0 of 2"), of_host("0 of 2")], "shard 1 is missing"),
-        ([of_host("0 of 2"), of_host("0 of 2", position=6)], "both hold shard 0.*5 and 6"),
+        ([of_host("0 of 3"), of_host("2 of 3")], "shard 1 is missing"),
+        ([of_host("0 of 2")], "shard 1 is missing"),
+        (
+            [of_host("0 of 2"), of_host("1 of 2"), of_host("0 of 2", position=6)],
+            "both hold shard 0.*5 and 6",
+        ),
         ([{"global_next_index": 8}, {"global_next_index": 16}], "8 in state 0, and 16 in state 1"),
     ],
 )
@@ -155,10 +159,11 @@ def test_a_ready_pipeline_takes_its_own_part_of_a_merged_state():
     labelled = [of_host("1 of 2", position=1), of_host("0 of 2", position=2)]
     assert own_state(labelled[0], lambda: (1, 8), "0 of 2") is labelled[0]
     assert own_state(merge_states(labelled), lambda: (0, 8), "0 of 2") == labelled[1]
-    unlabelled = [of_host("0 of 1", position=1), of_host("0 of 1", position=2)]
-    assert own_state(merge_states(unlabelled), lambda: (1, 2), "0 of 1") == unlabelled[1]
-    with pytest.raises(StateError, match=r"of 2 hosts, and this run has 4.*data_shards=2"):
-        own_state(merge_states(unlabelled), lambda: (1, 4), "0 of 1")
+    for common in ("", "0 of 1", "0 of 10"):
+        states = [of_host(common, position=1), of_host(common, position=2)]
+        assert own_state(merge_states(states), lambda: (1, 2), common) == states[1]
+        with pytest.raises(StateError, match=r"of 2 hosts, and this run has 4.*data_shards=2"):
+            own_state(merge_states(states), lambda: (1, 4), common)
     elastic = {"global_next_index": 8}
     assert own_state(merge_states([elastic] * 2), lambda: (2, 3), None) == elastic
     with pytest.raises(StateError, match="give ResilientLoader the factory"):

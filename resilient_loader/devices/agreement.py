@@ -78,7 +78,7 @@ class Together:
         # Simple queues, because `leave` may run in a finalizer that interrupts any other code.
         self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._verdicts: queue.SimpleQueue[Verdict] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="loader-agreement", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="resilient-loader-vote", daemon=True)
         self._thread.start()
         exits.register(self)
 

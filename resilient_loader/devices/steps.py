@@ -82,9 +82,10 @@ class Steps:
             batch = self._stopping(items) if self._position.rows is None else self._padding(items)
             return self._advance(items, batch)
         except BaseException as error:
-            if isinstance(error, ClosedError) and self._agreement.failure is not None:
+            if not (self._stopped and isinstance(error, ClosedError)):
+                self._agreement.leave(failure_message(self._terms.host, f"at batch {step}", error))
+            elif self._agreement.failure is not None:
                 raise HostError(self._agreement.failure) from None
-            self._agreement.leave(failure_message(self._terms.host, f"at batch {step}", error))
             raise
 
     def _advance(self, items: list[Item], batch: Any) -> Item:

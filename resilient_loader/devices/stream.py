@@ -117,9 +117,12 @@ class GlobalStream:
 
     @property
     def state_is_bytes(self) -> bool:
-        shard = self._layout.shards(self._total).own[0]
-        stream = next(iter(self._streams.values()), None) or self._stream(shard, self._total)
-        return stream.state_is_bytes
+        try:
+            return self._stream(self._layout.shards(self._total).own[0], self._total).state_is_bytes
+        except BaseException as error:
+            # This may be the factory's first call, and then `open` is never reached.
+            self._next_agreement().leave(failure_message(self._layout.host, "to start", error))
+            raise
 
     def open(self) -> Feed:
         return self._new_feed("to start", self._open)
@@ -128,14 +131,15 @@ class GlobalStream:
         restore = self._restore_shards if self._is_factory else self._restore_ready
         return self._new_feed("in set_state", lambda feeds: restore(parse(state), feeds))
 
+    def _next_agreement(self) -> Agreement:
+        layout = self._layout
+        if self._name is None:
+            return Alone(layout.host)
+        return Together(f"{self._name}/{next(self._generations)}", layout.host, layout.hosts)
+
     def _new_feed(self, doing: str, begin: Callable[[list[Feed]], Position]) -> Feed:
         """A feed of the next generation, on the feeds that `begin` adds to the list it is given."""
-        layout = self._layout
-        agreement: Agreement = Alone(layout.host)
-        if self._name is not None:
-            agreement = Together(
-                f"{self._name}/{next(self._generations)}", layout.host, layout.hosts
-            )
+        layout, agreement = self._layout, self._next_agreement()
         feeds: list[Feed] = []
         try:
             origin = begin(feeds)
