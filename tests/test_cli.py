@@ -1,0 +1,202 @@
+"""The command line: its errors, the demo, and `bench` with the measuring behind it."""
+
+import dataclasses
+import functools
+import json
+import os
+import re
+import subprocess
+import sys
+
+import grain
+import numpy as np
+import psutil
+import pytest
+
+from resilient_loader.cli import COMMANDS, main, measure
+from resilient_loader.cli.arguments import load_pipeline
+from resilient_loader.pipeline.resize import with_workers, worker_count
+
+PIPELINES = """
+import grain
+import numpy as np
+
+def rows():
+    return grain.MapDataset.range(64).map(lambda i: np.full(8, i, np.int32)).batch(4).repeat()
+
+def from_shard(shard):
+    return grain.MapDataset.range(10)[shard.shard_index :: shard.shard_count]
+
+def not_a_pipeline():
+    return [1, 2]
+
+def broken():
+    raise KeyError("no such split")
+
+value = 3
+"""
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A current directory that holds a user's modules."""
+    (tmp_path / "my_pipelines.py").write_text(PIPELINES)
+    (tmp_path / "my_bad_import.py").write_text("import a_module_that_is_missing\n")
+    (tmp_path / "clash").mkdir()
+    (tmp_path / "clash" / "json.py").write_text("def rows(): ...\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield tmp_path
+    sys.modules.pop("my_pipelines", None)
+
+
+def command(*arguments, **options):
+    line = [sys.executable, "-m", "resilient_loader", *arguments]
+    return subprocess.run(line, capture_output=True, text=True, timeout=240, **options)
+
+
+def test_help_lists_every_command_without_importing_grain_or_jax():
+    result = command("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 0
+    assert all(name in result.stdout for name in COMMANDS)
+    assert "resilient_loader.cli" in imported
+    assert not imported & {"grain", "jax"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "required: COMMAND"),
+        (["bench", "my_pipelines"], "expected MODULE:FUNCTION"),
+        (["bench", "nowhere.inner:rows"], "no module 'nowhere.inner'"),
+        (["bench", "nowhere.py:rows"], "there is no file nowhere.py"),
+        (["bench", "clash/json.py:rows"], "rename the file"),
+        (["bench", "my_bad_import:rows"], "No module named 'a_module_that_is_missing'"),
+        (["bench", "my_pipelines:absent"], "has no function 'absent'"),
+        (["bench", "my_pipelines:value"], "name a function"),
+        (["bench", "my_pipelines:not_a_pipeline"], "returned a list"),
+        (["bench", "my_pipelines:broken"], "KeyError: 'no such split'"),
+        (["bench", "--workers", "2,0"], "at least 1: '0'"),
+        (["bench", "--seconds", "nan"], "above zero"),
+        (["demo", "--steps", "3"], "at least 80"),
+        (["demo", "absent.txt"], "cannot read absent.txt: No such file"),
+        (["demo", "."], "cannot read .: Is a directory"),
+        (["demo", "my_pipelines.py", "/dev/null"], "/dev/null is empty"),
+        (["demo", "my_pipelines.py"], "too short"),
+    ],
+)
+def test_bad_input_gets_a_clear_error_and_status_2(project, capsys, arguments, message):
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_pipeline_loads_from_a_file_elsewhere_and_a_factory_gets_the_one_shard(project):
+    os.chdir("/")
+    assert list(load_pipeline(f"{project}/my_pipelines.py:from_shard")) == list(range(10))
+
+
+def test_the_demo_learns_and_ends_with_identical_weights_after_every_fault(tmp_path):
+    result = command("demo", "--steps", "80", cwd=tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    first, quiet, rough = map(float, re.findall(r"loss.*: +([\d.]+)", result.stdout))
+    assert quiet == rough < 0.6 * first
+    assert result.stdout.count("SIGKILL to") == 3
+    assert "a worker hangs" in result.stdout
+    assert result.stdout.count("recovered in") == 4
+    assert "bit-identical" in result.stdout
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("nudge", "missed", "message"),
+    [(1e-7, [], "different weights"), (0, ["a worker hangs"], "did not strike: a worker hangs")],
+)
+def test_the_demo_fails_on_other_weights_or_a_missed_fault(capsys, nudge, missed, message):
+    from resilient_loader.cli.demo import model, training
+
+    one = model.create()
+    other = one._replace(weights=one.weights | {"output": one.weights["output"] + nudge})
+    assert training.verdict(one, other, missed) == 1
+    assert message in capsys.readouterr().out
+
+
+def test_bench_measures_both_loaders_on_the_workers_asked_for(project):
+    result = command("bench", "my_pipelines:rows", "--workers", "2", "--seconds", "0.3", "--json")
+    assert result.returncode == 0, result.stderr
+    runs = json.loads(result.stdout)["runs"]
+    assert [(r["loader"], r["workers"]) for r in runs] == [("resilient_loader", 2), ("grain", 2)]
+    for run in runs:
+        assert run["seconds"] >= 0.3
+        assert run["bytes_per_second"] == pytest.approx(4 * 8 * 4 * run["batches_per_second"])
+        assert 0 < run["median_wait_seconds"] <= run["p99_wait_seconds"]
+        assert 0 < run["trainer_cpu_seconds_per_batch"] < run["cpu_seconds_per_batch"]
+        assert run["first_batch_seconds"] > 0
+
+
+def test_cpu_and_memory_of_a_grandchild_are_counted():
+    work = (
+        "import os, sys, time\n"
+        "if os.fork(): os.wait(); sys.exit()\n"
+        "held = b'x' * 100_000_000\n"
+        "while time.process_time() < 0.3: pass\n"
+        "print(flush=True); sys.stdin.read()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", work], **pipes) as child:
+        child.stdout.readline()
+        family = measure.family(child.pid)
+        assert measure.cpu_seconds(family) >= 0.25
+        assert measure.memory_bytes(family) > 100e6 > measure.memory_bytes(family[:1])
+    assert not any(map(psutil.Process.is_running, family))
+    assert measure.memory_bytes(family) == 0
+
+
+def test_every_kind_of_leaf_is_sized_and_the_end_of_the_data_is_reported():
+    pair = dataclasses.make_dataclass("Pair", ["left", "right"])
+    batch = {
+        "strided": np.zeros((4, 6), np.int32)[:, ::2],
+        "nested": [pair(np.float64(1), None), (b"abc", np.zeros(0), np.array(1, np.int16))],
+        "objects": np.array(["de", b"f"], object),
+    }
+    assert measure.touch(batch) == 48 + 8 + 3 + 2 + 3
+    result = measure.measure(iter([batch] * 3), 60)
+    assert (result.batches, result.data_ended) == (3, True)
+    assert measure.measure(iter([]), 60) is None
+
+
+def prefetch(count, **options):
+    rows = grain.MapDataset.range(8).to_iter_dataset()
+    return rows.mp_prefetch(grain.multiprocessing.MultiprocessingOptions(count), **options)
+
+
+def data_loader(count):
+    sampler = grain.samplers.IndexSampler(8, num_epochs=1)
+    return grain.DataLoader(data_source=list(range(8)), sampler=sampler, worker_count=count)
+
+
+def elastic(count):
+    return grain.experimental.ElasticIterator(
+        grain.MapDataset.range(8),
+        2,
+        grain.sharding.NoSharding(),
+        multiprocessing_options=grain.multiprocessing.MultiprocessingOptions(count),
+    )
+
+
+@pytest.mark.parametrize("build", [data_loader, elastic, prefetch, lambda n: prefetch(n).map(str)])
+@pytest.mark.parametrize("count", [0, 1, 2])
+def test_resizing_changes_the_copy_and_not_the_original(build, count):
+    pipeline = build(count)
+    assert worker_count(with_workers(pipeline, 3)) == 3
+    assert worker_count(pipeline) == count
+
+
+def test_resizing_keeps_later_stages_the_slicing_and_the_init_function(tmp_path):
+    def note(folder, index, count):
+        (folder / f"{index} of {count}").touch()
+
+    init = functools.partial(note, tmp_path)
+    pipeline = prefetch(3, worker_init_fn=init, sequential_slice=True).map(str)
+    assert "".join(with_workers(pipeline, 2)) == "04152637"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0 of 2", "1 of 2"]
