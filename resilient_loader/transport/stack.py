@@ -6,6 +6,9 @@ import numpy as np
 
 Array = np.ndarray[Any, np.dtype[Any]]
 
+_MAX_CHANNELS = 4
+_MIN_IMAGE_SIZE = 1024
+
 
 class Stack:
     """Stands for `np.stack(rows)`, for plain arrays of one shape and one native, simple dtype."""
@@ -21,7 +24,10 @@ class Stack:
 
     def write(self, out: Array) -> None:
         """Stack the rows into `out`, which is contiguous and has this shape and dtype."""
-        if out.ndim > 1 and out.size:
+        if out.ndim > 2 and out.shape[-1] <= _MAX_CHANNELS and self.rows[0].size >= _MIN_IMAGE_SIZE:
+            for row, place in zip(self.rows, out, strict=True):
+                _copy_image(row, place)
+        elif out.ndim > 1 and out.size:
             np.concatenate(self.rows, out=out.reshape(-1, *self.shape[2:]))
         else:
             np.stack(self.rows, out=out)
@@ -32,3 +38,13 @@ class Stack:
         if self._array is None:
             self._array = np.stack(self.rows)
         return self._array
+
+
+def _copy_image(image: Array, out: Array) -> None:
+    channels = image.shape[-1]
+    if image.strides[-2] == channels * image.strides[-1]:
+        out[...] = image
+        return
+    # NumPy would copy a flipped image one pixel at a time, which takes three times as long.
+    for channel in range(channels):
+        out[..., channel] = image[..., channel]

@@ -10,9 +10,7 @@ from resilient_loader.transport.stack import Stack
 
 _SHAPE = operator.attrgetter("shape")
 _DTYPE = operator.attrgetter("dtype")
-_SCALARS: dict[type, np.dtype[Any]] = {
-    kind: np.dtype(kind) for kind in (bool, int, float, *(np.dtype(c).type for c in "?bhilBHILefd"))
-}
+_SCALARS = frozenset({bool, int, float, *(np.dtype(code).type for code in "?bhilBHILefd")})
 
 
 def deferred_batch(values: list[Any]) -> Any:
@@ -39,7 +37,7 @@ def _gather(values: list[Any]) -> Any:
     elif kind is tuple or kind is list:
         return kind([_gather(list(column)) for column in zip(*values, strict=True)])
     elif kind in _SCALARS:
-        return np.array(values, _SCALARS[kind])  # An int that does not fit raises.
+        return np.array(values, kind)  # An int that does not fit raises.
     return make_batch(values)
 
 

@@ -21,11 +21,7 @@ from grain._src.python.dataset.transformations import slice as slicing
 from resilient_loader.pipeline.fast.batching import deferred_batch
 from resilient_loader.pipeline.fast.generators import KeyedGenerators, Resettable
 from resilient_loader.pipeline.fast.shuffle import Shuffle
-
-try:
-    from grain._src.python.dataset.transformations import random_map as random_mapping
-except ImportError:  # grain 0.2.18
-    random_mapping = mapping
+from resilient_loader.pipeline.fast.versions import random_mapping
 
 Ticket = Any
 

@@ -147,7 +147,5 @@ def _batches(elements: Iterator[Any], operation: Any, *, last: bool) -> Iterator
     combine = operation.batch_fn or make_batch
     if last and combine is make_batch:
         combine = deferred_batch
-    size, drop_remainder = operation.batch_size, operation.drop_remainder
-    return map(
-        lambda source: combine(take_batch(source, size, drop_remainder)), itertools.repeat(elements)
-    )
+    arguments = (elements, operation.batch_size, operation.drop_remainder)
+    return map(combine, itertools.starmap(take_batch, itertools.repeat(arguments)))

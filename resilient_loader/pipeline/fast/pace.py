@@ -15,13 +15,15 @@ from typing import Any
 SLOW_SECONDS = 100e-6  # A quicker read than this gains nothing from a thread.
 
 _HEAVY_SECONDS = 300e-6
-_STUDY_SECONDS = 0.01
-_STUDY_READS = range(3, 128)
+_STUDY_SECONDS = 0.01  # A study ends after this long, given a few reads,
+_MIN_STUDY_READS = 3
+_MAX_STUDY_SECONDS, _MAX_STUDY_READS = 0.1, 128  # and at either of these in any case.
+_REST_SECONDS = 0.1
 _TRIAL_READS = 96
 _MIN_SPEEDUP = 1.25
 # A verdict holds for this many times as long as it took to reach: briefly at first, since the first
-# reads of a file often block, and at last so long that reaching it costs well under 1%.
-_FIRST_HOLD, _LAST_HOLD = 25, 400
+# reads of a file often block, and then so long that reaching it costs well under 1%.
+_FIRST_HOLD, _LONG_HOLD = 50, 400
 
 
 @dataclasses.dataclass
@@ -31,23 +33,31 @@ class _Study:
     computing: float = 0.0
     blocked: float = 0.0
 
+    def is_over(self) -> bool:
+        if self.reads >= _MAX_STUDY_READS or self.seconds >= _MAX_STUDY_SECONDS:
+            return True
+        return self.reads >= _MIN_STUDY_READS and self.seconds >= _STUDY_SECONDS
+
 
 @dataclasses.dataclass
 class _Trial:
-    started: float
-    inline_seconds: float  # What the trial's reads would have taken without threads.
-    reads: int = 0
+    reads_left: int
+    inline_seconds: float  # What these reads would have taken without threads.
+    started: float | None = None
 
 
 class Pace:
-    """The choice for one reader.
+    """The choice for a reader whose elements hold `width` records, and that reads `depth` ahead.
 
     Attributes:
         studying: Whether the next inline read should go through `study`.
     """
 
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, *, lanes: int, width: int, depth: int) -> None:
         self.studying = False
+        # No more than are read ahead, or a slow consumer would make threads look slow.
+        self._trial_reads = min(_TRIAL_READS, depth)
+        self._heavy_seconds = _HEAVY_SECONDS * width
         self._spare_cores = len(os.sched_getaffinity(0)) >= 2 * lanes
         self._study = _Study()
         self._trial: _Trial | None = None
@@ -60,9 +70,10 @@ class Pace:
         """Whether more reads should be handed to threads now."""
         return time.perf_counter() < self._threads_until
 
-    def saw_slow_read(self) -> None:
-        """Note an inline read that took longer than `SLOW_SECONDS`."""
+    def saw_slow_read(self) -> bool:
+        """Note an inline read that took longer than `SLOW_SECONDS`; say if a study begins."""
         self.studying = time.perf_counter() >= self._no_study_until
+        return self.studying
 
     def study(self, read: Callable[[Any], Any], ticket: Any) -> Any:
         """Read inline, and learn from how the time is spent."""
@@ -75,37 +86,41 @@ class Pace:
         study.computing += cpu
         if _voluntary_switches() > switches:  # Without one, lost time went to other processes.
             study.blocked += max(seconds - cpu, 0.0)
-        enough = study.reads >= _STUDY_READS.start and study.seconds >= _STUDY_SECONDS
-        if enough or study.reads >= _STUDY_READS.stop:
+        if study.is_over():
             self._decide(study)
         return element
 
     def on_thread(self, read: Callable[[Any], Any], ticket: Any) -> Any:
         """Read on a thread of the pool, and give threads up if they turn out not to help."""
+        trial = self._trial
+        if trial is None:
+            return read(ticket)
+        started = trial.started = trial.started or time.perf_counter()
         element = read(ticket)
-        if trial := self._trial:
-            trial.reads += 1
-            if trial.reads >= _TRIAL_READS:
-                self._trial = None
-                now = time.perf_counter()
-                if (now - trial.started) * _MIN_SPEEDUP > trial.inline_seconds:
-                    self._threads_until = 0.0
-                    self._no_trial_until = now + trial.inline_seconds * _LAST_HOLD
+        trial.reads_left -= 1
+        if trial.reads_left <= 0 and self._trial is trial:
+            self._trial = None
+            now = time.perf_counter()
+            if (now - started) * _MIN_SPEEDUP > trial.inline_seconds:
+                self._threads_until = 0.0
+                self._no_trial_until = now + trial.inline_seconds * _LONG_HOLD
         return element
 
     def _decide(self, study: _Study) -> None:
-        self.studying, self._study, self._trial = False, _Study(), None
+        self._study, self._trial = _Study(), None
         now = time.perf_counter()
         blocks = study.blocked > max(study.reads * SLOW_SECONDS, study.seconds / 4)
-        heavy = study.computing > study.reads * _HEAVY_SECONDS
+        heavy = study.computing > study.reads * self._heavy_seconds
         if not blocks and not (heavy and self._spare_cores and now >= self._no_trial_until):
+            self.studying = False
             self._hold = _FIRST_HOLD
-            self._no_study_until = now + 5 * _STUDY_SECONDS
+            self._no_study_until = now + _REST_SECONDS
             return
         if not blocks:  # Only trying tells whether the work holds the GIL.
-            self._trial = _Trial(now, _TRIAL_READS * study.seconds / study.reads)
+            reads = self._trial_reads
+            self._trial = _Trial(reads, reads * study.seconds / study.reads)
         self._threads_until = now + self._hold * study.seconds
-        self._hold = min(4 * self._hold, _LAST_HOLD)
+        self._hold = _LONG_HOLD
 
 
 def _voluntary_switches() -> int:

@@ -77,6 +77,8 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         tuning: Tuning,
         last: bool = False,
     ) -> None:
+        # The reads of `position` and the indices after it; None for one that is skipped.
+        self._ahead: collections.deque[Future[Any] | None] = collections.deque()
         super().__init__(parent, options, allow_nones)
         self.position = 0
         self._uncounted = 0
@@ -85,10 +87,12 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         self._tickets = Tickets(chain, self._dataset_length)
         self._watch = tuning.watch if tuning.indexed else Watch()
         self._threaded = uses_threads(options)
-        adapts = tuning.fast and tuning.indexed and options == ReadOptions()
-        self._pace = Pace(tuning.count) if adapts else None
-        # The reads of `position` and the indices after it; None for one that is skipped.
-        self._ahead: collections.deque[Future[Any] | None] = collections.deque()
+        self._depth: int = options.prefetch_buffer_size
+        self._pace: Pace | None = None
+        if tuning.fast and tuning.indexed and options == ReadOptions():
+            # Where an element is a whole batch, grain's 500 of them could take gigabytes.
+            self._depth = max(self._depth // chain.width, 2 * options.num_threads)
+            self._pace = Pace(lanes=tuning.count, width=chain.width, depth=self._depth)
         # Up to here, records are located, and are read inline with no further ado.
         self._plain_until = 0
 
@@ -104,9 +108,8 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
                 except BaseException:
                     self._failed()
                     raise
-                if _clock() - began > SLOW_SECONDS and self._pace:
-                    self._pace.saw_slow_read()
-                    self._plain_until = 0
+                if _clock() - began > SLOW_SECONDS:
+                    self._saw_slow_read()
             elif self._skips(index):
                 continue
             else:
@@ -152,10 +155,13 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
             self._plain_until = self._tickets.stop
         began = _clock()
         element = self._read(ticket)
-        if _clock() - began > SLOW_SECONDS and self._pace:
-            self._pace.saw_slow_read()
-            self._plain_until = 0
+        if _clock() - began > SLOW_SECONDS:
+            self._saw_slow_read()
         return element
+
+    def _saw_slow_read(self) -> None:
+        if self._pace and self._pace.saw_slow_read():
+            self._plain_until = 0
 
     def _failed(self) -> None:
         if self._threaded:
@@ -173,7 +179,7 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         read = self._chain.read
         if self._pace:
             read = functools.partial(self._pace.on_thread, read)
-        stop = min(self.position + self._read_options.prefetch_buffer_size, self._dataset_length)
+        stop = min(self.position + 1 + self._depth, self._dataset_length)
         for index in range(self.position + len(self._ahead), stop):
             wanted = index not in self._watch.skipped
             future = self._executor.submit(read, self._tickets.get(index)) if wanted else None

@@ -7,6 +7,7 @@ function, which takes over for good if the two ever differ.
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 from grain._src.python.experimental.index_shuffle.python.index_shuffle_module import index_shuffle
@@ -29,10 +30,11 @@ class Shuffle:
         self._seed = seed
         self._bits = max(_MIN_BITS, 2 * math.ceil(math.log2(max(length - 1, 1)) / 2))
         self._table: tuple[int, Indices] | None = None
+        self._checked = False
         self.trusted = True
 
     def __call__(self, indices: list[int]) -> list[int]:
-        if not self.trusted or len(indices) < _FEW or max(indices) + self._length >= 1 << 62:
+        if not self.trusted or max(indices) + self._length >= 1 << 62:
             return [self._one(index) for index in indices]
         wanted = np.array(indices, np.int64)
         epochs = wanted // self._length
@@ -41,7 +43,9 @@ class Shuffle:
             start = epoch * self._length
             wanted[chosen] = self._permute(wanted[chosen] - start, epoch) + start
         shuffled: list[int] = wanted.tolist()
-        self.trusted = all(shuffled[i] == self._one(indices[i]) for i in (0, len(indices) // 2, -1))
+        sample = (-1,) if self._checked else {0, len(indices) // 2, len(indices) - 1}
+        self.trusted = all(shuffled[i] == self._one(indices[i]) for i in sample)
+        self._checked = True
         return shuffled if self.trusted else self(indices)
 
     def _one(self, index: int) -> int:
@@ -56,7 +60,7 @@ class Shuffle:
             return self._walk(offsets, seed)
         # Most of the block is out of range, so walks are long and uneven: take them all at once.
         if self._table is None or self._table[0] != seed:
-            if self._length == 1 or len(offsets) < min(self._length // 8, 8 * _FEW):
+            if self._length == 1 or len(offsets) < min(self._length // 32, 8 * _FEW):
                 return self._singly(offsets, seed)
             self._table = (seed, _whole_permutation(self._length, seed))
         return self._table[1][offsets]
@@ -83,7 +87,8 @@ def _whole_permutation(length: int, seed: int) -> Indices:
     half = _MIN_BITS // 2
     halves = np.arange(1 << half, dtype=np.int64)
     scrambled = _scramble(halves, half).astype(np.uint8)
-    left, right = halves.astype(np.uint8)[:, None], halves.astype(np.uint8)[None, :]
+    left: NDArray[Any] = halves.astype(np.uint8)[:, None]
+    right: NDArray[Any] = left.T
     for key in _round_keys(seed):
         left, right = right, left ^ (scrambled ^ (key & 0xFF)).take(right)
     jump = (left.astype(np.uint16) << half | right).ravel().astype(np.int64)

@@ -16,9 +16,9 @@ from grain._src.python.dataset.transformations import (
 from grain._src.python.dataset.transformations import filter as filtering
 from grain._src.python.dataset.transformations import map as mapping
 
-from resilient_loader.pipeline.fast.chain import random_mapping
 from resilient_loader.pipeline.fast.data_loader import kind_of
 from resilient_loader.pipeline.fast.stages import TRANSPARENT
+from resilient_loader.pipeline.fast.versions import random_mapping
 
 # These ask for a record only when they need it, and keep the order.
 _IN_ORDER = (

@@ -14,9 +14,10 @@ from grain._src.python.dataset.transformations import filter as filtering
 from grain._src.python.dataset.transformations import map as mapping
 
 from resilient_loader.pipeline.fast.batching import deferred_batch
-from resilient_loader.pipeline.fast.chain import compile_chain, random_mapping, uncompiled_chain
+from resilient_loader.pipeline.fast.chain import compile_chain, uncompiled_chain
 from resilient_loader.pipeline.fast.generators import Resettable
 from resilient_loader.pipeline.fast.reader import Reader, can_read
+from resilient_loader.pipeline.fast.versions import random_mapping
 from resilient_loader.pipeline.tuning import Tuning
 
 TRANSPARENT = (dataset.WithOptionsIterDataset, dataset._WithSeedIterDataset)
