@@ -203,7 +203,7 @@ class Lane:
     def _forwarding(self, message: p.Forwarding, now: float) -> None:
         if message.done > self._furthest_forward:
             self._furthest_forward = message.done
-            self._retries.forgive_crashes()
+            self._retries.forgive()
         self._tell(message)
         self._expect_progress(now + self._limits.progress_interval)
 
@@ -214,6 +214,8 @@ class Lane:
                 self._tell(p.Replayed(self._position.batches, seconds, message.exact))
             self.phase = Phase.WORKING
             self._grant()
+            if self._idle:  # it has done all that it can, and may now wait for hours
+                self._retries = Retries(self._limits, proven=self._proven)
         self._expect_progress(now)
 
     def _raised(self, message: p.Raised, now: float) -> None:
@@ -226,7 +228,7 @@ class Lane:
             self._failed(failed, retryable=message.retryable, now=now)
 
     def _failed(self, failed: p.Failed, *, retryable: bool, now: float) -> None:
-        on_trial = bool(self._retries.suspects)
+        on_trial = bool(self._retries.suspects) and self._record is not None
         retry = self._retries.failed(Failure(failed.trouble.kind, self._record, retryable), now)
         self._careful = True
         if not on_trial:

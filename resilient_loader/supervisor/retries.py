@@ -2,6 +2,7 @@
 
 A record is bad only if it fails `max_attempts` times, a trial without it then reads the records
 after it, and it fails once more after that. An outage fails the trial, or passes the last try.
+A failure that is not the record's counts on its own, so a stray fault does not undo the search.
 """
 
 from typing import NamedTuple
@@ -43,73 +44,99 @@ class Retries:
         self._proven = proven
         self.attempts = 0
         self.suspects: tuple[int, ...] = ()
-        self._crashes = 0
         self._stalls = 0
+        self._crashes = 0
+        self._errors = 0
         self._first_error_at: float | None = None
-        self._last = Failure(FaultKind.DIED, None)
-        self._strikes = 0  # failures in a row at the record of `_last`
-        self._records_blamed = 0
-        self._accused: tuple[int, ...] = ()
+        self._held: list[Failure] = []  # they do not count while a bad record may explain them
+        self._blamed: Reading | None = None
+        self._strikes = 0  # failures at that record since another was blamed
+        self._changes_of_blame = 0
+        self._trial_stalls = 0
+        self._convictable = False  # it has stood trial, and its neighbours could be read
 
     @property
     def stall_timeout(self) -> float:
         doublings = min(self._stalls, self._limits.max_attempts - 1, 30)
         return self._limits.stall_timeout * 2.0**doublings
 
-    def forgive_crashes(self) -> None:
-        self._crashes = 0
+    def forgive(self) -> None:
+        """A fast-forward has got further than any before it."""
+        self._crashes, self._errors, self._first_error_at = 0, 0, None
 
     def failed(self, failure: Failure, now: float) -> Retry | None:
         """Return how to try again, or None to give up."""
-        if self.suspects:
-            return self._trial_failed(failure, now)
-        accused, self._accused = self._accused, ()
-        record, previous, self._last = failure.record, self._last.record, failure
-        if record is not None and record.place in accused:
+        record = failure.record
+        if self.suspects and record is not None:
+            return self._trial_failed(failure, record, now)
+        convictable, self._convictable = self._convictable, False
+        if convictable and record == self._blamed:
             return Retry(skip=record)
         self.attempts += 1
-        self._crashes += failure.kind is not FaultKind.RAISED
         self._stalls += failure.kind is FaultKind.STALLED
-        self._strikes = self._strikes + 1 if previous in (None, record) else 1
-        self._records_blamed += previous != record
-        if not self._limits.skipping:
-            return self._within_limits(failure, now)
-        if record is None or record.place is None:
+        if self._limits.skipping and record is not None:
+            return self._blame(failure, record, now)
+        if self._limits.skipping and self.attempts == 1:
             # Only the try after a failure says which record it reads.
-            return Retry() if self.attempts == 1 else self._within_limits(failure, now)
-        if self._strikes >= self._limits.max_attempts:
-            self.suspects = (record.place,)
+            self._held.append(failure)
+            self._strikes = 1
             return Retry()
-        if self._records_blamed > self._limits.max_attempts:
-            return self._within_limits(failure, now)
-        return Retry(backoff(self._strikes, _QUICK_DELAY_SECONDS))
+        return self._within_limits(failure, now)
 
     def trial_ended(self, *, readable: bool, now: float) -> Retry | None:
-        suspects, self.suspects = self.suspects, ()
-        if not readable:
-            return self._within_limits(self._last, now)
-        self._accused = suspects
+        self.suspects, self._trial_stalls, self._convictable = (), 0, readable
+        return Retry() if readable else self._stop_holding(now)
+
+    def _blame(self, failure: Failure, record: Reading, now: float) -> Retry | None:
+        self._held.append(failure)
+        previous, self._blamed = self._blamed, record
+        changed = previous not in (None, record)
+        self._strikes = 1 if changed else self._strikes + 1
+        self._changes_of_blame += changed
+        # One stray fault takes the blame off a bad record and back again: two changes.
+        if changed and self._changes_of_blame >= 2 * self._limits.max_attempts:
+            return self._stop_holding(now)
+        if self._strikes < self._limits.max_attempts:
+            return Retry(backoff(self._strikes, _QUICK_DELAY_SECONDS))
+        assert record.place is not None
+        self.suspects = (record.place,)
         return Retry()
 
-    def _trial_failed(self, failure: Failure, now: float) -> Retry | None:
-        place = failure.record.place if failure.record else None
-        longest = _LONGEST_HANGING_RUN if failure.kind is FaultKind.STALLED else _LONGEST_BAD_RUN
-        if place is not None and place > self.suspects[-1] and len(self.suspects) < longest:
-            self.suspects += (place,)
+    def _trial_failed(self, failure: Failure, record: Reading, now: float) -> Retry | None:
+        if record.place is None or record.place <= self.suspects[-1]:
+            return self._within_limits(failure, now)  # it says nothing of the neighbours
+        self._trial_stalls += failure.kind is FaultKind.STALLED
+        if len(self.suspects) < _LONGEST_BAD_RUN and self._trial_stalls < _LONGEST_HANGING_RUN:
+            self.suspects += (record.place,)
             return Retry()
+        self._held.append(failure)
         return self.trial_ended(readable=False, now=now)
+
+    def _stop_holding(self, now: float) -> Retry | None:
+        """No one record is to blame, so the failures count after all."""
+        *earlier, last = self._held
+        self._held = []
+        for failure in earlier:
+            self._count(failure)
+        return self._within_limits(last, now)
+
+    def _count(self, failure: Failure) -> None:
+        self._crashes += failure.kind is not FaultKind.RAISED
+        self._errors += failure.retryable
 
     def _within_limits(self, failure: Failure, now: float) -> Retry | None:
         limits = self._limits
+        self._count(failure)
         if failure.kind is not FaultKind.RAISED:
             again = self._crashes < limits.max_attempts
             return Retry(backoff(self._crashes, _QUICK_DELAY_SECONDS)) if again else None
-        if not failure.retryable:
+        if not failure.retryable or (self._proven and not limits.retry_for):
             return None
-        if not self._proven:
-            again = self.attempts < limits.max_attempts
-            return Retry(backoff(self.attempts, _QUICK_DELAY_SECONDS)) if again else None
-        if self._first_error_at is None:
-            self._first_error_at = now
-        left = self._first_error_at + limits.retry_for - now
-        return Retry(min(backoff(self.attempts), left)) if left > 0 else None
+        if self._proven:
+            if self._first_error_at is None:
+                self._first_error_at = now
+            if (left := self._first_error_at + limits.retry_for - now) > 0:
+                return Retry(min(backoff(self._errors), left))
+        # Also when the time is up: one slow try, such as a fast-forward, may have taken all of it.
+        again = self._errors < limits.max_attempts
+        return Retry(backoff(self._errors, _QUICK_DELAY_SECONDS)) if again else None
