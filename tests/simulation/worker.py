@@ -1,0 +1,222 @@
+"""A worker, as `work`, `link` and `replay` behave. Its witness is the real one.
+
+A batch is the tuple of its records' places, and grain's state is the next place.
+"""
+
+import collections
+import contextlib
+import math
+from typing import NamedTuple
+
+from resilient_loader import protocol as p
+from resilient_loader.events import FaultKind
+from resilient_loader.worker.witness import TrialOver, Witness
+from simulation.world import HANG_UP, Process, Violation
+
+
+class Blow(NamedTuple):
+    """A fault that struck a worker. `effect` is "crash", "error" (retryable) or "fatal"."""
+
+    fault: str
+    effect: str
+    place: int | None = None
+
+
+class _LastWords(Exception):
+    """Ends the worker, after it has sent its arguments."""
+
+
+def raised(*, retryable, final=False):
+    return p.Raised(p.ErrorReport(b"", "an error", ""), retryable, final)
+
+
+class Worker(Process):
+    def __init__(self, world, line, report_exit):
+        super().__init__(world)
+        self.stage = "starting"
+        self._line = line
+        self._send = line.up.send
+        self._report_exit = report_exit
+        self._grants = collections.deque()
+        self._mappings = {}
+        self._place = None  # of the record that was read last
+        self._has_replayed = False
+
+    def suffer(self, fault, effect="crash"):
+        self._line.blows.append(Blow(fault, effect, self._place))
+
+    def died(self):
+        self._send(HANG_UP)
+        self.world.after(self.world.moment(), self._report_exit)
+
+    def live(self):
+        try:
+            yield from self._serve()
+        except TrialOver:
+            self._send(p.Neighbours(readable=True))
+        except _LastWords as last:
+            for message in last.args:
+                self._send(message)
+        self.stage = "leaving"
+        yield self.world.moment()
+
+    def _serve(self):
+        job = yield from self._take()
+        self.stage = "loading"
+        yield self.world.rng.random() * 0.05
+        if self.world.strikes("hang at start-up"):
+            yield from self._fail("hang at start-up", "hangs")
+        if self.world.strikes("error at start-up"):
+            yield from self._fail("error at start-up", "raises OSError")
+        self._witness = Witness(job, self._send)
+        self._send(p.Loaded())
+        position = yield from self._replay(job)
+        self._witness.resumed()
+        self._send(p.Resumed(not position.inexact))
+        if job.suspects:
+            self.stage = "on trial"
+            made = yield from self._next(position)
+            readable = bool(made) or self._witness.has_read or self._has_replayed
+            if not readable:
+                self.suffer("no neighbours", "fatal")
+            raise _LastWords(p.Neighbours(readable))
+        while True:
+            position = yield from self._make(position)
+            self._witness.batch_made()
+            self.stage, self._place = "just past Made", None
+            yield self.world.moment()
+            if not position.forward and self.world.strikes("bloat"):
+                raise _LastWords(p.Bloated(1 << 30))
+
+    def _replay(self, job):
+        position, kind = job.position, self.world.scenario.replay
+        self.stage = "replaying"
+        if not position.state or position.inexact:
+            return position
+        if position.forward or (job.trial and kind == "hidden"):
+            self.stage, reported = "forwarding", -math.inf
+            for done in range(1, position.batches + 1):
+                yield from self._remake()
+                if self.world.now - reported >= job.limits.progress_interval:
+                    reported = self.world.now
+                    self._send(p.Forwarding(done, position.batches))
+            return position._replace(forward=True)
+        yield from self._remake()
+        if kind == "restore":
+            return position
+        self.world.note("reroute")
+        raise _LastWords(p.Rerouted(position._replace(inexact=job.trial), trial=not job.trial))
+
+    def _remake(self):
+        yield from self._read(self.world.scenario.batch_size)
+        self._has_replayed = True
+
+    def _make(self, position):
+        self.stage, began = "idle", self.world.now
+        while not self._grants:
+            yield from self._hear()
+        if self.world.now - began > 5 and not self._line.blows:
+            self._line.has_rested = True
+        self.stage = "reading"
+        batch = yield from self._next(position)
+        if not batch:
+            raise _LastWords(p.Ended(position._replace(ended=True)))
+        nbytes = 1000
+        if self.world.scenario.growing:
+            nbytes = self.world.rng.randrange(position.batches + 2) * 50_000
+        segment = yield from self._store(batch, nbytes)
+        position = position._replace(batches=position.batches + 1, state=b"%d" % (batch[-1] + 1))
+        self._send(p.Made(position, b"", nbytes, segment, batch if segment is None else b""))
+        return position
+
+    def _next(self, position):
+        scenario, watch, batch = self.world.scenario, self._witness.watch, ()
+        for place in range(int(position.state or 0), scenario.records):
+            if place in watch.skipped:
+                continue
+            if watch.report:
+                watch.report(place, f"record {place}")
+            self._place = place
+            yield from self._read(1)
+            if place in scenario.bad:
+                self.world.note(f"a bad record {scenario.bad[place]}")
+                yield from self._fail("bad record", scenario.bad[place])
+            batch += (place,)
+            if len(batch) == scenario.batch_size:
+                break
+        return batch
+
+    def _read(self, records):
+        world = self.world
+        yield records * world.scenario.record_seconds
+        if world.now < world.outage_ends:
+            world.note("outage")
+            yield from self._fail("outage", world.scenario.outage)
+        if world.strikes("hang"):
+            yield from self._fail("hang", "hangs")
+        if world.strikes("transient error"):
+            yield from self._fail("transient error", "raises OSError")
+        if world.strikes("unretryable error"):
+            yield from self._fail("unretryable error", "raises ValueError")
+        if world.strikes("final error"):
+            self.suffer("final error", "fatal")
+            raise _LastWords(raised(retryable=False, final=True))
+
+    def _fail(self, fault, how):
+        self.world.note(f"failure while {self.stage}")
+        if how.startswith("raises"):
+            retryable = how == "raises OSError"
+            self.suffer(fault, "error" if retryable else "fatal")
+            raise _LastWords(raised(retryable=retryable))
+        self.suffer(fault)
+        if how == "hangs":
+            yield math.inf
+        raise _LastWords
+
+    def _store(self, batch, nbytes):
+        memory = self._mappings.get(self._grants[0])
+        if (memory.nbytes if memory else 0) < nbytes:
+            self.stage = "asking for room"
+            if memory:
+                self.world.note("outgrown segment")
+                memory.writer = None
+            self._send(p.Need(nbytes))
+            while not (yield from self._hear()):
+                pass
+        segment = self._grants.popleft()
+        memory = self._mappings.get(segment)
+        if memory and nbytes:
+            if memory.nbytes < nbytes:
+                raise Violation("a batch does not fit the segment that was made for it")
+            self.stage = "writing"
+            memory.write("half a batch")
+            yield self.world.moment()
+            memory.write(batch)
+            if self._line.dismissed:
+                self.world.note("write by a dismissed worker")
+        if memory:
+            memory.writer = None
+        return segment if memory and nbytes else None
+
+    def _take(self):
+        if (message := (yield from self.take())) is HANG_UP:
+            raise _LastWords
+        return message
+
+    def _hear(self):
+        """Take one message, and return whether it answers a `Need`."""
+        message, memory = yield from self._take()
+        if isinstance(message, p.Grant):
+            with contextlib.suppress(KeyError):
+                self._mappings[message.segment].claim(self)
+            if message.resized:
+                self._grants[0] = message.segment
+                return True
+            self._grants.append(message.segment)
+        elif isinstance(message, p.Detach):
+            self._mappings.pop(message.segment, None)
+        elif self.world.strikes("worker cannot map"):
+            self._send(p.Trouble(FaultKind.SHARED_MEMORY, "could not map a segment"))
+        else:
+            self._mappings[message.segment] = memory
+        return False
