@@ -7,7 +7,7 @@ exception arrives at its own record.
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ from resilient_loader.pipeline.fast.shuffle import Shuffle
 from resilient_loader.pipeline.fast.versions import random_mapping
 
 Ticket = Any
+Indices = Sequence[int]  # A `range` stays one for as long as it can, which costs nothing.
+IndexMap = Callable[[Indices], Indices]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Chain:
         width: About how many records make one element.
     """
 
-    locate: Callable[[list[int]], list[Ticket]]
+    locate: Callable[[Indices], Sequence[Ticket]]
     read: Callable[[Ticket], Any]
     key: Callable[[Ticket], str | None] = lambda ticket: None
     read_deferred: Callable[[Ticket], Any] | None = None
@@ -84,7 +86,7 @@ def _compile(node: Any, sources: list[Any]) -> Chain:
     if kind in _MIXES and type(node._selection_map) in _SELECTIONS:
         return _mix(node._selection_map, [_compile(parent, sources) for parent in node.parents])
     sources.append(node)
-    return Chain(list, functools.partial(operator.getitem, node))
+    return Chain(_unchanged, functools.partial(operator.getitem, node))
 
 
 def _namer(origin: Any, sources: list[Any]) -> Callable[[Ticket], str]:
@@ -94,7 +96,7 @@ def _namer(origin: Any, sources: list[Any]) -> Callable[[Ticket], str]:
 
 
 def _source(data: Any, sources: list[Any]) -> Chain:
-    def wrap(indices: list[int]) -> list[int]:
+    def wrap(indices: Indices) -> Indices:
         try:
             length = len(data)
         except TypeError:  # A DataLoader's source needs no length.
@@ -108,15 +110,17 @@ def _source(data: Any, sources: list[Any]) -> Chain:
 
 def _range(node: Any, sources: list[Any]) -> Chain:
     start, length, step = node.start, len(node), node.step
-    return Chain(
-        lambda indices: [start + index % length * step for index in indices],
-        lambda value: value,
-        _namer(node, sources),
-    )
+    plain = type(start) is type(step) is int and (start, step) == (0, 1)
+
+    def values(indices: Indices) -> Indices:
+        offsets = [index % length for index in indices]
+        return offsets if plain else [start + offset * step for offset in offsets]
+
+    return Chain(values, _unchanged, _namer(node, sources))
 
 
 def _mix(selection: Any, parents: list[Chain]) -> Chain:
-    def locate(indices: list[int]) -> list[Ticket]:
+    def locate(indices: Indices) -> list[Ticket]:
         choices = [selection[index] for index in indices]
         wanted: dict[int, list[int]] = {}
         for number, index in choices:
@@ -137,8 +141,6 @@ def _mix(selection: Any, parents: list[Chain]) -> Chain:
 
 # Stages that only choose which element is read.
 
-IndexMap = Callable[[list[int]], list[int]]
-
 
 def _reindexed(parent: Chain, index_map: IndexMap) -> Chain:
     return dataclasses.replace(parent, locate=lambda indices: parent.locate(index_map(indices)))
@@ -147,7 +149,24 @@ def _reindexed(parent: Chain, index_map: IndexMap) -> Chain:
 def _slice_indices(node: Any) -> IndexMap:
     start, step, length = node._start, node._step, len(node)
     epoch = 0 if getattr(node, "_wrap_around", False) else node._parent_length
-    return lambda indices: [start + i % length * step + i // length * epoch for i in indices]
+
+    def sliced(indices: Indices) -> Indices:
+        if type(indices) is range and max(indices[0], indices[-1]) < length:
+            return _scaled(indices, step, start)
+        return [start + i % length * step + i // length * epoch for i in indices]
+
+    return sliced
+
+
+def _scaled(indices: Indices, factor: int, offset: int) -> Indices:
+    if type(indices) is range:
+        start, stop = indices.start * factor + offset, indices.stop * factor + offset
+        return range(start, stop, indices.step * factor)
+    return [index * factor + offset for index in indices]
+
+
+def _unchanged(value: Any) -> Any:
+    return value
 
 
 def _shard_indices(node: Any) -> IndexMap:
@@ -157,7 +176,7 @@ def _shard_indices(node: Any) -> IndexMap:
 
 def _repeat_indices(node: Any) -> IndexMap:
     length = node._parent_length
-    return list if node._reseed_each_epoch else lambda indices: [i % length for i in indices]
+    return _unchanged if node._reseed_each_epoch else lambda indices: [i % length for i in indices]
 
 
 _INDEX_MAPS: dict[type, Callable[[Any], IndexMap]] = {
@@ -165,7 +184,7 @@ _INDEX_MAPS: dict[type, Callable[[Any], IndexMap]] = {
     samplers._ShardMapDataset: _shard_indices,
     repeat.RepeatMapDataset: _repeat_indices,
     shuffle.ShuffleMapDataset: lambda node: Shuffle(len(node), node._seed),
-    dataset._WithSeedMapDataset: lambda node: list,
+    dataset._WithSeedMapDataset: lambda node: _unchanged,
 }
 _MIXES = (mix.MixedMapDataset, mix.ConcatenateMapDataset)
 _SELECTIONS = (mix.SelectionWithProportionsMap, mix._ConcatSelectionMap)
@@ -242,7 +261,7 @@ def _batch(node: Any, parent: Chain) -> Chain:
     fetch, function = parent.read, node._batch_fn
     size, length, records = node._batch_size, len(node), len(node._parent)
 
-    def locate(indices: list[int]) -> list[Ticket]:
+    def locate(indices: Indices) -> list[Ticket]:
         members: list[int] = []
         bounds = []
         for index in indices:
@@ -284,7 +303,7 @@ def _records(node: Any, data: Chain) -> Chain:
     fetch, seed, generators = data.read, node._sampler._seed, KeyedGenerators()
     record_keys = _sampler_keys(node)
 
-    def locate(indices: list[int]) -> list[Ticket]:
+    def locate(indices: Indices) -> list[Ticket]:
         keys = record_keys(indices)
         asked = [sampler_index(node, index) for index in indices]
         return list(zip(asked, keys, data.locate(keys), strict=True))
@@ -299,9 +318,11 @@ def _records(node: Any, data: Chain) -> Chain:
 
 def _sampler_keys(node: Any) -> IndexMap:
     sampler = node._sampler
-    count, offset = node._shard_options.shard_count, node._shard_options.shard_index
+    count, offset = int(node._shard_options.shard_count), int(node._shard_options.shard_index)
     if type(sampler) is samplers.SequentialSampler:
-        return lambda indices: [index * count + offset for index in indices]
+        return lambda indices: _scaled(indices, count, offset)
     # The keys are a shuffled shard of a range, whose tickets are its elements.
     locate, shards = compile_chain(sampler._record_keys).locate, sampler._shard_options.shard_count
+    if count % shards == 0:
+        return lambda indices: locate(_scaled(indices, count // shards, offset // shards))
     return lambda indices: locate([(index * count + offset) // shards for index in indices])

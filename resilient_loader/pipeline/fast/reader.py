@@ -9,6 +9,7 @@ import collections
 import functools
 import operator
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -43,7 +44,7 @@ class Tickets:
         self._chain = chain
         self._length = length
         self._run_records = _FIRST_RUN
-        self.run: list[Ticket] = []
+        self.run: Sequence[Ticket] = ()
         self.start = self.stop = 0
 
     def get(self, index: int) -> Ticket:
@@ -53,7 +54,7 @@ class Tickets:
                 self._run_records = _FIRST_RUN
             stop = min(index + max(1, self._run_records // self._chain.width), self._length)
             began = time.thread_time()
-            self.run = self._chain.locate(list(range(index, stop)))
+            self.run = self._chain.locate(range(index, stop))
             self.start, self.stop = index, stop
             if time.thread_time() - began < _RUN_SECONDS:
                 self._run_records = min(4 * self._run_records, _LONGEST_RUN)

@@ -7,6 +7,7 @@ function, which takes over for good if the two ever differ.
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,12 +34,17 @@ class Shuffle:
         self._checked = False
         self.trusted = True
 
-    def __call__(self, indices: list[int]) -> list[int]:
-        if not self.trusted or max(indices) + self._length >= 1 << 62:
+    def __call__(self, indices: Sequence[int]) -> list[int]:
+        highest = max(indices[0], indices[-1]) if type(indices) is range else max(indices)
+        if not self.trusted or len(indices) == 1 or highest + self._length >= 1 << 62:
             return [self._one(index) for index in indices]
-        wanted = np.array(indices, np.int64)
+        if type(indices) is range:
+            wanted = np.arange(len(indices), dtype=np.int64) * indices.step + indices.start
+        else:
+            wanted = np.array(indices, np.int64)
         epochs = wanted // self._length
-        for epoch in np.unique(epochs).tolist():
+        first, last = int(epochs.min()), int(epochs.max())
+        for epoch in range(first, last + 1) if last - first < 2 else np.unique(epochs).tolist():
             chosen = epochs == epoch
             start = epoch * self._length
             wanted[chosen] = self._permute(wanted[chosen] - start, epoch) + start
@@ -92,7 +98,7 @@ def _whole_permutation(length: int, seed: int) -> Indices:
     for key in _round_keys(seed):
         left, right = right, left ^ (scrambled ^ (key & 0xFF)).take(right)
     jump = (left.astype(np.uint16) << half | right).ravel().astype(np.int64)
-    landed = jump[:length].copy()
+    landed: Indices = jump[:length].copy()
     jump[:length] = np.arange(length)  # A walk ends at the first value in range.
     while landed.max() >= length:
         for _ in range(16):
