@@ -6,11 +6,14 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from resilient_loader import merge
 from resilient_loader.errors import StateError
-from resilient_loader.merge import merge_states
-from resilient_loader.state import MAX_BYTES, parse
+from resilient_loader.merge import State
+from resilient_loader.state import KEY, MAX_BYTES, Unreadable, count, parse
 
-_NAME = re.compile(r"process_(\d{1,9})-of-(\d{1,9})\.json")
+_NAME = re.compile(r"process_(0|[1-9][0-9]{0,8})-of-([1-9][0-9]{0,8})\.json")
+# Up to here every host reads every file, so that all of them refuse a bad checkpoint alike.
+_FEW_HOSTS = 16
 
 
 def as_path(directory: Any) -> Any:
@@ -56,6 +59,11 @@ def read_state(path: Any) -> dict[str, Any]:
         raise StateError(f"{path}: {error}") from None
 
 
+def host_count(path: Any) -> int | None:
+    """The number of hosts that a file's name gives, if it is one of grain's names."""
+    return int(match[2]) if (match := _NAME.fullmatch(path.name)) else None
+
+
 def host_files(directory: Any) -> list[Any]:
     """Every host's file, in order. Raises `StateError` unless they are all there."""
     if not directory.is_dir():
@@ -70,7 +78,7 @@ def host_files(directory: Any) -> list[Any]:
         )
     present = {int(match[1]) for match in matches}
     missing = next(index for index in range(len(present) + 1) if index not in present)
-    if missing < max(totals[0], 1):
+    if missing < totals[0]:
         raise StateError(
             f"{directory} is missing {file_name(missing, totals[0])}: it has the files of "
             f"{len(present)} of {totals[0]} hosts"
@@ -78,7 +86,58 @@ def host_files(directory: Any) -> list[Any]:
     return [directory / file_name(index, totals[0]) for index in range(totals[0])]
 
 
-def read_checkpoint(directory: Any) -> dict[str, Any]:
+def read_all(paths: list[Any]) -> State:
     """The state of all hosts, merged if there are several, so that any host can restore it."""
-    states = [read_state(path) for path in host_files(directory)]
-    return states[0] if len(states) == 1 else merge_states(states)
+    states = [read_state(path) for path in paths]
+    try:
+        return states[0] if len(states) == 1 else merge.merge_states(states)
+    except StateError as error:
+        raise StateError(f"{paths[0].parent}: {error}") from None
+
+
+def read_checkpoint(directory: Any, current: State, index: int, total: int) -> State | Unreadable:
+    """What host `index` of `total`, whose iterator has the state `current`, is to restore.
+
+    Raises `StateError` for a fault that every host finds. One that the other hosts may not see is
+    returned, since they go on to `set_state` and would wait for this host there.
+    """
+    paths = host_files(directory)
+    if len(paths) != total or total <= _FEW_HOSTS:
+        return read_all(paths)
+    try:
+        own = read_state(paths[index])
+        if not _suffices(own, current):
+            return read_all(paths)
+        # In a ring, any two hosts that differ leave a pair of neighbours that differ.
+        other = paths[(index + 1) % total]
+        _check_same_step(paths[index], own, other, read_state(other))
+        return own
+    except (StateError, OSError) as error:
+        return Unreadable(error)
+
+
+def _suffices(own: State, current: State) -> bool:
+    """Whether a host's own file holds all that it runs now: it may have been given other shards."""
+    kinds = merge.kind_of(own), merge.kind_of(current)
+    if kinds == ("shards", "shards"):
+        if count(own[KEY], "data_shards") != count(current[KEY], "data_shards"):
+            return False
+        return set(merge.shards_of(current)) <= set(merge.shards_of(own))
+    if kinds != (None, None):
+        return False
+    shard = merge.shard_of(own)
+    return shard is None or shard[1] == 1 or shard == merge.shard_of(current)
+
+
+def _check_same_step(path: Any, state: State, other_path: Any, other: State) -> None:
+    for measure in (merge.step_of, _elastic_index):
+        one, two = measure(state), measure(other)
+        if one is not None and two is not None and one != two:
+            raise StateError(
+                f"the hosts were saved with different steps: {one} in {path}, and {two} in "
+                f"{other_path.name}"
+            )
+
+
+def _elastic_index(state: State) -> int | None:
+    return count(state, "global_next_index") if merge.is_elastic(state) else None

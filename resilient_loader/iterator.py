@@ -189,12 +189,13 @@ class ResilientIterator:
 
     async def load(self, directory: Any) -> Awaitable[None]:
         """Orbax's v1 protocol: return what restores from the files of any number of hosts."""
-        path = files.as_path(directory)
+        path, process = files.as_path(directory), this_process()
 
-        async def read() -> None:
-            self.set_state(await asyncio.to_thread(files.read_checkpoint, path))
+        def restore() -> None:
+            self.set_state(files.read_checkpoint(path, self._mark.state(), *process))
 
-        return read()
+        # All of it off the loop, since `set_state` may wait for a `next` or for a later stage.
+        return asyncio.to_thread(restore)
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,6 @@
 """States as users keep them: reading any of their forms, and our key within them."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -18,8 +19,17 @@ _T = TypeVar("_T")
 _NAMES = {int: "an integer", str: "a string", list: "a list", dict: "an object", bool: "a boolean"}
 
 
+@dataclasses.dataclass(frozen=True)
+class Unreadable:
+    """Stands for a state that this host could not read, so that `set_state` tells the others."""
+
+    error: Exception
+
+
 def parse(state: object) -> dict[str, Any]:
     """Read bytes, text or parsed JSON into a dict that shares no container with `state`."""
+    if isinstance(state, Unreadable):
+        raise state.error
     if isinstance(state, bytes | bytearray | memoryview | str):
         state = _decode(state)
     if not isinstance(state, Mapping):

@@ -11,8 +11,10 @@ from resilient_loader.errors import ClosedError, LoaderError, StateError
 from resilient_loader.feed import END, Item
 from resilient_loader.host.prefetch import Prefetcher
 from resilient_loader.host.round_robin import RoundRobin
+from resilient_loader.merge import seal
 from resilient_loader.pipeline.cursor import Cursor
 from resilient_loader.pipeline.layouts import check_shape
+from resilient_loader.state import KEY, count, extras, nodes
 
 _DEPTH = 2
 
@@ -44,6 +46,7 @@ class _LanesIterator(grain.DatasetIterator):  # type: ignore[misc]
         super().__init__()
         self._lanes = lanes
         self._feed = lanes.run(lanes.start)
+        self._was_set = False
         self.cursor: Any = lanes.start
 
     def __next__(self) -> Any:
@@ -61,10 +64,12 @@ class _LanesIterator(grain.DatasetIterator):  # type: ignore[misc]
 
     def set_state(self, state: Any) -> None:
         cursor = self._lanes.read(state)
-        if not any(lane.state or lane.ended for lane in cursor.lanes):
+        # The saved step is the trainer's, and this node counts its own elements.
+        cursor = cursor._replace(step=sum(lane.batches for lane in cursor.lanes))
+        if self._was_set and not any(lane.state or lane.ended for lane in cursor.lanes):
             # A rewind for the next epoch keeps the lanes that a checkpoint has set.
-            geometry = self.cursor.geometry if self.cursor.step else cursor.geometry
-            cursor = Cursor.at_start(cursor.plan, geometry)
+            cursor = Cursor.at_start(cursor.plan, self.cursor.geometry)
+        self._was_set = True
         old, self._feed, self.cursor = self._feed, self._lanes.run(cursor), cursor
         old.close()
 
@@ -81,14 +86,19 @@ class _Snapshot(NamedTuple):
     skipped: int
 
     def state(self) -> dict[str, Any]:
-        return copy.deepcopy(self.saved)
+        state = copy.deepcopy(self.saved)
+        for node in nodes(state):
+            if KEY in node:  # hosts compare steps, and a filter makes their element counts differ
+                node[KEY]["step"] = self.step
+                seal(node)
+        return state
 
 
 class _Producer:
-    def __init__(self, iterator: Any, lanes: _Lanes) -> None:
+    def __init__(self, iterator: Any, lanes: _Lanes, step: int) -> None:
         self._iterator = iterator
         self._lanes = lanes
-        self._step = 0
+        self._step = step
 
     def snapshot(self) -> _Snapshot:
         skipped = sum(iterator.cursor.skipped for iterator in list(self._lanes.iterators))
@@ -114,7 +124,8 @@ def open_downstream(
         iterator = start.plan.downstream(lanes).__iter__()
         if state is not None:
             _restore(iterator, state)
-        producer = _Producer(iterator, lanes)
+        step = next((count(extra, "step") for extra in extras(state or {})), 0)
+        producer = _Producer(iterator, lanes, step)
         return Prefetcher(producer, origin=producer.snapshot(), depth=_DEPTH, on_close=lanes.close)
     except BaseException:
         lanes.close()

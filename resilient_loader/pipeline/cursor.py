@@ -16,6 +16,7 @@ from resilient_loader.protocol import Geometry, LayoutKind, Position, Skip, Sour
 from resilient_loader.state import KEY, brief, count, field
 
 _logger = logging.getLogger("resilient_loader")
+_EXCERPT = 500
 _FACT_NAMES = {"records": "dataset length", "batch_size": "batch size"}
 
 
@@ -154,8 +155,9 @@ def restore(plan: Plan, state: dict[str, Any], *, allow_changes: bool) -> Cursor
     if ours is None:
         return _of_plain(plan, lanes, step=0)
     cursor = _of_ours(plan, lanes, ours)
+    if not allow_changes:
+        layouts.check_lane_states(plan, lanes)
     if field(ours, "checksum", str) != (actual := states.checksum(state)):
-        layouts.check_lane_states(plan, lanes)  # for a more telling error, if there is one
         raise StateError(
             f"the state was changed after it was saved: its checksum is {actual}, and it records "
             f"{brief(ours['checksum'])}. If that was meant, restore plain_state(state)"
@@ -200,11 +202,19 @@ def _changes(
             for name, now in plan.loader_reprs.items()
         ]
     return [
-        f"its {_FACT_NAMES.get(name, name)} is {then[:500] or 'not set'}, and here it is "
-        f"{now[:500] or 'not set'}"
+        f"its {_FACT_NAMES.get(name, name)} is {_excerpt(then, now)}, and here it is "
+        f"{_excerpt(now, then)}"
         for name, then, now in facts
         if then != now
     ]
+
+
+def _excerpt(text: str, other: str) -> str:
+    """Of a long text, the part in which it first differs from `other`."""
+    differs = (i for i, pair in enumerate(zip(text, other, strict=False)) if pair[0] != pair[1])
+    start = max(next(differs, min(len(text), len(other))) - _EXCERPT // 2, 0)
+    shown = text[start : start + _EXCERPT] or "not set"
+    return "..." * (start > 0) + shown + "..." * (start + _EXCERPT < len(text))
 
 
 def _of_ours(plan: Plan, lanes: layouts.Lanes, ours: dict[str, Any]) -> Cursor:

@@ -6,16 +6,26 @@ Reading checks all that grain's part of a state records, and raises `StateError`
 from typing import Any, NamedTuple
 
 import grain
+import numpy as np
 
 from resilient_loader.errors import StateError
 from resilient_loader.pipeline.plan import Plan
 from resilient_loader.protocol import Geometry, LayoutKind
-from resilient_loader.state import brief, count, expect, field, nodes
+from resilient_loader.state import KEY, MAX_DEPTH, brief, count, expect, field, nodes
 
 MAX_WORKERS = 4096
 _LOADER_VERSION = 2
 _INDEX_KEYS = {"counter": "next_index", "elastic": "global_next_index"}
-_OPTIONAL_KEYS = ("future_states", "reverse", "hf_state_dict")
+_CYCLE = "iterators_in_use_states"
+# What grain's own stages keep in their states. A user's stage may change its keys as it goes.
+_COUNTERS = frozenset(
+    {
+        *("next_index", "next_index_in_buffer", "next_index_in_cycle", "next_index_in_datasets"),
+        *("epoch", "window_index", "pos_in_window", "count_elements_read", "next_row"),
+        "elements_from_buffer_after_checkpoint",
+    }
+)
+_PARENTS = ("parent", "parents", "parent_state", "parent_window_start_state")
 
 
 class Lanes(NamedTuple):
@@ -73,12 +83,23 @@ def recognise(plan: Plan, state: dict[str, Any]) -> LayoutKind:
     own = plan.geometry.layout
     if own in ("loader", "elastic"):
         return own
-    if "iterators_in_use_states" in state:
-        # A lane may itself end in an interleave, whose state looks like `mp_prefetch`'s.
-        return own if "iterators_in_use_states" in plan.start_state else "interleave"
+    # A lane may itself end in an interleave, whose state looks like that of `mp_prefetch`.
+    if _interleaves(state) > _interleaves(plan.start_state):
+        return "interleave"
     if own == "interleave" and not set(state) & set(plan.start_state):
         return own  # for the clearer error
     return "counter" if own == "counter" else "bare"
+
+
+def _interleaves(state: Any) -> int:
+    """How many interleaves lie directly within one another at the top of a state."""
+    if not isinstance(state, dict) or _CYCLE not in state:
+        return 0
+    inner = state[_CYCLE] if isinstance(state[_CYCLE], list | tuple) else ()
+    # Only we write `{}`, for a worker that has not delivered, so it proves the extra level.
+    if any(isinstance(child, dict) and not child for child in inner):
+        return MAX_DEPTH
+    return 1 + max(map(_interleaves, inner), default=0)
 
 
 def read(plan: Plan, layout: LayoutKind, state: dict[str, Any], *, strict: bool) -> Lanes:
@@ -96,7 +117,7 @@ def read(plan: Plan, layout: LayoutKind, state: dict[str, Any], *, strict: bool)
 
 
 def _read_interleave(plan: Plan, state: dict[str, Any]) -> Lanes:
-    states = field(state, "iterators_in_use_states", list)
+    states = field(state, _CYCLE, list)
     total = len(states)
     if not 1 <= total <= MAX_WORKERS:
         raise StateError(f"the state has {total} workers, outside 1 to {MAX_WORKERS}")
@@ -107,15 +128,19 @@ def _read_interleave(plan: Plan, state: dict[str, Any]) -> Lanes:
             f"'iterators_in_use_indices' in the state is {brief(indices)}, where {total} workers "
             f"have {brief(list(range(total)))}"
         )
-    ended = field(state, "exhausted", list)
-    if len(ended) != total or not all(isinstance(e, int) and e in (0, 1) for e in ended):
-        raise StateError(f"'exhausted' in the state is {brief(ended)}, not {total} zeros and ones")
     return Lanes(
         Geometry("interleave", total, plan.geometry.sequential),
         count(state, "next_index_in_cycle", most=total - 1),
         [expect(f"worker {i}'s state", s, dict) or None for i, s in enumerate(states)],
-        [bool(e) for e in ended],
+        _exhausted(state, total),
     )
+
+
+def _exhausted(state: dict[str, Any], total: int) -> list[bool]:
+    flags = field(state, "exhausted", list)
+    if len(flags) != total or not all(np.isscalar(flag) and flag in (0, 1) for flag in flags):
+        raise StateError(f"'exhausted' in the state is {brief(flags)}, not {total} zeros and ones")
+    return [bool(flag) for flag in flags]
 
 
 def _read_loader(plan: Plan, state: dict[str, Any], *, strict: bool) -> Lanes:
@@ -156,23 +181,69 @@ def check_lane_states(plan: Plan, lanes: Lanes) -> None:
         return
     for number, state in enumerate(lanes.states):
         if state is not None:
-            check_shape(state, plan.start_state)
+            check_shape(state, plan.start_state, sliced=len(lanes.states) > 1)
             length = plan.lane_length(lanes.geometry, number)
             for node in nodes(state):
                 if "next_index" in node and length is not None:
                     count(node, "next_index", most=length)
 
 
-def check_shape(state: dict[str, Any], model: dict[str, Any]) -> None:
+def check_shape(state: dict[str, Any], model: dict[str, Any], *, sliced: bool = False) -> None:
+    """Refuse a state that the stages whose state is `model` would misread or fail on.
+
+    `sliced` says that the state is of a part of the data, and `model` of the whole.
+    """
+    if KEY in model:  # our own node, which checks its state when it is given it
+        field(state, _CYCLE, list)
+        return
+    known = {*_COUNTERS, *_PARENTS, KEY}
+    if set(state) & known != set(model) & known or (model and not set(state) & set(model)):
+        raise StateError(
+            f"the state is of another pipeline: it has the keys {brief(list(state))} where this "
+            f"pipeline's has {brief(list(model))}"
+        )
     for name, value in model.items():
-        if name in _OPTIONAL_KEYS:
-            continue
-        if type(value) is int:
-            count(state, name, least=0 if value >= 0 and "index" in name else -(2**63))
-        elif isinstance(value, dict) and "parent" in name:
-            check_shape(field(state, name, dict), value)
-    if "next_index" in model and "parent" in state:
-        raise StateError(f"the state has keys {list(state)}, and this pipeline's has {list(model)}")
+        if name in _COUNTERS and type(value) is int and value >= 0:
+            count(state, name)
+        elif name in _PARENTS:
+            _check_parents(name, state[name], value, sliced)
+        elif isinstance(value, int) and isinstance(state.get(name), str | list | dict):
+            field(state, name, type(value))
+    if _CYCLE in model:
+        _check_cycle(state, model, sliced)
+
+
+def _check_parents(name: str, value: Any, model: Any, sliced: bool) -> None:
+    if isinstance(model, list | tuple):
+        if len(given := expect(repr(name), value, list)) != len(model):
+            raise StateError(
+                f"the state is of another pipeline: it joins {len(given)} datasets where this "
+                f"pipeline joins {len(model)}"
+            )
+        for child, child_model in zip(given, model, strict=True):
+            _check_parents(name, child, child_model, sliced)
+    elif isinstance(model, dict):
+        check_shape(expect(repr(name), value, dict), model, sliced=sliced)
+
+
+def _check_cycle(state: dict[str, Any], model: dict[str, Any], sliced: bool) -> None:
+    """An interleave within a lane. Its datasets may differ, so one's shape tells nothing."""
+    inner, most = field(state, _CYCLE, list), len(model[_CYCLE])
+    if len(inner) > most or (len(inner) < most and not sliced):
+        raise StateError(
+            f"the state is of another pipeline: it interleaves {len(inner)} datasets at a time "
+            f"where this pipeline interleaves {most}"
+        )
+    _exhausted(state, len(inner))
+    count(state, "next_index_in_cycle", most=max(len(inner) - 1, 0))
+    indices = field(state, "iterators_in_use_indices", list)
+    if len(indices) != len(inner) or any(expect("an index", i, int) < 0 for i in indices):
+        raise StateError(
+            f"'iterators_in_use_indices' in the state is {brief(indices)}, not {len(inner)} indices"
+        )
+    for child in inner:
+        if child is not None:
+            expect("an interleaved dataset's state", child, dict)
 
 
 def progress(state: Any) -> tuple[int, int]:
