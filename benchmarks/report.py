@@ -1,0 +1,49 @@
+"""Rewrite the figures in docs/performance.md, and the chart, from the benchmarks' JSON files."""
+
+import argparse
+import json
+import re
+import sys
+from pathlib import Path
+
+from benchmarks import chart, record, recovery, soak, throughput
+
+_ROOT = Path(__file__).parent.parent
+_TABLES = {
+    "throughput": throughput.tables,
+    "scaling": None,
+    "recovery": recovery.tables,
+    "soak": soak.tables,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=_ROOT / "benchmarks" / "results")
+    parser.add_argument("--docs", type=Path, default=_ROOT / "docs")
+    args = parser.parse_args()
+    page = args.docs / "performance.md"
+    text = page.read_text()
+    for name, tables in _TABLES.items():
+        path = args.results / f"{name}.json"
+        if not path.exists():
+            print(f"{path} is missing, so its figures stay as they are", file=sys.stderr)
+            continue
+        result = json.loads(path.read_text())
+        parts = [
+            f"Measured by `{result['command']}` on {result['machine']}.",
+            record.targets_table(result["targets"]),
+            *([tables(result)] if tables else []),
+        ]
+        block = re.search(f"<!-- {name} -->\n(.*)<!-- /{name} -->", text, re.DOTALL)
+        if block is None:
+            parser.error(f"{page} has no block <!-- {name} --> ... <!-- /{name} -->")
+        text = text[: block.start(1)] + "\n\n".join(parts) + "\n" + text[block.end(1) :]
+        if name == "throughput":
+            chart.draw(result["workloads"], args.docs / "throughput.png")
+    page.write_text(text)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
