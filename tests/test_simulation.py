@@ -14,6 +14,7 @@ import pytest
 from simulation import Violation, simulate
 from simulation.scenario import BAD_RECORDS, LURKING, SUDDEN
 
+from resilient_loader import protocol as p
 from resilient_loader.supervisor import retries
 from resilient_loader.supervisor.lane import Lane
 from resilient_loader.supervisor.policy import Policy
@@ -96,6 +97,18 @@ def test_a_seed_makes_the_same_run_in_another_process_without_grain_or_jax():
     here = [line for seed in range(40) for line in simulate(seed, diary=[]).diary]
     assert len(here) > 1000
     assert there.stdout.splitlines() == here
+
+
+def test_a_template_that_fails_to_fork_for_a_closed_lane_is_not_called_stalled():
+    policy = Policy(p.Limits(4, 300.0, 600.0, 120.0, skipping=False), 0.0)
+    policy.from_template(p.TemplateReady(), 1.0)
+    policy.from_trainer(p.Open(0, p.Assignment(p.Geometry("loader", 1), 0), p.Position(), 2), 2.0)
+    policy.tick(2.0)
+    assert policy.deadline < math.inf
+    worker = policy.actions[-1].worker
+    policy.from_trainer(p.Close(0), 2.1)
+    policy.worker_exited(p.Exited(worker, "could not be started"), 2.2)
+    assert policy.deadline == math.inf
 
 
 def reuse_a_dead_workers_segments(patch):

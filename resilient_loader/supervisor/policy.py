@@ -27,6 +27,7 @@ class Policy:
         self._segment_ids = itertools.count()
         self._worker_ids = itertools.count()
         self._template_failures = 0
+        self._template_deadline = math.inf
         self._start_template(now)
 
     @property
@@ -48,6 +49,8 @@ class Policy:
             self._lanes[message.lane].returned(message, now)
         elif isinstance(message, p.Close):
             self._lanes.pop(message.lane).finish(None)
+            if not self._forking():  # it owes nothing any more
+                self._template_answered(now)
         else:
             self._lanes[message.lane] = Lane(
                 message,
