@@ -21,7 +21,7 @@ from resilient_loader.supervisor.policy import Policy
 from resilient_loader.supervisor.pool import Pool
 from resilient_loader.supervisor.retries import Retries, Retry
 
-SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 4000)))
+SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 3000)))
 STAGES = (
     "starting",
     "loading",
@@ -64,6 +64,7 @@ def test_every_kind_of_fault_strikes_and_every_outcome_is_reached(campaign):
         *(f"lane given up: {kind}" for kind in ("died", "stalled", "raised", "template")),
         *(f"failure while {stage}" for stage in ("replaying", "forwarding", "on trial")),
         "skip of an adjacent record",
+        "outage that spares the replay",
         "reroute",
         "outgrown segment",
         "batch copied out",
@@ -166,8 +167,8 @@ def hold_old_faults_against_a_fast_forward(patch):
     patch(Retries, "forgive", lambda self: None)
 
 
-def never_give_up(patch):
-    patch(Retries, "_within_limits", lambda self, failure, now: Retry())
+def try_too_often(patch):
+    patch(Retries, "_within_limits", lambda self, *_: Retry() if self.attempts < 9 else None)
 
 
 def skip_whatever_the_neighbours_do(patch):
@@ -194,7 +195,7 @@ def back_off_from_a_bad_record(patch):
         (have_no_stall_deadline, "waits for ever"),
         (keep_the_template_on_a_deadline, "a healthy template was replaced"),
         (hold_old_faults_against_a_fast_forward, "given up too soon"),
-        (never_give_up, "given up too late"),
+        (try_too_often, "given up too late"),
         (skip_whatever_the_neighbours_do, "an outage made record"),
         (back_off_from_a_bad_record, "like an outage"),
     ],

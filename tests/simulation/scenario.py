@@ -45,6 +45,7 @@ class Scenario(NamedTuple):
         bad: How each bad record fails, by its place.
         hopeless: Whether there are too many in a row to be told from an outage.
         outage: How every read fails during the one outage.
+        cached: Whether records that were delivered can still be read in that outage.
         keeping: The chance that the trainer keeps a batch.
     """
 
@@ -59,6 +60,7 @@ class Scenario(NamedTuple):
     bad: dict[int, str]
     hopeless: bool
     outage: str
+    cached: bool
     keeping: float
     faults: tuple[str, ...]
     fault_count: int
@@ -91,6 +93,7 @@ def draw_scenario(rng):
         bad=bad,
         hopeless=hopeless,
         outage=rng.choice(("raises OSError", "raises OSError", "kills", "hangs")),
+        cached=rng.random() < 0.5,
         keeping=rng.choice((0.0, 0.3, 1.0)),
         faults=tuple(faults),
         fault_count=rng.choice((0, 1, 3, 6, 12, 20)),

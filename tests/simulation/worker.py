@@ -13,6 +13,9 @@ from resilient_loader.events import FaultKind
 from resilient_loader.worker.witness import TrialOver, Witness
 from simulation.world import HANG_UP, Process, Violation
 
+# An outage of nothing but a lane's last few records is just what bad records look like.
+_TAIL_RECORDS = 20
+
 
 class Blow(NamedTuple):
     """A fault that struck a worker. `effect` is "crash", "error" (retryable) or "fatal"."""
@@ -96,19 +99,21 @@ class Worker(Process):
         if position.forward or (job.trial and kind == "hidden"):
             self.stage, reported = "forwarding", -math.inf
             for done in range(1, position.batches + 1):
-                yield from self._remake()
+                yield from self._remake(position)
                 if self.world.now - reported >= job.limits.progress_interval:
                     reported = self.world.now
                     self._send(p.Forwarding(done, position.batches))
             return position._replace(forward=True)
-        yield from self._remake()
+        yield from self._remake(position)
         if kind == "restore":
             return position
         self.world.note("reroute")
         raise _LastWords(p.Rerouted(position._replace(inexact=job.trial), trial=not job.trial))
 
-    def _remake(self):
-        yield from self._read(self.world.scenario.batch_size)
+    def _remake(self, position):
+        scenario = self.world.scenario
+        cached = scenario.cached and scenario.records - int(position.state) > _TAIL_RECORDS
+        yield from self._read(scenario.batch_size, cached=cached)
         self._has_replayed = True
 
     def _make(self, position):
@@ -146,10 +151,12 @@ class Worker(Process):
                 break
         return batch
 
-    def _read(self, records):
+    def _read(self, records, *, cached=False):
         world = self.world
         yield records * world.scenario.record_seconds
-        if world.now < world.outage_ends:
+        if world.now < world.outage_ends and cached:
+            world.note("outage that spares the replay")
+        elif world.now < world.outage_ends:
             world.note("outage")
             yield from self._fail("outage", world.scenario.outage)
         if world.strikes("hang"):
