@@ -16,7 +16,8 @@ _FORMS = {"": "DataLoader", "batch_last": "Dataset", "batch_first": "Dataset, ba
 def draw(workloads: dict[str, dict[str, Any]], path: Path) -> None:
     columns = min(3, len(workloads))
     rows = math.ceil(len(workloads) / columns)
-    figure = Figure(figsize=(4.2 * columns, 1.8 * rows + 0.5), layout="constrained")
+    figure = Figure(figsize=(4.2 * columns, 2 * rows + 0.5))
+    figure.set_layout_engine("constrained", hspace=0.1)
     figure.suptitle("Batches a second on two workers", fontweight="bold")
     for number, (case, figures) in enumerate(workloads.items(), 1):
         axes = figure.add_subplot(rows, columns, number)

@@ -89,7 +89,7 @@ def _growth(windows: int, steps: int) -> Targets:
     small, late = settled(windows // 10, again_after=9 * steps)
     [large] = settled(windows)
     targets = []
-    for what, (seconds, memory) in {"source": large, f"{steps:,} steps": late}.items():
+    for what, (seconds, memory) in {"source's size": large, "step count": late}.items():
         when = f"at ten times the {what}"
         targets += [
             record.target(f"time a batch {when}", seconds / small[0], "at most", 1.25, "x"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import math
 import statistics
 import sys
 import tempfile
@@ -109,7 +110,9 @@ def _buffered(case: str, contender: Contender) -> int:
     """The most batches whose work the contender can have done while it was left alone."""
     if contender.name not in (OURS, GRAIN) or case == "jpeg":  # Its read-ahead does no decoding.
         return WORKERS * _QUEUED
-    ahead = _READ_AHEAD if case.endswith("batch_first") else _READ_AHEAD // 32 + 1
+    # The fewest elements of the read-ahead that go into a batch.
+    elements = 1 if case.endswith("batch_first") else 250 if case == "packing" else 32
+    ahead = math.ceil(_READ_AHEAD / elements)
     return WORKERS * (_QUEUED + ahead)
 
 
@@ -132,7 +135,9 @@ def _targets(case: str, figures: Figures) -> Iterator[dict[str, Any]]:
         by_default, inline = (6, 1.3) if case == "tokens" else (3, 2)
         yield ratio(OURS, "the fastest peer", best_peer, "at least", by_default)
         for ours in (OURS_INLINE, OURS_SLOW):
-            yield ratio(ours, "grain read alike", rate[GRAIN_INLINE], "at least", inline)
+            yield ratio(
+                ours, "grain with the same read options", rate[GRAIN_INLINE], "at least", inline
+            )
     elif case == "jpeg":
         yield ratio(OURS, "the fastest peer", best_peer, "above", 1)
         yield ratio(OURS, "the bare loop", rate[BARE], "at least", 0.9)
