@@ -113,7 +113,7 @@ class ResilientIterator:
             return
         self._error = error, error.__traceback__
         notes = " ".join(getattr(error, "__notes__", ()))
-        logger.error("the loader has stopped: %s: %s %s", type(error).__name__, error, notes)
+        logger.error(f"the loader has stopped: {type(error).__name__}: {error} {notes}".strip())
         self._resources.replace_feed(None)
         self._resources.session.rest()
 

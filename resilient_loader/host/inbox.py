@@ -76,7 +76,7 @@ class Inbox:
         if made.segment is None or mapping is None:
             root = np.frombuffer(made.inline, np.uint8).copy()
         else:
-            root = np.frombuffer(mapping, np.uint8, made.nbytes)
+            root = np.frombuffer(memoryview(mapping), np.uint8, made.nbytes)
             # The callback is a C function, so it cannot be interrupted, or wait for a lock.
             lease = weakref.ref(root, self._collected.append)
             self._leases[id(lease)] = lease, made.segment

@@ -120,7 +120,7 @@ class Pump:
                 self._board.post(channel, returned)
         while self._newcomers:
             inbox = self._newcomers.popleft()
-            if inbox.wants_batches and inbox not in self._lanes.values():
+            if inbox.wants_batches and not self._stopping and inbox not in self._lanes.values():
                 lane = next(self._lane_ids)
                 self._lanes[lane] = inbox
                 self._board.post(channel, inbox.opening(lane), inbox.parcel.fd)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import time
+import weakref
 
 import psutil
 
@@ -16,6 +17,7 @@ from resilient_loader.host.reporter import Reporter
 from resilient_loader.options import HostOptions
 from resilient_loader.stats import Stats, WorkerStats
 from resilient_loader.supervisor import launch
+from resilient_loader.worker.parcel import Parcel
 
 
 class Session:
@@ -32,6 +34,8 @@ class Session:
         )
         self.options = options
         self.reporter = Reporter(options.on_event)
+        self.parcels: weakref.WeakSet[Parcel] = weakref.WeakSet()
+        """Closed with the session, even if the traceback of a kept error still refers to them."""
         self._config = p.Configure(limits, options.preload)
         self._env = launch.environment(options.worker_env)
         self._directory: str | None = None
@@ -88,6 +92,8 @@ class Session:
     def close(self) -> None:
         self._closed = True
         self.rest()
+        for parcel in list(self.parcels):
+            parcel.close()
 
     def stats(self, *, batches: int, skipped: int, wait_seconds: float, seconds: float) -> Stats:
         pump, inboxes = self._pump, list(self._inboxes)

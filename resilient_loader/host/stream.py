@@ -30,6 +30,7 @@ class HostStream:
         self._allow_changes = options.allow_changed_pipeline
         self._announced = plan.geometry.lanes
         parcel = startup.pack(plan, startup.Orders(options.recovery, options.fast_path))
+        session.parcels.add(parcel)
         self._run = functools.partial(RoundRobin, session, parcel)
 
     def open(self) -> Feed:

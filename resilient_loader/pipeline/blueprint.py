@@ -164,7 +164,7 @@ def _same(leaf: Any) -> Any:
 
 
 def _stage_name(node: Any) -> str:
-    own_name = type(node).__str__ is not object.__str__
+    own_name = any("__str__" in vars(cls) for cls in type(node).__mro__[:-1])
     # Of a copy, since naming a stage caches the name on it.
     twin = object.__new__(type(node))
     vars(twin).update(vars(node))

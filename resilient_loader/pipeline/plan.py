@@ -92,13 +92,20 @@ class Plan:
         return fast.why_not_skippable(self.lane if self.loader is None else self.loader)
 
     def known_loss(self) -> str | None:
-        """A way in which grain itself is known to lose rows of this pipeline."""
-        kinds = {type(node).__name__ for node in graph.walk(self.lane)}
-        if "HFIterDataset" in kinds and self.geometry.lanes > 1:
+        """A way in which grain itself is known to lose or repeat rows of this pipeline."""
+        lanes, nodes = self.geometry.lanes, [self.lane]
+        # By `parents`, not `graph.walk`: an interleave hands each dataset whole to one worker.
+        while nodes and lanes > 1:
+            node = nodes.pop()
+            nodes += node.parents
+            if type(node).__name__ != "HFIterDataset":
+                continue
+            harm = f"cannot shard this HFIterDataset, so each of {lanes} workers repeats every row"
+            if hasattr(node._hf_ds, "shard"):
+                harm = f"shards an HFIterDataset twice under {lanes} workers, and silently loses rows"
             return (
-                f"grain {grain.__version__} shards an HFIterDataset twice under "
-                f"{self.geometry.lanes} workers, and silently loses rows; the stream here is the "
-                "same as grain's. Use one worker, or interleave one HFIterDataset for each shard."
+                f"grain {grain.__version__} {harm}; the stream here is the same as grain's. "
+                "Use one worker, or interleave one HFIterDataset for each shard."
             )
         return None
 

@@ -56,10 +56,11 @@ class Layout:
         pickler = _LayoutPickler(file)
         pickler.dump(batch)
         self._leaves, self.nbytes = pickler.leaves, pickler.nbytes
-        self.skeleton: bytes | int = file.getvalue()
-        if len(self.skeleton) > _LONG_SKELETON_BYTES:
-            self._leaves.append((np.frombuffer(self.skeleton, np.uint8), self.nbytes))
-            self.skeleton, self.nbytes = self.nbytes, self.nbytes + len(self.skeleton)
+        pickled = file.getvalue()
+        self.skeleton: bytes | int = pickled
+        if len(pickled) > _LONG_SKELETON_BYTES:
+            self._leaves.append((np.frombuffer(pickled, np.uint8), self.nbytes))
+            self.skeleton, self.nbytes = self.nbytes, self.nbytes + len(pickled)
 
     def write(self, block: Any) -> None:
         for leaf, offset in self._leaves:

@@ -48,7 +48,7 @@ def pack(error: BaseException) -> ErrorReport:
         lambda: _WithoutInit(type(error), (str(error),), names),
     ):
         try:
-            data = dumps_reply(stand_in())  # type: ignore[no-untyped-call]
+            data = dumps_reply(stand_in())
             copy = pickle.loads(data)
             if type(copy) is type(error) and str(copy) == str(error):
                 return ErrorReport(data, summary, trace)

@@ -4,6 +4,7 @@ Large arrays stand outside the pickle, so workers share their pages. The parts a
 after another with one memo, so that a failure, here or in a worker, can be laid at one stage.
 """
 
+import functools
 import io
 import os
 import pickle
@@ -27,6 +28,12 @@ _TRAILER = struct.Struct("<QQ")  # where the pickles start, and where their inde
 
 def _global_flags() -> Any:
     return flags.FLAGS
+
+
+def _cached_property(function: Any, name: str) -> Any:
+    descriptor = functools.cached_property(function)
+    descriptor.attrname = name
+    return descriptor
 
 
 def _as_array(data: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
@@ -54,6 +61,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if obj is flags.FLAGS:
             return _global_flags, ()
+        if type(obj) is functools.cached_property:  # it holds a lock on Python 3.11
+            return _cached_property, (obj.func, obj.attrname)
         if type(obj) in (np.ndarray, np.memmap) and _numpy_would_copy(obj):
             data = np.ascontiguousarray(obj).reshape(-1).view(np.uint8)
             return _as_array, (data, obj.dtype, obj.shape)

@@ -111,8 +111,9 @@ def _run(link: Link, job: p.Job, startup: Startup) -> object:
     witness.resumed()
     link.send(p.Resumed(exact))
     if job.suspects:
-        made = next(lane, _END) is not _END  # type: ignore[call-overload]
-        return p.Neighbours(readable=made or witness.has_read or position.batches > 0)
+        made = next(lane, _END) is not _END
+        replay_has_read = bool(position.fingerprint) and not position.inexact
+        return p.Neighbours(readable=made or witness.has_read or replay_has_read)
     # Replacing a lane that fast-forwards would cost more and more as the run goes on.
     exempt = position.forward or recovery.replay == "from_start"
     limit = None if exempt else recovery.worker_memory_limit

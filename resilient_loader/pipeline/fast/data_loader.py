@@ -75,6 +75,7 @@ def direct(loader: Any, tuning: Tuning) -> DirectIterator | None:
         return None
     options = loader._read_options
     reader = Reader(sampled.slice(lane), chain, options=options, allow_nones=True, tuning=tuning)
+    reader.skips_leave_none = False  # Here None is a record like any other.
     generators = _Generators(reader, sampled, tuning)
     elements: Iterator[Any] = reader
     for number, (kind, operation) in enumerate(zip(kinds, loader._operations, strict=True), 1):

@@ -66,6 +66,8 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
 
     Attributes:
         position: The index after the one that was read last.
+        skips_leave_none: Whether a skipped record yields None, as a filtered one does with
+            `allow_nones`.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         self._ahead: collections.deque[Future[Any] | None] = collections.deque()
         super().__init__(parent, options, allow_nones)
         self.position = 0
+        self.skips_leave_none = allow_nones
         self._uncounted = 0
         self._chain = chain
         self._read = (last and chain.read_deferred) or chain.read
@@ -112,6 +115,8 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
                 if _clock() - began > SLOW_SECONDS:
                     self._saw_slow_read()
             elif self._skips(index):
+                if self.skips_leave_none:
+                    return None
                 continue
             else:
                 element = self._read_with_care(index)

@@ -1,0 +1,231 @@
+"""Replays are checked: pipelines whose state is not the whole truth still go on exactly."""
+
+import json
+import os
+import signal
+
+import grain
+import numpy as np
+import pytest
+from parts import INLINE, ONE_THREAD, Apply, Rows, Streaming, data_loader, unseeded
+from shapes import ragged
+from support import (
+    assert_same,
+    loader_warnings,
+    plain_stream,
+    strike,
+    take,
+    wait_for,
+    worker_pid,
+)
+
+from resilient_loader import (
+    DivergenceError,
+    FastForward,
+    Fault,
+    FaultKind,
+    Recovery,
+    ResilientLoader,
+    WorkerFailedError,
+)
+from resilient_loader.worker.probe import probe
+
+pytestmark = pytest.mark.keeps_sockets
+
+
+def streaming(*operations, read=ONE_THREAD, workers=0, **source):
+    return data_loader(Streaming(**source), *operations, read=read, workers=workers)
+
+
+def packing():
+    from grain._src.python.experimental.example_packing.packing import PackAndBatchOperation
+
+    pack = PackAndBatchOperation({"tokens": 12}, 2)
+    return data_loader(Rows(300), Apply(ragged), pack, batch=0, workers=0, read=ONE_THREAD)
+
+
+def check_exact_after_any_fault(make, **options):
+    expected, grain_states = plain_stream(make())
+    assert len(expected) > 24
+    with iter(ResilientLoader(make(), **options)) as iterator:
+        batches, states = [], [iterator.get_state()]
+        while len(batches) < len(expected):
+            batches.append(next(iterator))
+            states.append(iterator.get_state())
+            if len(batches) <= 18:
+                strike(iterator, worker_pid(iterator), signal.SIGKILL)
+        assert_same(batches + take(iterator), expected)
+        assert iterator.stats().restarts == 18
+        for step in (0, 1, 2, 7, 16, len(expected) - 1, len(expected)):
+            iterator.set_state(states[step])
+            assert_same(take(iterator, 5), expected[step : step + 5])
+        assert iterator.stats().inexact_recoveries == 0
+        iterator.set_state(grain_states[9])
+        from_grains = take(iterator, 3)
+        strike(iterator, worker_pid(iterator), signal.SIGKILL)
+        return from_grains + take(iterator), expected[9:]
+
+
+@pytest.mark.parametrize("make", [lambda: streaming(per_stream=130), packing])
+def test_state_that_grain_omits_is_made_again(make):
+    assert_same(*check_exact_after_any_fault(make))
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_hugging_face_stream_goes_on_exactly(tmp_path, monkeypatch, shuffled):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    import datasets
+
+    if not hasattr(grain.experimental, "HFIterDataset"):
+        pytest.skip("this grain has no HFIterDataset")
+    files = [str(tmp_path / f"{shard}.jsonl") for shard in range(3)]
+    for shard, name in enumerate(files):
+        with open(name, "w") as file:
+            file.writelines(json.dumps({"id": shard * 40 + i}) + "\n" for i in range(40))
+
+    def make():
+        stream = datasets.load_dataset("json", data_files=files, streaming=True, split="train")
+        stream = stream.shuffle(seed=1, buffer_size=16) if shuffled else stream
+        return grain.experimental.HFIterDataset(stream).batch(4)
+
+    from_grains, expected = check_exact_after_any_fault(make, preload=["datasets"])
+    if not shuffled:  # otherwise grain's own state lacks the buffer, and nothing can show that
+        assert_same(from_grains, expected)
+
+
+def test_a_random_pipeline_goes_on_promptly_and_says_so(tmp_path, caplog):
+    log = tmp_path / "reads"
+    pipeline = data_loader(Rows(4000, log=log), Apply(unseeded), workers=1)
+    with iter(ResilientLoader(pipeline)) as iterator:
+        batches = take(iterator, 200)
+        wait_for(lambda: iterator.stats().buffer_fill == 1)
+        log.write_text("")
+        strike(iterator, worker_pid(iterator), signal.SIGKILL)
+        batches += take(iterator, 10)
+        assert iterator.stats().inexact_recoveries == 1
+        state = iterator.get_state()
+    assert [int(row[0]) for batch in batches for row in batch["record"]] == list(range(840))
+    assert len({batch["noise"].tobytes() for batch in batches}) == len(batches)
+    assert len(log.read_text().split()) <= 4 * (2 + 10)
+    assert sum("inexact" in line for line in loader_warnings(caplog)) == 1
+
+    with iter(ResilientLoader(pipeline, recovery=Recovery(on_divergence="raise"))) as iterator:
+        iterator.set_state(state)
+        with pytest.raises(DivergenceError, match="worker 0, at step 210"):
+            next(iterator)
+
+
+@pytest.mark.parametrize("cause", ["threads", "augmentation"])
+def test_a_stream_that_cannot_be_reproduced_keeps_its_position(cause, caplog):
+    read = grain.ReadOptions(4, 8) if cause == "threads" else ONE_THREAD
+    change = unseeded if cause == "augmentation" else lambda record: {"record": record}
+    with iter(ResilientLoader(streaming(Apply(change), read=read, delay=0.001))) as iterator:
+        take(iterator, 100)
+        wait_for(lambda: iterator.stats().buffer_fill == 1)
+        # Threads may happen to reproduce one batch, so go on until they have not.
+        kills = 0
+        while not iterator.stats().inexact_recoveries:
+            kills += 1
+            strike(iterator, worker_pid(iterator), signal.SIGKILL)
+            after = np.concatenate([batch["record"] for batch in take(iterator, 10)])
+            assert after[:, 1].max() >= 400 // read.num_threads
+            assert kills < 10
+    assert sum("inexact" in line for line in loader_warnings(caplog)) == 1
+
+
+def test_a_fast_forward_outlasts_the_stall_deadline_and_a_second_fault():
+    events = []
+    expected, _ = plain_stream(streaming(), 80)
+    recovery = Recovery(stall_timeout=1, worker_memory_limit=1)
+    loader = ResilientLoader(streaming(delay=0.008), recovery=recovery, on_event=events.append)
+    with iter(loader) as iterator:
+        batches = take(iterator, 60)
+        strike(iterator, worker_pid(iterator), signal.SIGKILL)
+        wait_for(lambda: any(isinstance(event, FastForward) for event in events))
+        strike(iterator, worker_pid(iterator), signal.SIGKILL)
+        assert_same(batches + take(iterator, 20), expected)
+        state = iterator.get_state()
+    assert [event.kind for event in events if isinstance(event, Fault)] == [FaultKind.DIED] * 2
+    assert events[-1].exact
+    assert events[-1].seconds > 1.9
+
+    recovery = Recovery(max_fast_forward_seconds=0.1)
+    with iter(ResilientLoader(streaming(delay=0.008), recovery=recovery)) as iterator:
+        iterator.set_state(state)
+        with pytest.raises(WorkerFailedError, match="max_fast_forward_seconds"):
+            next(iterator)
+
+
+class RunningTotal(grain.transforms.Map):
+    """State that only shows now and then, and so may escape a check of one batch."""
+
+    def __init__(self):
+        self.seen = 0
+
+    def map(self, element):
+        self.seen += 1
+        return element + self.seen * (element[0] % 40 == 0)
+
+
+def test_from_start_covers_state_that_shows_in_no_compared_batch():
+    def make():
+        return data_loader(Rows(200), RunningTotal(), workers=0, read=INLINE)
+
+    expected, _ = plain_stream(make())
+    with iter(ResilientLoader(make(), recovery=Recovery(replay="from_start"))) as iterator:
+        take(iterator, 15)
+        iterator.set_state(iterator.get_state())
+        assert_same(take(iterator), expected[15:])
+
+
+def test_replay_by_state_never_fast_forwards_and_owns_up():
+    events = []
+    loader = ResilientLoader(streaming(), recovery=Recovery(replay="state"), on_event=events.append)
+    with iter(loader) as iterator:
+        take(iterator, 15)
+        iterator.set_state(iterator.get_state())
+        next(iterator)
+    assert [event.exact for event in events] == [False]
+
+
+class Made:
+    def __init__(self, read, length=10**6):
+        self.read, self.length, self.turn = read, length, -1
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, key):
+        self.turn += 1
+        return self.read(key, self.turn)
+
+
+@pytest.mark.parametrize(
+    "source, verdict",
+    [
+        (Made(lambda key, turn: key), "indexed"),
+        (Made(lambda key, turn: key % 40 == 0), "indexed"),
+        (Made(lambda key, turn: 1 // (key % 5) + key), "indexed"),
+        (Made(lambda key, turn: key, length=1), "indexed"),
+        (Made(lambda key, turn: turn), "streams"),
+        (Made(lambda key, turn: turn, length=2), "streams"),
+        (Made(lambda key, turn: turn // 30), "streams"),
+        (Made(lambda key, turn: {"id": turn, "crop": np.random.random()}), "streams"),
+        (Made(lambda key, turn: {"id": key, "crop": np.random.random()}), "random"),
+        (Made(lambda key, turn: {"split": "train", "crop": np.random.random()}), "random"),
+        (Made(lambda key, turn: 0), "unknown"),
+        (Made(lambda key, turn: 1 // 0), ""),
+        (Made(lambda key, turn: os._exit(1)), ""),
+    ],
+)
+def test_the_probe_tells_sources_apart(source, verdict):
+    assert probe([source], seed=0, timeout_seconds=60) == verdict
+    assert source.turn == -1
+
+
+def test_the_probe_leaves_an_open_file_where_it_was(tmp_path):
+    (tmp_path / "lines").write_bytes(bytes(range(200)))
+    with open(tmp_path / "lines", "rb", buffering=0) as file:
+        assert probe([Made(lambda *_: file.read(1))], seed=0, timeout_seconds=60) == "streams"
+        assert file.tell() == 0

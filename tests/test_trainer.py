@@ -1,0 +1,309 @@
+"""The loader starts anywhere, leaves the trainer alone, and goes when the trainer does."""
+
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+
+import grain
+import psutil
+import pytest
+from parts import Apply, Rows, data_loader, prefetched
+from shapes import rows
+from support import (
+    is_alive,
+    run,
+    script_command,
+    script_env,
+    strike,
+    take,
+    template_pid,
+    wait_for,
+    worker_pid,
+)
+
+from resilient_loader import ConfigError, LoaderError, Recovery, ResilientLoader
+
+UNGUARDED_SCRIPT = """
+    import dataclasses, logging, os, sys, typing
+    import grain, jax, numpy as np
+    from absl import flags
+    from resilient_loader import ResilientLoader
+
+    print("the script ran")
+    os.chdir("work")
+    sys.path.insert(0, os.path.abspath("modules"))
+    import late
+    jax.config.update("jax_enable_x64", True)
+    logging.getLogger("mine").setLevel(logging.DEBUG)
+    SCALE = flags.DEFINE_integer("scale", 1, "")
+    flags.FLAGS(["script", "--scale=3", "--offset=5"])
+    jax.tree_util.register_dataclass(late.Imported)
+    counter = 0
+
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Example:
+        value: np.ndarray
+        def seen(self):
+            return counter
+
+    class Named(typing.NamedTuple):
+        value: np.ndarray
+
+    def look(i):
+        return {
+            "example": Example(np.int64(i * SCALE.value + late.OFFSET.value)),
+            "imported": late.Imported(np.int64(i)),
+            "named": Named(np.int64(flags.FLAGS.scale)),
+            "directory": os.path.basename(os.getcwd()),
+            "level": logging.getLogger("mine").level,
+            "dtype": str(jax.numpy.arange(2).dtype),
+            "platforms": os.environ["JAX_PLATFORMS"] + os.environ["GIVEN"],
+        }
+
+    def surroundings():
+        return dict(os.environ), [signal.getsignal(n) for n in range(1, 32)]
+
+    import signal
+    before = surroundings()
+    dataset = grain.MapDataset.range(99).map(lambda i: look(i)).to_iter_dataset().batch(2)
+    held = iter(ResilientLoader(dataset, worker_env={"GIVEN": "!"}))
+    batch = next(held)
+    counter = 7
+    assert type(batch["example"]) is Example and batch["example"].seen() == 7
+    assert batch["example"].value.tolist() == [5, 8]
+    assert batch["imported"].value.tolist() == [0, 1]
+    assert type(batch["named"]) is Named and batch["named"].value.tolist() == [3, 3]
+    seen = [batch[name][0] for name in ("directory", "level", "dtype", "platforms")]
+    assert seen == ["work", logging.DEBUG, "int64", "cpu!"], seen
+    assert surroundings() == before
+
+    for leave in (sys.exit, os._exit):
+        sys.stdout.flush()
+        import warnings
+        with warnings.catch_warnings(action="ignore"):
+            if (child := os.fork()) == 0:
+                leave(0)
+        assert os.waitpid(child, 0)[1] == 0
+    assert next(held)["imported"].value.tolist() == [2, 3]
+    assert len([next(held) for _ in range(20)]) == 20 and held.stats().restarts == 0
+    print(held.stats().supervisor_pid, held.stats().workers[0].pid)
+"""
+LATE_MODULE = """
+    import dataclasses
+    from absl import flags
+
+    OFFSET = flags.DEFINE_integer("offset", 0, "")
+
+    @dataclasses.dataclass
+    class Imported:
+        value: object
+"""
+
+
+def test_an_unguarded_script_keeps_what_it_set_up_and_exits_quietly(tmp_path):
+    (tmp_path / "work/modules").mkdir(parents=True)
+    (tmp_path / "work/modules/late.py").write_text(textwrap.dedent(LATE_MODULE))
+    (tmp_path / "train.py").write_text(textwrap.dedent(UNGUARDED_SCRIPT))
+    done = run([sys.executable, "train.py"], cwd=tmp_path)
+    greeting, pids = done.stdout.splitlines()
+    assert (greeting, done.stderr) == ("the script ran", "")
+    assert not any(is_alive(int(pid)) for pid in pids.split())
+
+
+def test_dropping_the_iterator_ends_its_processes():
+    for pipeline in (data_loader(Rows(400)), prefetched(rows(400).to_iter_dataset()).batch(2)):
+        iterator = iter(ResilientLoader(pipeline))
+        next(iterator)
+        pids = [iterator.stats().supervisor_pid, template_pid(iterator), worker_pid(iterator)]
+        del iterator
+        assert not any(map(psutil.pid_exists, pids))
+
+
+def test_nothing_outlives_a_killed_trainer(tmp_path):
+    code = f"""
+        import os, pathlib, time, warnings
+        from parts import FailsAt, Rows, data_loader
+        from trapped import StartsChildren
+        from resilient_loader import ResilientLoader
+
+        children = StartsChildren(pathlib.Path({str(tmp_path)!r}))
+        pipeline = data_loader(Rows(400), children, FailsAt({{4: "hang"}}), workers=1)
+        next(batches := iter(ResilientLoader(pipeline)))
+        warnings.simplefilter("ignore")
+        if os.fork() == 0:  # it holds the trainer's end of the socket open
+            input()
+            os._exit(0)
+        print(batches.stats().supervisor_pid, flush=True)
+        next(batches)
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(script_command(code), env=script_env(), **pipes) as trainer:
+        supervisor = psutil.Process(int(trainer.stdout.readline()))
+        family = [supervisor, *supervisor.children(recursive=True)]
+        assert len(family) == 5
+        supervisor.suspend()
+        trainer.kill()
+        wait_for(lambda: not any(is_alive(process.pid) for process in family), seconds=10)
+        trainer.stdin.write(b"\n")
+
+
+def test_ctrl_c_gives_one_traceback():
+    code = """
+        from parts import FailsAt, Rows, data_loader
+        from resilient_loader import ResilientLoader
+
+        for _ in ResilientLoader(data_loader(Rows(400), FailsAt({8: "hang"}))):
+            print(flush=True)
+    """
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = ["env", "--default-signal=INT", *script_command(code)]
+    with subprocess.Popen(command, env=script_env(), **pipes) as trainer:
+        trainer.stdout.readline()
+        family = psutil.Process(trainer.pid).children(recursive=True)
+        for process in [*family, trainer]:
+            process.send_signal(signal.SIGINT)
+        _, errors = trainer.communicate(timeout=60)
+    assert errors.count("Traceback") == errors.count("KeyboardInterrupt") == 1
+    assert not any(is_alive(process.pid) for process in family)
+
+
+@pytest.mark.parametrize("in_the_middle", [False, True])
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, TimeoutError])
+def test_an_interrupted_next_loses_and_repeats_nothing(in_the_middle, interruption):
+    lanes = prefetched(rows(4000).to_iter_dataset())
+    interrupted, seen = set(), []
+
+    def interrupt(_, frame):
+        # Only within `next`: an interrupt in the caller's own lines is the caller's to handle.
+        innermost = frame
+        while frame and frame.f_code is not type(iterator).__next__.__code__:
+            frame = frame.f_back
+        if frame:
+            interrupted.add((innermost.f_code.co_name, innermost.f_lineno))
+            raise interruption
+
+    def pester():
+        while not done.wait(0.0002):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    done, thread = threading.Event(), threading.Thread(target=pester)
+    with iter(ResilientLoader(lanes.batch(2) if in_the_middle else lanes)) as iterator:
+        seen.append(next(iterator))
+        previous, interval = signal.signal(signal.SIGUSR1, interrupt), sys.getswitchinterval()
+        sys.setswitchinterval(1e-5)
+        thread.start()
+        try:
+            while True:
+                try:
+                    seen.append(next(iterator))
+                except interruption:
+                    continue
+                except StopIteration:
+                    break
+        finally:
+            done.set()
+            thread.join()
+            sys.setswitchinterval(interval)
+            signal.signal(signal.SIGUSR1, previous)
+        assert iterator.stats().restarts == 0
+    assert len(interrupted) > 1
+    assert [int(key) for batch in seen for key in batch[..., 0].flat] == list(range(4000))
+
+
+def test_workers_start_afresh_where_forking_is_unsafe(tmp_path, monkeypatch):
+    source = "import threading\nthreading.Thread(target=threading.Event().wait, daemon=1).start()"
+    (tmp_path / "threaded.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    with iter(ResilientLoader(data_loader(Rows(80), workers=1), preload=["threaded"])) as iterator:
+        batches = take(iterator, 2)
+        assert "resilient_loader.worker.work" in psutil.Process(worker_pid(iterator)).cmdline()
+        strike(iterator, worker_pid(iterator), signal.SIGKILL)
+        assert [int(batch[0, 0]) for batch in batches + take(iterator)] == list(range(0, 80, 4))
+
+
+def test_the_supervisor_imports_neither_grain_nor_numpy():
+    code = """
+        import sys, resilient_loader.supervisor.loop
+        print(*{"grain", "jax", "numpy"} & set(sys.modules))
+    """
+    assert run(script_command(code)).stdout.strip() == ""
+
+
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (lambda: ResilientLoader([1, 2]), "must be a grain DataLoader.*got list"),
+        (lambda: ResilientLoader(iter(rows())), "must be a grain DataLoader"),
+        (lambda: ResilientLoader(rows(), workers=0), "workers must be .* at least 1, got 0"),
+        (lambda: ResilientLoader(data_loader(Rows(8)), workers=3), "sets 2 workers itself"),
+        (lambda: ResilientLoader(rows(), recovery={}), "recovery must be a Recovery"),
+        (lambda: ResilientLoader(rows(), on_event=3), "on_event must be callable"),
+        (lambda: ResilientLoader(rows(), preload="numpy"), "list of module names"),
+        (lambda: ResilientLoader(rows(), worker_env={"A": 1}), "worker_env"),
+        (lambda: Recovery(max_attempts=0), "max_attempts"),
+        (lambda: Recovery(stall_timeout=float("nan")), "stall_timeout"),
+        (lambda: Recovery(retry_on=("OSError",)), "retry_on"),
+        (lambda: Recovery(replay="never"), "replay must be one of"),
+        (
+            lambda: ResilientLoader(prefetched(prefetched(rows().to_iter_dataset()).batch(2))),
+            "2 mp_prefetch stages",
+        ),
+        (
+            lambda: iter(ResilientLoader(data_loader(Rows(8), Apply(threading.Lock())))),
+            r"operation 0 \(Apply\) cannot be pickled",
+        ),
+        (
+            lambda: iter(ResilientLoader(grain.MapDataset.source([threading.Lock()]).map(abs))),
+            r"the stage SourceMapDataset.* cannot be pickled",
+        ),
+        (
+            lambda: next(iter(ResilientLoader(rows().map(Apply(Unloadable())).batch(2)))),
+            r"the stage MapMapDataset.*Apply.* cannot be unpickled.*ZeroDivisionError",
+        ),
+        (
+            lambda: next(iter(ResilientLoader(rows().map(lambda _: threading.Lock())))),
+            "a batch cannot be pickled",
+        ),
+        (
+            lambda: next(iter(ResilientLoader(rows(), preload=["no_such_module"]))),
+            "cannot import 'no_such_module'",
+        ),
+    ],
+)
+def test_bad_input_gets_a_clear_error_and_leaves_nothing_running(make, message):
+    children = psutil.Process().children()
+    with pytest.raises(ConfigError, match=message) as caught:
+        make()
+    assert isinstance(caught.value, LoaderError)
+    assert isinstance(caught.value, ValueError)
+    assert psutil.Process().children() == children
+
+
+class Unloadable:
+    def __reduce__(self):
+        return divmod, (1, 0)
+
+
+def test_an_unsupported_platform_or_grain_is_named(monkeypatch):
+    code = """
+        import grain, pytest, resilient_loader
+        grain.__version__ = "0.2.11"
+        with pytest.raises(resilient_loader.ConfigError, match="grain 0.2.11 is not supported"):
+            resilient_loader.ResilientLoader(grain.MapDataset.range(3))
+    """
+    run(script_command(code))
+    with monkeypatch.context() as patch, pytest.raises(ConfigError, match="Linux only.*darwin"):
+        patch.setattr(sys, "platform", "darwin")
+        ResilientLoader(rows())
+
+
+def test_waits_are_spans_in_the_jax_profiler(tmp_path):
+    import jax
+
+    with iter(ResilientLoader(rows())) as iterator, jax.profiler.trace(tmp_path):
+        next(iterator)
+    (trace,) = tmp_path.rglob("*.xplane.pb")
+    assert b"resilient_loader.wait" in trace.read_bytes()
