@@ -13,9 +13,11 @@ from resilient_loader.errors import StateError
 KEY = "resilient_loader"
 VERSION = 1
 MAX_BYTES = 256 << 20
+MAX_VALUES = 1 << 23
 MAX_DEPTH = 200
 
 _T = TypeVar("_T")
+_SCALARS = frozenset({type(None), bool, int, float, str})
 _NAMES = {int: "an integer", str: "a string", list: "a list", dict: "an object", bool: "a boolean"}
 
 
@@ -36,7 +38,7 @@ def parse(state: object) -> dict[str, Any]:
         raise StateError(f"a state is a JSON object, as bytes, text or a dict; got {brief(state)}")
     if not state:
         raise StateError("the state is empty: it has no keys")
-    parsed = cast(dict[str, Any], _copy(state, 0, [MAX_BYTES // 32]))
+    parsed = cast(dict[str, Any], _copy(state, 0, [MAX_VALUES]))
     for extra in extras(parsed):
         version = field(extra, "version", int)
         if version > VERSION:
@@ -59,6 +61,8 @@ def _decode(state: bytes | bytearray | memoryview | str) -> Any:
         text = state.removeprefix("\ufeff")
         if not text.strip():
             raise StateError("the state is empty")
+        if text.count(",") > MAX_VALUES:  # far quicker than counting them once they are parsed
+            raise _too_many()
         return json.loads(text, object_pairs_hook=_unique)
     except StateError:
         raise
@@ -81,6 +85,10 @@ def _too_deep() -> StateError:
     return StateError(f"the state is nested more than {MAX_DEPTH} levels deep, which is the limit")
 
 
+def _too_many() -> StateError:
+    return StateError(f"the state holds more than {MAX_VALUES} values, which is the limit")
+
+
 def _copy(value: Any, depth: int, budget: list[int]) -> Any:
     if not isinstance(value, Mapping) and type(value) not in (list, tuple):
         return value
@@ -88,9 +96,11 @@ def _copy(value: Any, depth: int, budget: list[int]) -> Any:
         raise _too_deep()
     budget[0] -= len(value)
     if budget[0] < 0:
-        raise StateError(f"the state holds more than {MAX_BYTES // 32} values, which is the limit")
+        raise _too_many()
     if isinstance(value, Mapping):
         return {key: _copy(child, depth + 1, budget) for key, child in value.items()}
+    if _SCALARS.issuperset(map(type, value)):
+        return value[:]
     return type(value)([_copy(child, depth + 1, budget) for child in value])
 
 

@@ -240,11 +240,14 @@ def _of_ours(plan: Plan, lanes: layouts.Lanes, ours: dict[str, Any]) -> Cursor:
 def _of_plain(plan: Plan, lanes: layouts.Lanes, *, step: int) -> Cursor:
     layouts.check_lane_states(plan, lanes)
     positions = []
-    for state, ended in zip(lanes.states, lanes.ended, strict=True):
+    for state, exhausted in zip(lanes.states, lanes.ended, strict=True):
         # grain computes its step-0 state on the unsliced pipeline, and cannot always restore it.
         fresh = state is None or (
             lanes.geometry.layout != "loader" and states.same(state, plan.start_state)
         )
         pickled = b"" if fresh else cloudpickle.dumps(state)
+        # Once a later stage has rewound it, grain goes on marking every worker as exhausted. A
+        # lane that really has ended finds that out again at its turn.
+        ended = exhausted and plan.downstream is None
         positions.append(Position(state=pickled, origin=pickled, ended=ended))
     return Cursor(plan, lanes.geometry, lanes.turn, tuple(positions), step)

@@ -31,20 +31,20 @@ _PARENTS = ("parent", "parents", "parent_state", "parent_window_start_state")
 class Lanes(NamedTuple):
     """What grain's formats record. A lane's state is None until it has delivered.
 
-    `index` is the state itself in the layouts that are one index; they record no lane's state.
+    `next_index` is the whole state in the layouts that are one index, and record no lane's own.
     """
 
     geometry: Geometry
     turn: int
     states: list[Any]
     ended: list[bool]
-    index: int = 0
+    next_index: int = 0
 
 
 def write(plan: Plan, lanes: Lanes) -> dict[str, Any]:
     layout, total = lanes.geometry.layout, len(lanes.states)
     if layout in _INDEX_KEYS:
-        return {_INDEX_KEYS[layout]: lanes.index}
+        return {_INDEX_KEYS[layout]: lanes.next_index}
     if layout == "bare":
         return dict(plan.start_state if lanes.states[0] is None else lanes.states[0])
     if layout == "interleave":

@@ -1,0 +1,166 @@
+"""Describe a saved state, with no devices, data or pipeline.
+
+PATH is a state file, or a directory of process_I-of-N.json files, or an Orbax checkpoint that
+holds one such directory. The state may be this library's or plain grain's. A state that is
+damaged, or a checkpoint that lacks a host, gives an error and exit status 2.
+"""
+
+import argparse
+import dataclasses
+import json
+from typing import Any
+
+from resilient_loader import files, merge
+from resilient_loader.cli.arguments import UsageError
+from resilient_loader.errors import StateError
+from resilient_loader.merge import State
+from resilient_loader.state import KEY, brief, count, expect, field, nodes
+
+_SEARCH_DEPTH = 2  # from an Orbax root, through a step, to an item
+_CYCLE = "iterators_in_use_states"
+_FAST_FORWARD = {
+    False: "not needed",
+    True: "needed: workers make their batches again from the start",
+    None: "only if the source streams or an operation holds records back",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pipeline:
+    """What one pipeline's state says. None stands for what it does not record."""
+
+    layout: str
+    lanes: int
+    version: int | None = None
+    step: int | None = None
+    fast_forward: bool | None = None
+    skipped_records: int = 0
+    inexact: bool = False
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a state file or a checkpoint directory")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        report = _report(files.as_path(args.path))
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename or args.path}: {error.strerror}") from error
+    print(json.dumps(report, indent=2) if args.json else _text(report))
+    return 0
+
+
+def _report(path: Any) -> dict[str, Any]:
+    hosts: int | None
+    if path.is_dir():
+        path = _state_directory(path)
+        paths = files.host_files(path)
+        state, hosts = files.read_all(paths), len(paths)
+    else:
+        state, hosts = files.read_state(path), files.host_count(path)
+    try:
+        return {"path": str(path), **_describe(state, hosts)}
+    except StateError as error:
+        raise StateError(f"{path}: {error}") from None
+
+
+def _state_directory(top: Any) -> Any:
+    level = [top]
+    for _ in range(_SEARCH_DEPTH + 1):
+        found = [place for place in level if any(map(files.host_count, place.iterdir()))]
+        if len(found) > 1:
+            raise UsageError(
+                f"{top} holds {len(found)} saved iterators; name one, such as {found[-1]}"
+            )
+        if found:
+            return found[0]
+        level = [child for place in level for child in sorted(place.iterdir()) if child.is_dir()]
+    return top  # for the error that says what it lacks
+
+
+def _describe(state: State, hosts: int | None) -> dict[str, Any]:
+    kind, parts, shards = merge.kind_of(state), [state], None
+    if kind == "shards":
+        parts, shards = list(merge.shards_of(state).values()), count(state[KEY], "data_shards")
+    elif kind == "hosts":
+        parts = merge.hosts_of(state)
+        hosts = len(parts)
+    pipelines = [_pipeline(part) for part in parts]
+    if not pipelines:
+        raise StateError("the state holds no shards")
+    version = max((p.version for p in pipelines if p.version), default=None)
+    forwards = {p.fast_forward for p in pipelines}
+    return {
+        "format": "resilient_loader" if version else "grain",
+        "version": version,
+        "layout": ", ".join(sorted({p.layout for p in pipelines})),
+        "step": merge.step_of(state) if kind == "shards" else pipelines[0].step,
+        "hosts": hosts,
+        "data_shards": shards,
+        "lanes": [p.lanes for p in pipelines],
+        "fast_forward": True if True in forwards else None if None in forwards else False,
+        "skipped_records": sum(p.skipped_records for p in pipelines),
+        "inexact": any(p.inexact for p in pipelines),
+    }
+
+
+def _pipeline(state: State) -> _Pipeline:
+    node = next((node for node in nodes(state) if KEY in node), None)
+    if node is None:
+        return _plain(state)
+    merge.check_seal(node)
+    ours = node[KEY]
+    lanes = [expect("a lane", lane, dict) for lane in field(ours, "lanes", list)]
+    live = [lane for lane in lanes if not field(lane, "ended", bool)]
+    forward = [lane for lane in live if field(lane, "forward", bool)]
+    # These began from a state of plain grain's, and their source has not been probed since.
+    unsure = any(lane.get("origin") and not count(lane, "batches") for lane in live)
+    needed = any(count(lane, "batches") or lane.get("origin") for lane in forward)
+    return _Pipeline(
+        layout=field(ours, "layout", str),
+        lanes=len(lanes),
+        version=count(ours, "version"),
+        step=count(ours, "step"),
+        fast_forward=True if needed else None if unsure else False,
+        skipped_records=len({skip[1] for lane in lanes for skip in json.loads(lane["skipped"])}),
+        inexact=any(field(lane, "inexact", bool) for lane in lanes),
+    )
+
+
+def _plain(state: State) -> _Pipeline:
+    if "last_seen_indices" in state:
+        workers = count(state, "worker_count")
+        return _Pipeline("loader", max(workers, 1))
+    if merge.is_elastic(state):
+        count(state, "global_next_index")
+        return _Pipeline("elastic", 1)
+    for node in nodes(state):
+        if _CYCLE in node:
+            return _Pipeline("interleave", len(field(node, _CYCLE, list)))
+    for node in nodes(state):
+        if "next_index" in node:
+            count(node, "next_index")
+            return _Pipeline("bare", 1)
+    raise StateError(f"this is no state that grain's stages write: its keys are {brief([*state])}")
+
+
+def _text(report: dict[str, Any]) -> str:
+    lanes, version, shards = report["lanes"], report["version"], report["data_shards"]
+    counts = " or ".join(map(str, sorted(set(lanes))))
+    rows = {
+        "path": report["path"],
+        "format": f"resilient_loader, version {version}" if version else "plain grain",
+        "layout": report["layout"],
+        "step": report["step"],
+        "hosts": report["hosts"],
+        **({"data shards": f"{len(lanes)} of {shards}"} if shards else {}),
+        "lanes": counts if len(lanes) == 1 else f"{counts} in each of {len(lanes)} pipelines",
+        "fast-forward": _FAST_FORWARD[report["fast_forward"]],
+        **({"skipped": f"{n} record(s)"} if (n := report["skipped_records"]) else {}),
+        **({"inexact": "a replay did not reproduce its batch"} if report["inexact"] else {}),
+    }
+    return "\n".join(
+        f"{name:<14}{'not recorded' if value is None else value}" for name, value in rows.items()
+    )
