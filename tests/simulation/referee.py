@@ -55,7 +55,9 @@ class Referee:
             raise Violation(f"a lane was given up too late, after {lane.tries}")
         for skip in action.job.position.skipped[len(lane.skipped) :]:
             self._judge_skip(skip.place, lane.faults_by_place[skip.place])
-            lane.tries.clear()
+            # Forks that have failed since the skip still count.
+            while any(blow.place == skip.place for _, blows in lane.tries for blow in blows):
+                del lane.tries[0]
         lane.skipped = action.job.position.skipped
 
     def told(self, message, template):
