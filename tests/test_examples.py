@@ -1,0 +1,57 @@
+"""The examples, run as a user would run them."""
+
+import os
+import re
+import runpy
+import signal
+import subprocess
+import sys
+
+import psutil
+from support import TESTS, is_alive, plain_stream, run, script_env, wait_for
+
+EXAMPLES = TESTS.parent / "examples"
+
+
+def train_until_sigterm(command):
+    """Return what it prints once the signal has gone to it and to every process below it."""
+    with subprocess.Popen(command, env=script_env(), stdout=subprocess.PIPE, text=True) as trainer:
+        try:
+            assert trainer.stdout.readline().startswith("step 100:")
+            family = [child.pid for child in psutil.Process(trainer.pid).children(recursive=True)]
+            assert len(family) >= 4, "a supervisor, a template and two workers"
+            for pid in family:
+                os.kill(pid, signal.SIGTERM)
+            trainer.send_signal(signal.SIGTERM)
+            output = trainer.stdout.read()
+            assert trainer.wait() == 128 + signal.SIGTERM, output
+        finally:
+            trainer.kill()
+    wait_for(lambda: not any(map(is_alive, family)), "the loader's processes to end")
+    return output
+
+
+def test_training_saves_on_sigterm_and_resumes_to_the_weights_that_plain_grain_gives(tmp_path):
+    script = EXAMPLES / "train_with_orbax.py"
+    command = [sys.executable, script, tmp_path, f"--save-every={10**9}"]
+    output = train_until_sigterm([*command, f"--steps={10**9}"])
+    stopped = int(re.search(r"saved at step (\d+) on SIGTERM, 0 restarts", output)[1])
+    steps = stopped + 50
+
+    resumed = run([*command, f"--steps={steps}"]).stdout
+
+    example = runpy.run_path(str(script))
+    model = example["initial_model"]()
+    for batch in plain_stream(example["pipeline"](), steps)[0]:
+        model, _ = example["train_step"](model, batch)
+    assert resumed.startswith(f"resumed at step {stopped}\n")
+    assert resumed.endswith(f"done at step {steps}, weights {example['digest'](model)}\n")
+
+
+def test_a_maxtext_shaped_pipeline_gives_plain_grains_stream_after_a_kill():
+    output = run([sys.executable, EXAMPLES / "maxtext_shaped.py"]).stdout
+    assert "SIGKILL" in output
+    assert "is fast-forwarding" in output
+    assert int(re.search(r"is back at step (\d+)", output)[1]) < 100
+    tokens = re.search(r"100 batches, (\d+) tokens, 1 restart\(s\): identical to plain", output)
+    assert int(tokens[1]) > 100 * 4 * 128 / 2, "the rows are packed"
