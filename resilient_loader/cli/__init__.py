@@ -14,7 +14,12 @@ from collections.abc import Sequence
 from resilient_loader.cli.arguments import UsageError
 from resilient_loader.errors import ConfigError, LoaderError, StateError
 
-COMMANDS: tuple[str, ...] = ()
+COMMANDS = (
+    "demo",
+    "bench",
+    "check",
+    "inspect",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,146 @@
+"""Runs samples of pipelines under one supervisor, each within a time limit.
+
+They share a session, where iterators would each start a template and import grain again.
+"""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+import xxhash
+
+from resilient_loader.errors import ClosedError
+from resilient_loader.events import Event
+from resilient_loader.feed import END, Feed, Mark
+from resilient_loader.host.session import Session
+from resilient_loader.host.stream import HostStream
+from resilient_loader.options import HostOptions, Recovery
+from resilient_loader.pipeline.plan import Plan
+from resilient_loader.transport.fingerprint import fingerprint
+
+_REPEAT_ALLOWANCE = 3  # a repeat may have to fast-forward, and must not fail for being a bit slower
+
+
+def digests(batch: Any) -> dict[str, str]:
+    """A digest of each leaf, by its path. Unlike a fingerprint, it covers every byte."""
+    leaves = jax.tree_util.tree_leaves_with_path(batch, is_leaf=_is_flat_list)
+    return {jax.tree_util.keystr(path): _digest(leaf) for path, leaf in leaves}
+
+
+def _is_flat_list(value: Any) -> bool:
+    return type(value) is list and bool(value) and isinstance(value[0], int | float | str | bytes)
+
+
+def _digest(leaf: Any) -> str:
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind != "O" and not leaf.dtype.names:
+        leaf = leaf.astype(np.complex128) if leaf.dtype.char in "gG" else leaf  # they hold padding
+        return f"{leaf.dtype}{leaf.shape}{xxhash.xxh3_64_hexdigest(leaf.tobytes())}"
+    return fingerprint(leaf)
+
+
+@dataclasses.dataclass
+class Sample:
+    """What one run gave.
+
+    Attributes:
+        items: What was kept of each batch.
+        marks: The position after each batch.
+        events: The loader's events, each with the time at which it came.
+        ended: Whether the data ended.
+        error: What stopped the run, other than the time limit.
+    """
+
+    items: list[Any] = dataclasses.field(default_factory=list)
+    marks: list[Mark] = dataclasses.field(default_factory=list)
+    events: list[tuple[float, Event]] = dataclasses.field(default_factory=list)
+    ended: bool = False
+    error: Exception | None = None
+
+
+class Rig:
+    def __init__(self, *, seconds: float, preload: Sequence[str]) -> None:
+        self.seconds = seconds
+        self._events: list[tuple[float, Event]] = []
+        self._options = HostOptions(
+            recovery=Recovery(),
+            workers=None,
+            on_event=lambda event: self._events.append((time.monotonic(), event)),
+            preload=tuple(preload),
+            worker_env={},
+            fast_path=True,
+            allow_changed_pipeline=False,
+        )
+        self._session = Session(self._options)
+
+    def close(self) -> None:
+        self._session.close()
+
+    def run(
+        self,
+        plan: Plan,
+        count: int,
+        *,
+        first: bool = False,
+        state: Any = None,
+        replay: Literal["auto", "state", "from_start"] = "auto",
+        kill_after: int | None = None,
+        keep: Callable[[Any], Any] = digests,
+    ) -> Sample:
+        """Read up to `count` batches. `first` says that no earlier sample sets their number."""
+        sample = Sample()
+        self._events = sample.events
+        # A stream takes its options from the session when it is made.
+        self._session.options = dataclasses.replace(
+            self._options,
+            recovery=Recovery(replay=replay, retry_for=0),
+            fast_path=replay != "state",  # that mode is to show what grain itself does
+        )
+        seconds = self.seconds * (1 if first else _REPEAT_ALLOWANCE)
+        try:
+            stream = HostStream(plan, self._session)
+            feed = stream.open() if state is None else stream.restore(state)
+            timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), feed.close)
+            with contextlib.ExitStack() as stack:
+                stack.callback(feed.close)
+                stack.callback(timer.cancel)
+                timer.start()
+                self._read(feed, sample, count, kill_after, keep)
+        except ClosedError:
+            pass  # the time is up
+        except Exception as error:
+            sample.error = error
+        self._events = []
+        return sample
+
+    def _read(
+        self,
+        feed: Feed,
+        sample: Sample,
+        count: int,
+        kill_after: int | None,
+        keep: Callable[[Any], Any],
+    ) -> None:
+        while len(sample.items) < count:
+            if len(sample.items) == kill_after:
+                self._kill_workers()
+            item = feed.peek()
+            if item.batch is END:
+                sample.ended = True
+                return
+            feed.advance(item)
+            sample.items.append(keep(item.batch))
+            sample.marks.append(item.mark)
+
+    def _kill_workers(self) -> None:
+        stats = self._session.stats(batches=0, skipped=0, wait_seconds=0, seconds=0)
+        for worker in stats.workers:
+            if worker.pid is not None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(worker.pid, signal.SIGKILL)

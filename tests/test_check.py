@@ -1,0 +1,344 @@
+"""`resilient-loader check`, on pipelines whose faults are known.
+
+The pipelines are functions of this module, so workers import it.
+"""
+
+import itertools
+import json
+import threading
+
+import grain
+import numpy as np
+import pytest
+from parts import (
+    INLINE,
+    ONE_THREAD,
+    Apply,
+    FailsAt,
+    Jitter,
+    Keep,
+    Rows,
+    Streaming,
+    data_loader,
+    prefetched,
+    unseeded,
+)
+from support import loader_warnings, plain_stream
+
+import resilient_loader
+from resilient_loader.cli import main
+
+needs_hf_source = pytest.mark.skipif(
+    not hasattr(grain.experimental, "HFIterDataset"), reason="new in grain 0.2.19"
+)
+QUESTIONS = ("pickle", "determinism", "state", "kill", "rows")
+
+
+def command(function):
+    return ["check", f"test_check:{function.__name__}", "--preload=test_check"]
+
+
+def check(capfd, function, *options):
+    """The exit status, and each question's answer."""
+    status = main([*command(function), "--json", "--batches=40", *options])
+    output, errors = capfd.readouterr()
+    assert status in (0, 1), errors
+    report = json.loads(output)
+    assert tuple(report["checks"]) == QUESTIONS
+    assert report["sound"] == (status == 0)
+    return status, report["checks"]
+
+
+def not_ok(checks):
+    return {name: check["status"] for name, check in checks.items() if check["status"] != "ok"}
+
+
+def ragged(row):
+    return {"tokens": np.arange(1 + int(row[0]) * 7 % 11, dtype=np.int32) + row[0]}
+
+
+class Files(grain.IterDataset):
+    """A source that is not read by key. With `honest` off, every worker takes the first share."""
+
+    def __init__(self, length, honest):
+        super().__init__()
+        self.rows, self.honest = range(length), honest
+
+    def set_slice(self, share, sequential_slice=False):
+        self.rows = self.rows[share if self.honest else slice(0, None, share.step)]
+
+    def __iter__(self):
+        rows = self.rows
+        return iter(
+            grain.MapDataset.range(rows.start, rows.stop, rows.step).to_iter_dataset(INLINE)
+        )
+
+
+class Shardable:
+    """As much of a Hugging Face dataset as `HFIterDataset` uses, without that library's import."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+    def shard(self, num_shards, index):
+        return Shardable(self.rows[index::num_shards])
+
+
+class Numbering(grain.transforms.Map):
+    seen = 0
+
+    def map(self, element):
+        self.seen += 1
+        return element + 1000 * self.seen
+
+
+# Sound pipelines
+
+
+def augmented_with_short_last_batches():
+    print("user code may print")
+    chatty = Apply(lambda row: print("also in a worker", flush=True) or row if row[0] == 3 else row)
+    keep = Keep(lambda row: row[0] % 7)
+    return data_loader(Rows(131), chatty, keep, Jitter(), workers=3, shuffle=True)
+
+
+def packed_for_ever():
+    rows = grain.MapDataset.source(Rows(50)).seed(1).shuffle().repeat().map(ragged)
+    rows = rows.filter(lambda row: len(row["tokens"]) != 3).to_iter_dataset(INLINE)
+    rows = rows.random_map(lambda row, rng: {"tokens": row["tokens"] + rng.integers(9)}, seed=2)
+    packed = grain.experimental.FirstFitPackIterDataset(
+        rows, length_struct={"tokens": 16}, num_packing_bins=4
+    )
+    return prefetched(packed.batch(2))
+
+
+def every_record_twice_mixed_and_batched_in_the_trainer():
+    pairs = grain.MapDataset.range(10**12).map(lambda i: i // 2).to_iter_dataset(INLINE)
+    return prefetched(grain.IterDataset.mix([pairs, Files(600, honest=True)])).batch(3)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        augmented_with_short_last_batches,
+        packed_for_ever,
+        every_record_twice_mixed_and_batched_in_the_trainer,
+    ],
+)
+def test_a_sound_pipeline_passes_every_check(capfd, function):
+    status, checks = check(capfd, function, "--records=700")
+    assert (status, not_ok(checks)) == (0, {}), checks
+    assert checks["kill"]["figures"]["workers_killed"] >= 1
+
+
+def tiny_and_endless_in_another_order():
+    return prefetched(
+        grain.MapDataset.range(4).repeat().to_iter_dataset(INLINE), sequential_slice=True
+    )
+
+
+def test_what_a_sample_cannot_show_is_said_and_is_no_finding(capfd):
+    assert main([*command(tiny_and_endless_in_another_order), "--batches=1", "--records=50"]) == 0
+    text = " ".join(capfd.readouterr().out.split())
+    assert "unknown Do killed workers" in text
+    assert "To find out: raise --batches" in text
+    assert "lost rows would show only at the end of the data" in text
+    assert text.endswith("no findings; 3 of 5 questions could not be settled.")
+
+
+# Findings
+
+
+def holds_a_lock():
+    source = Rows(100)
+    source.lock = threading.Lock()
+    return data_loader(source)
+
+
+def test_an_unpicklable_stage_is_named(capfd):
+    status, checks = check(capfd, holds_a_lock)
+    assert status == 1
+    assert not_ok(checks) == dict.fromkeys(QUESTIONS, "unknown") | {"pickle": "finding"}
+    assert "the data source (Rows) cannot be pickled" in checks["pickle"]["message"]
+
+
+def noisy():
+    return prefetched(grain.MapDataset.source(Rows(200)).map(unseeded).to_iter_dataset().batch(4))
+
+
+def test_unseeded_randomness_is_found_and_not_taken_for_lost_rows(capfd):
+    status, checks = check(capfd, noisy)
+    assert status == 1
+    unsettled = dict.fromkeys(("state", "kill", "rows"), "unknown")
+    assert not_ok(checks) == {"determinism": "finding", **unsettled}
+    assert "at step 0, in batch['noise']." in checks["determinism"]["message"]
+
+
+_seeds = itertools.count()
+
+
+def seeded_anew_and_counting():
+    return data_loader(Rows(400), Numbering(), workers=1, shuffle=True, seed=next(_seeds))
+
+
+def test_a_seed_that_changes_between_builds_and_a_stages_hidden_state_are_found(capfd):
+    status, checks = check(capfd, seeded_anew_and_counting)
+    assert (status, not_ok(checks)) == (1, {"determinism": "finding", "state": "finding"})
+    assert "two builds of it differ" in checks["determinism"]["message"]
+    assert "keeps more than its state says" in checks["state"]["message"]
+
+
+def streaming():
+    return data_loader(Streaming(delay=0.002), workers=1, read=ONE_THREAD)
+
+
+def test_a_streaming_source_needs_a_fast_forward_whose_time_is_estimated(capfd):
+    status, checks = check(capfd, streaming, "--step=1000000")
+    assert (status, not_ok(checks)) == (1, {"state": "finding"})
+    assert "starts again at record 0" in checks["state"]["message"]
+    assert "at step 1,000,000" in checks["state"]["message"]
+    # Four sleeps a batch are a floor; half of it, as the clock starts when an event is handled.
+    assert checks["state"]["figures"]["fast_forward_seconds"] > 1_000_000 * 4 * 0.002 / 2
+
+
+def legacy_packing():
+    pack = grain.experimental.PackAndBatchOperation({"tokens": 16}, batch_size=2)
+    return data_loader(Rows(1000), Apply(ragged), pack, batch=None)
+
+
+def test_legacy_packing_loses_records_on_a_plain_restore_but_not_on_a_kill(capfd):
+    status, checks = check(capfd, legacy_packing)
+    assert (status, not_ok(checks)) == (1, {"state": "finding"})
+    assert "PackAndBatchOperation" in checks["state"]["message"]
+    assert "Restored at step 13, the stream differs" in checks["state"]["message"]
+
+
+def streaming_in_two_workers():
+    rows = grain.MapDataset.source(Streaming()).random_map(Jitter(), seed=0)
+    return prefetched(rows.to_iter_dataset(ONE_THREAD).batch(4))
+
+
+def test_workers_that_each_read_one_stream_are_found_under_augmentation(capfd):
+    status, checks = check(capfd, streaming_in_two_workers, "--records=200")
+    assert (status, not_ok(checks)) == (1, {"state": "finding", "rows": "finding"})
+    assert "rows are duplicated" in checks["rows"]["message"]
+
+
+def badly_sliced():
+    return prefetched(Files(200, honest=False).batch(4))
+
+
+def test_rows_that_are_duplicated_in_place_of_others_are_counted(capfd):
+    status, checks = check(capfd, badly_sliced)
+    assert (status, not_ok(checks)) == (1, {"rows": "finding"})
+    assert (checks["rows"]["figures"]["duplicated"], checks["rows"]["figures"]["lost"]) == (
+        100,
+        100,
+    )
+
+
+def hf_in_two_workers():
+    return prefetched(grain.experimental.HFIterDataset(Shardable(range(400))).batch(4))
+
+
+@needs_hf_source
+@pytest.mark.parametrize(
+    ("records", "words"), [(500, "200 are lost"), (50, "shards an HFIterDataset twice")]
+)
+def test_rows_that_an_hf_dataset_loses_are_found(capfd, records, words):
+    status, checks = check(capfd, hf_in_two_workers, f"--records={records}")
+    assert (status, not_ok(checks)) == (1, {"rows": "finding"})
+    assert words in checks["rows"]["message"]
+
+
+# Targets that cannot be run
+
+
+def raises_when_built():
+    raise FileNotFoundError("no such corpus")
+
+
+def raises_at_a_record():
+    return data_loader(Rows(100), FailsAt({9: "value_error"}), workers=1)
+
+
+def never_yields():
+    return data_loader(Rows(100), FailsAt({0: "hang"}), workers=1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["no_such_module:pipeline"], ["no module 'no_such_module'"]),
+        (["test_check:absent"], ["has no function 'absent'"]),
+        (["test_check:raises_when_built"], ["no such corpus"]),
+        (["test_check:raises_at_a_record"], ["failed at step 2", "ValueError: bad record"]),
+        (["test_check:never_yields", "--seconds=1"], ["gave no batch", "--seconds"]),
+        (["test_check:streaming", "--workers=3"], ["sets 1 workers itself"]),
+        (["test_check:streaming", "--batches=0"], ["at least 1"]),
+    ],
+)
+def test_a_target_that_cannot_be_run_exits_with_2_and_says_why(capfd, arguments, words):
+    assert main(["check", *arguments]) == 2
+    output, errors = capfd.readouterr()
+    assert not output
+    assert [word for word in words if word not in errors] == [], errors
+
+
+# The warning at wrap time
+
+
+def hf_pipelines():
+    source = grain.experimental.HFIterDataset
+    parts = [source(Shardable(range(start, start + 8))) for start in range(0, 32, 8)]
+    return {
+        "sharded twice": source(Shardable(range(32))),
+        "not shardable": source(range(32)),
+        "interleaved": grain.experimental.InterleaveIterDataset(parts, cycle_length=2),
+    }
+
+
+@needs_hf_source
+def test_wrapping_an_hf_dataset_warns_exactly_where_plain_grain_loses_or_repeats_rows(caplog):
+    # One run of plain grain serves for all: each is read to its end, then the next.
+    rows = {name: [] for name in hf_pipelines()}
+    for name, row in plain_stream(prefetched(Chained(hf_pipelines())))[0]:
+        rows[name].append(row)
+    assert len(set(rows["sharded twice"])) == len(rows["sharded twice"]) == 16
+    assert sorted(rows["not shardable"]) == sorted([*range(32)] * 2)
+    assert sorted(rows["interleaved"]) == [*range(32)]
+
+    def warning(name, workers):
+        caplog.clear()
+        resilient_loader.ResilientLoader(prefetched(hf_pipelines()[name].batch(2), workers))
+        return " ".join(loader_warnings(caplog))
+
+    assert "silently loses rows" in warning("sharded twice", 2)
+    assert "repeats every row" in warning("not shardable", 2)
+    assert warning("interleaved", 2) == warning("sharded twice", 1) == ""
+
+
+class Chained(grain.IterDataset):
+    def __init__(self, datasets):
+        super().__init__([d.map(lambda row, n=n: (n, row)) for n, d in datasets.items()])
+
+    def __iter__(self):
+        return ChainedIterator([parent.__iter__() for parent in self.parents])
+
+
+class ChainedIterator(grain.DatasetIterator):
+    def __init__(self, parents):
+        super().__init__(parents)
+        self.rows = itertools.chain(*parents)
+
+    def __next__(self):
+        return next(self.rows)
+
+    def get_state(self):
+        return {}
+
+    def set_state(self, state):
+        raise NotImplementedError
