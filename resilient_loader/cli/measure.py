@@ -1,0 +1,139 @@
+"""Time an iterator, and count the CPU and memory of every process behind it.
+
+`bench` and the project's benchmarks share this code. It imports neither grain nor JAX.
+"""
+
+import contextlib
+import dataclasses
+import mmap
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """One timed stretch. `cores` and `memory_bytes` cover the trainer and all its descendants."""
+
+    batches: int
+    seconds: float
+    batches_per_second: float
+    bytes_per_second: float
+    median_wait_seconds: float
+    p99_wait_seconds: float
+    trainer_cpu_seconds_per_batch: float
+    cpu_seconds_per_batch: float
+    cores: float
+    memory_bytes: int
+    data_ended: bool
+
+
+def family(pid: int | None = None) -> list[psutil.Process]:
+    """A process, by default this one, and all its descendants."""
+    root = psutil.Process(pid)
+    return [root, *root.children(recursive=True)]
+
+
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    """Their CPU time, with that of the children that they have reaped."""
+    total = 0.0
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
+def memory_bytes(processes: list[psutil.Process]) -> int:
+    """Their private and shared memory. A shared page counts once; mapped files do not count."""
+    total = 0
+    for process in processes:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()[1:]
+            kilobytes = {name: int(size) for name, size, _ in map(str.split, lines)}
+            total += 1024 * (kilobytes.get("Pss:", 0) - kilobytes.get("Pss_File:", 0))
+    return total
+
+
+def touch(batch: Any) -> int:
+    """Reads a byte of every page, so that no loader gains by leaving work undone. Returns bytes."""
+    if isinstance(batch, np.ndarray):
+        if batch.dtype.hasobject:
+            return sum(map(touch, batch.flat))
+        if batch.nbytes:
+            batch.ravel("K").view(np.uint8)[:: mmap.PAGESIZE].tobytes()
+        return batch.nbytes
+    if isinstance(batch, Mapping):
+        return sum(map(touch, batch.values()))
+    if isinstance(batch, list | tuple):
+        return sum(map(touch, batch))
+    if isinstance(batch, bytes | str):
+        return len(batch)
+    if dataclasses.is_dataclass(batch):
+        return sum(touch(getattr(batch, field.name)) for field in dataclasses.fields(batch))
+    return touch(np.asarray(batch)) if hasattr(batch, "__array__") else 0
+
+
+def measure(
+    batches: Iterator[Any],
+    seconds: float,
+    *,
+    at_least: int = 1,
+    workers: int = 1,
+    progress: Callable[[float], object] | None = None,
+) -> Measurement | None:
+    """Reads for `seconds` and for `at_least` batches, or to the end. None if there was no batch.
+
+    It stops after whole rounds of the `workers`, whose batches tend to arrive together. Memory is
+    read last, because that takes long enough for prefetch buffers to fill.
+    """
+    waits: list[float] = []
+    size, ended = 0, False
+    cpu = cpu_seconds(family())
+    trainer_cpu = time.process_time()
+    start = now = shown = time.perf_counter()
+    while now - start < seconds or len(waits) < at_least or len(waits) % workers:
+        try:
+            batch = next(batches)
+        except StopIteration:
+            ended = True
+            break
+        waits.append(time.perf_counter() - now)
+        size += touch(batch)
+        now = time.perf_counter()
+        if progress is not None and now - shown > 0.25:
+            progress(now - shown)
+            shown = now
+    trainer_cpu = time.process_time() - trainer_cpu
+    processes = family()
+    cpu = max(cpu_seconds(processes) - cpu, trainer_cpu)
+    if not waits:
+        return None
+    elapsed = now - start
+    return Measurement(
+        batches=len(waits),
+        seconds=elapsed,
+        batches_per_second=len(waits) / elapsed,
+        bytes_per_second=size / elapsed,
+        median_wait_seconds=float(np.median(waits)),
+        p99_wait_seconds=float(np.percentile(waits, 99)),
+        trainer_cpu_seconds_per_batch=trainer_cpu / len(waits),
+        cpu_seconds_per_batch=cpu / len(waits),
+        cores=cpu / elapsed,
+        memory_bytes=memory_bytes(processes),
+        data_ended=ended,
+    )
+
+
+def discard(batches: Iterator[Any], seconds: float, at_least: int) -> int:
+    """Reads untimed, to get past start-up and what was prefetched. Returns how many it read."""
+    count, deadline = 0, time.perf_counter() + seconds
+    for batch in batches:
+        touch(batch)
+        count += 1
+        if count >= at_least and time.perf_counter() >= deadline:
+            break
+    return count
