@@ -17,7 +17,7 @@ import sys
 import time
 
 STEP_SECONDS = 0.05
-TURNS, STEPS_PER_TURN, FLAT_OUT_STEPS = 4, 40, 300
+TURNS, STEPS_PER_TURN, FLAT_OUT_STEPS = 4, 40, 200
 
 
 def pipeline(shard):

@@ -1,7 +1,6 @@
 """Scenarios for two hosts with two devices each."""
 
 import contextlib
-import json
 import logging
 import logging.handlers
 import os
@@ -17,7 +16,6 @@ from device_support import (
     assert_holds,
     assert_next_raises,
     assert_stream,
-    data_loaders,
     given,
     on_mesh,
     record,
@@ -321,19 +319,19 @@ def training_is_unchanged_by_killed_workers_and_a_killed_supervisor(host):
 
 def ready_pipelines_resume_from_a_merged_state_while_one_is_padding(host):
     # The hosts run each other's shard, so only the state's own record can tell whose is whose.
-    pipeline = data_loaders(17, 2, workers=0)(ShardOptions(1 - host.index, 2))
+    pipeline = records(17, 2)(ShardOptions(1 - host.index, 2))
     local = lambda batch: [np.asarray(s.data) for s in batch["id"].addressable_shards]  # noqa: E731
     with iter(ResilientLoader(pipeline, sharding=by_rows(), uneven="pad")) as batches:
         states, expected = [batches.get_state()], []
         for batch in batches:
             expected.append(local(batch))
             states.append(batches.get_state())
-        assert [json.loads(state)["resilient_loader"]["step"] for state in states] == [*range(6)]
+        assert [state["resilient_loader"]["step"] for state in states] == [*range(6)]
         for step in (1, 4, 5):
-            both = host.gather(f"padding_{step}", states[step].decode())
+            both = host.gather(f"padding_{step}", states[step])
             batches.set_state(merge_states(both[::-1]))
             np.testing.assert_equal([local(batch) for batch in batches], expected[step:])
-            assert json.loads(batches.get_state())["resilient_loader"]["step"] == 5
+            assert batches.get_state()["resilient_loader"]["step"] == 5
     plain = iter(pipeline)
     plain.set_state(states[5])
     assert list(plain) == []

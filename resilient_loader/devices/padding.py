@@ -86,8 +86,9 @@ def _zeros(form: list[Any], rows: int) -> Any:
 
 def blank(form: list[Any], rows: int, mask_key: str, like: Any = None) -> dict[Any, Any]:
     """A batch of no valid rows. Leaves without rows come from the batch `like`, if there is one."""
-    batch = _zeros(form, rows)
-    if like is not None:
+    if like is None:
+        batch = _zeros(form, rows)
+    else:
         batch = jax.tree.map(
             lambda real, zero: zero if leaves.has_rows(real) else real,
             like,
