@@ -143,14 +143,14 @@ def test_a_segment_that_cannot_be_received_costs_no_batch(whose, caplog):
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with iter(ResilientLoader(data_loader(Rows(400), workers=1))) as iterator:
         batches = take(iterator, 1)
-        process = psutil.Process(worker_pid(iterator) if whose == "worker" else None)
+        pid = worker_pid(iterator) if whose == "worker" else os.getpid()
         # Holding batches calls for new segments, whose descriptors can then no longer arrive.
-        process.rlimit(psutil.RLIMIT_NOFILE, (3, limit[1]))
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limit[1]))
         try:
             while not loader_warnings(caplog):
                 batches.append(next(iterator))
         finally:
-            process.rlimit(psutil.RLIMIT_NOFILE, limit)
+            resource.prlimit(pid, resource.RLIMIT_NOFILE, limit)
         batches += take(iterator)
     assert len(batches) == 100
     check_rows(batches)

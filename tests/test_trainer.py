@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import weakref
 
 import grain
 import psutil
@@ -180,6 +181,8 @@ def test_an_interrupted_next_loses_and_repeats_nothing(in_the_middle, interrupti
         # Only within `next`: an interrupt in the caller's own lines is the caller's to handle.
         innermost = frame
         while frame and frame.f_code is not type(iterator).__next__.__code__:
+            if frame.f_code.co_name == "__del__" or frame.f_code.co_filename == weakref.__file__:
+                return  # Python swallows what a finalizer raises
             frame = frame.f_back
         if frame:
             interrupted.add((innermost.f_code.co_name, innermost.f_lineno))
@@ -295,7 +298,7 @@ def test_an_unsupported_platform_or_grain_is_named(monkeypatch):
             resilient_loader.ResilientLoader(grain.MapDataset.range(3))
     """
     run(script_command(code))
-    with monkeypatch.context() as patch, pytest.raises(ConfigError, match="Linux only.*darwin"):
+    with monkeypatch.context() as patch, pytest.raises(ConfigError, match=r"Linux only.*darwin"):
         patch.setattr(sys, "platform", "darwin")
         ResilientLoader(rows())
 

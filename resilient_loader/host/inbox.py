@@ -5,6 +5,7 @@ away, and the credit that the lane is due follows from how many are left.
 """
 
 import collections
+import functools
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,8 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from resilient_loader import protocol as p
+from resilient_loader.errors import ConfigError
+from resilient_loader.feed import END
 from resilient_loader.host.bell import Bell
 from resilient_loader.transport import segments
+from resilient_loader.transport.encoding import decode
 from resilient_loader.transport.stack import Array
 from resilient_loader.worker.parcel import Parcel
 
@@ -22,11 +26,10 @@ _KEPT_SEGMENTS = 6
 
 
 class Arrival(NamedTuple):
-    """A batch or, if the position has ended, the lane's end."""
+    """A batch, or `END`, and the lane's position after it."""
 
     position: p.Position
-    skeleton: bytes | int = b""
-    root: Array | None = None
+    batch: object = END
 
 
 class Inbox:
@@ -84,7 +87,13 @@ class Inbox:
                 root = root.copy()
         self.credit -= 1
         self._proven = True
-        self.arrive(Arrival(made.position, made.skeleton, root))
+        try:
+            batch = decode(made.skeleton, root)
+        except Exception as error:
+            problem = f"a batch of {self.name} cannot be unpickled in the trainer: {error!r}"
+            self.fail(functools.partial(ConfigError, problem))
+        else:
+            self.arrive(Arrival(made.position, batch))
 
     def arrive(self, arrival: Arrival) -> None:
         self.position = arrival.position

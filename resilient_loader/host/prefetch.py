@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from resilient_loader.errors import ClosedError
 from resilient_loader.feed import END, Item, Mark
+from resilient_loader.host import exits
 from resilient_loader.host.bell import Bell
 
 
@@ -23,9 +24,10 @@ class Prefetcher:
         self._items: collections.deque[Item] = collections.deque()
         self._error: BaseException | None = None
         self._closed = False
-        self._started = False
-        self._only_producer = threading.Lock()
+        self._started = self._finished = False
+        self._producing = threading.Lock()
         self._filled, self._emptied = Bell(), Bell()
+        exits.register(self)
 
     def start(self) -> None:
         if not self._started:
@@ -52,7 +54,8 @@ class Prefetcher:
         self._emptied.ring()
 
     def close(self) -> None:
-        self._closed = True
+        # A raised error refers to its catcher's frames, and would keep the iterator alive.
+        self._closed, self._error = True, None
         self._filled.ring()
         self._emptied.ring()
         try:
@@ -61,21 +64,28 @@ class Prefetcher:
             return
         on_close()
 
+    stop = close
+
+    def join(self, seconds: float) -> None:
+        if self._producing.acquire(timeout=seconds):
+            self._producing.release()
+
     def _run(self) -> None:
         # Ctrl-C inside `start` may have it start a second thread.
-        if not self._only_producer.acquire(blocking=False):
+        if not self._producing.acquire(blocking=False):
             return
         try:
-            ended = False
-            while not self._closed and not ended:
+            while not (self._closed or self._finished):
                 if len(self._items) >= self._depth:
                     self._emptied.wait()
                     continue
                 item = self._produce()
-                ended = item.batch is END
+                self._finished = item.batch is END
                 self._items.append(item)
                 del item  # or this frame would hold its segment until the next is made
                 self._filled.ring()
         except BaseException as error:
-            self._error = error
+            self._error, self._finished = error, True
             self._filled.ring()
+        finally:
+            self._producing.release()

@@ -123,7 +123,7 @@ class Pump:
             if inbox.wants_batches and not self._stopping and inbox not in self._lanes.values():
                 lane = next(self._lane_ids)
                 self._lanes[lane] = inbox
-                self._board.post(channel, inbox.opening(lane), inbox.parcel.fd)
+                self._board.post(channel, inbox.opening(lane), inbox.parcel.fd, owner=inbox.parcel)
 
     def _start_supervisor(self) -> None:
         self._launched_at = self._clock()
@@ -187,7 +187,7 @@ class Pump:
             if message.lane is None:
                 assert isinstance(message.news, p.Trouble)
                 self._reporter.trouble(message.news, None)
-            elif inbox := self._lanes.get(message.lane):
+            elif (inbox := self._lanes.get(message.lane)) and inbox.wants_batches:
                 self._hear_of_lane(message.lane, inbox, message.news)
         elif isinstance(message, p.Attach):
             try:
@@ -208,6 +208,7 @@ class Pump:
                     inbox.receive(news, mapping)
                     self._losses = 0
             case p.Ended():
+                inbox.running = p.Running(None)
                 inbox.arrive(Arrival(news.position))
             case p.Failed():
                 self._fail(inbox, news)

@@ -8,13 +8,12 @@ import contextlib
 import functools
 
 from resilient_loader import protocol as p
-from resilient_loader.errors import ClosedError, ConfigError
+from resilient_loader.errors import ClosedError
 from resilient_loader.feed import END, Item
 from resilient_loader.host import wording
 from resilient_loader.host.inbox import Arrival, Inbox
 from resilient_loader.host.session import Session
 from resilient_loader.pipeline.cursor import Cursor
-from resilient_loader.transport.encoding import decode
 from resilient_loader.worker.parcel import Parcel
 
 _EXTRA_BATCHES = 2  # besides its buffer, a worker of grain's has one being made and one in transit
@@ -67,7 +66,7 @@ class RoundRobin:
                 self._move(cursor, cursor.after(cursor.lanes[cursor.turn], delivered=False))
                 continue
             arrival = self._wait(self._inboxes[cursor.turn], cursor.lanes[cursor.turn])
-            batch = END if arrival.position.ended else self._decoded(arrival)
+            batch = arrival.batch
             delivered = batch is not END and not (batch is None and self._drops_none)
             after = cursor.after(arrival.position, delivered=delivered)
             if arrival.position.skipped:
@@ -128,14 +127,6 @@ class RoundRobin:
         grew = len(after.lanes[turn].skipped) > len(before.lanes[turn].skipped)
         if grew and after.skipped > max(limit, before.skipped):
             raise self._failed(wording.too_many_skips(list(after.skips.values()), limit))
-
-    def _decoded(self, arrival: Arrival) -> object:
-        assert arrival.root is not None
-        try:
-            return decode(arrival.skeleton, arrival.root)
-        except Exception as error:
-            problem = f"a batch cannot be unpickled here ({type(error).__name__}: {error})"
-            raise self._failed(ConfigError(problem)) from error
 
     def _failed(self, error: BaseException) -> BaseException:
         self.has_failed = True

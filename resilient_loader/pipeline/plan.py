@@ -102,7 +102,9 @@ class Plan:
                 continue
             harm = f"cannot shard this HFIterDataset, so each of {lanes} workers repeats every row"
             if hasattr(node._hf_ds, "shard"):
-                harm = f"shards an HFIterDataset twice under {lanes} workers, and silently loses rows"
+                harm = (
+                    f"shards an HFIterDataset twice under {lanes} workers, and silently loses rows"
+                )
             return (
                 f"grain {grain.__version__} {harm}; the stream here is the same as grain's. "
                 "Use one worker, or interleave one HFIterDataset for each shard."

@@ -13,7 +13,7 @@ import pickle
 import socket
 import struct
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 _HEADER = struct.Struct("<?Q")  # whether descriptors come with it; the length of the pickle
 _CONTROL_BYTES = socket.CMSG_SPACE(4 * 4)
@@ -27,13 +27,26 @@ def close_all(fds: Iterable[int]) -> None:
         os.close(fd)
 
 
+class _Chunk(NamedTuple):
+    """Messages to be written. Only the first has descriptors, which go with its first byte."""
+
+    data: bytearray
+    fds: list[int]
+    owner: object
+
+    def let_go(self) -> None:
+        if self.owner is None:
+            close_all(self.fds)
+        self.fds.clear()
+
+
 class Channel:
     """One end of a socket. If it is not blocking, `flush` keeps what does not fit for later."""
 
     def __init__(self, sock: socket.socket, *, blocking: bool) -> None:
         sock.setblocking(blocking)
         self._socket = sock
-        self._outbox: collections.deque[tuple[bytearray, list[int]]] = collections.deque()
+        self._outbox: collections.deque[_Chunk] = collections.deque()
         self._inbox = bytearray()
         self._fd_groups: collections.deque[list[int]] = collections.deque()
         self._scratch = memoryview(bytearray(1 << 18))
@@ -45,20 +58,20 @@ class Channel:
     def backlog(self) -> bool:
         return bool(self._outbox)
 
-    def post(self, message: object, fds: Sequence[int] = ()) -> None:
-        """Queue a message for `flush`. The caller still owns `fds`."""
-        copies: list[int] = []
+    def post(self, message: object, fds: Sequence[int] = (), *, owner: object = None) -> None:
+        """Queue a message for `flush`. The caller still owns `fds`.
+
+        They are duplicated, which can fail, unless an `owner` keeps them open while it lives.
+        """
+        chunk = _Chunk(bytearray(), list(fds) if owner else [], owner)
         try:
-            copies.extend(os.dup(fd) for fd in fds)
+            chunk.fds.extend(os.dup(fd) for fd in (() if owner else fds))
         except OSError:
-            close_all(copies)
-            copies = []
+            chunk.let_go()
+        if chunk.fds or not self._outbox:
+            self._outbox.append(chunk)
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        if copies or not self._outbox:
-            self._outbox.append((bytearray(), copies))
-        chunk = self._outbox[-1][0]
-        chunk += _HEADER.pack(bool(copies), len(data))
-        chunk += data
+        self._outbox[-1].data.extend(_HEADER.pack(bool(chunk.fds), len(data)) + data)
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
         self.post(message, fds)
@@ -67,7 +80,7 @@ class Channel:
     def flush(self) -> None:
         """Write what fits. If the peer is gone the rest is dropped: `receive` reports that."""
         while self._outbox:
-            chunk, fds = self._outbox[0]
+            chunk, fds, _ = self._outbox[0]
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
             try:
                 sent = self._socket.sendmsg([chunk], rights, _SEND_FLAGS)
@@ -79,8 +92,7 @@ class Channel:
                 if error.errno != errno.ETOOMANYREFS:
                     raise
                 chunk[0], sent = False, 0
-            close_all(fds)
-            fds.clear()
+            self._outbox[0].let_go()
             del chunk[:sent]
             if not chunk:
                 self._outbox.popleft()
@@ -129,8 +141,10 @@ class Channel:
         self.close()
 
     def close(self) -> None:
-        for fds in [*self._fd_groups, *(fds for _, fds in self._outbox)]:
+        for fds in self._fd_groups:
             close_all(fds)
+        for chunk in self._outbox:
+            chunk.let_go()
         self._fd_groups.clear()
         self._outbox.clear()
         self._socket.close()

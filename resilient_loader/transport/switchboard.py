@@ -39,8 +39,8 @@ class Switchboard:
             self._poll.unregister(channel.fileno())
             self._congested.discard(channel)
 
-    def post(self, channel: Channel, message: object, *fds: int) -> None:
-        channel.post(message, fds)
+    def post(self, channel: Channel, message: object, *fds: int, owner: object = None) -> None:
+        channel.post(message, fds, owner=owner)
         self._unflushed.add(channel)
 
     def touch(self, channels: set[Channel]) -> None:
