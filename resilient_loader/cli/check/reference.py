@@ -33,7 +33,8 @@ class Reference:
 
     @functools.cached_property
     def _lanes(self) -> list[dict[str, Any]]:
-        extras = states.extras(self.state_at(self.size))
+        # At several steps, since a stage after `mp_prefetch` may just have rewound the lanes.
+        extras = states.extras({"at": [self.state_at(1 + self.size * n // 4) for n in range(4)]})
         return [lane for extra in extras for lane in extra["lanes"]]
 
     @property
