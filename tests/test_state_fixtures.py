@@ -1,0 +1,132 @@
+"""The committed samples of state format 1 restore, with any worker count, to grain's stream."""
+
+import contextlib
+import functools
+import json
+
+import grain
+import numpy as np
+import pytest
+from absl import flags
+from fixtures import samples
+from fixtures.samples import STEP
+from fixtures.write import MAKERS
+from support import assert_same, loader_warnings, plain_stream, take
+
+from resilient_loader import FastForward, Recovery, ResilientLoader, plain_state
+
+# The references cost a process for each of grain's workers, so they are made once.
+pytestmark = [pytest.mark.xdist_group("state_fixtures"), pytest.mark.keeps_sockets]
+
+
+@functools.cache
+def reference(name):
+    flags.FLAGS.mark_as_parsed()  # or grain 0.2.18 will not start its workers
+    return plain_stream(getattr(samples, name)())[0]
+
+
+@contextlib.contextmanager
+def checked(pipeline, *, forwards=False, skips=0, **options):
+    """An iterator whose every replay must match the saved fingerprint, by the expected route."""
+    events, recovery = [], Recovery(on_divergence="raise", max_skipped_records=skips)
+    loader = ResilientLoader(pipeline, recovery=recovery, on_event=events.append, **options)
+    with iter(loader) as batches:
+        yield batches
+        assert batches.stats().inexact_recoveries == 0
+    assert any(isinstance(event, FastForward) for event in events) == forwards
+
+
+def goes_on(batches, state, expected):
+    assert expected
+    batches.set_state(state)
+    assert_same(list(batches), expected)
+
+
+def test_every_sample_is_committed():
+    assert {path.stem for path in samples.DIRECTORY.iterdir()} == set(MAKERS)
+
+
+@pytest.mark.parametrize(("name", "workers"), [("loader", 8), ("interleave", 1)])
+def test_a_state_of_four_workers_goes_on_with_another_count(name, workers, caplog):
+    with checked(getattr(samples, name)(workers)) as batches:
+        for sample in (name, f"plain_{name}"):
+            batches.set_state(samples.read(sample))
+            assert_same(take(batches, 2), reference(name)[STEP : STEP + 2])
+            assert len(batches.stats().workers) == 4
+            goes_on(batches, batches.get_state(), reference(name)[STEP + 2 :])
+    (line,) = loader_warnings(caplog)
+    assert f"saved with 4 workers, and the pipeline has {workers}; using 4" in line
+
+
+def test_a_loader_with_a_flat_map_restores():
+    with checked(samples.loader_flat_map()) as batches:
+        goes_on(batches, samples.read("loader_flat_map"), reference("loader_flat_map")[STEP:])
+
+
+def test_mp_prefetch_in_the_middle_restores_and_keeps_its_lanes_in_later_epochs():
+    epoch = grain.MapDataset.source(reference("interleave")).to_iter_dataset(samples.INLINE)
+    expected = list(samples.later_stages(epoch))
+    with checked(samples.middle(workers=2)) as batches:
+        batches.set_state(samples.read("middle"))
+        states = [batches.get_state() for _ in batches]
+        assert len(states) == len(expected) - STEP
+        goes_on(batches, samples.read("middle"), expected[STEP:])
+        # The step is the trainer's, not the number of elements that left `mp_prefetch`.
+        node = states[0]["parent_window_start_state"]["parent"]
+        assert node["resilient_loader"]["step"] == STEP + 1
+        # Here the first epoch has no element left, and the state no count of those before.
+        step = len(expected) // 2
+        goes_on(batches, plain_state(states[step - STEP - 1]), expected[step:])
+
+
+def test_a_pipeline_without_workers_restores():
+    with checked(samples.bare()) as batches:
+        goes_on(batches, samples.read("bare"), reference("bare")[STEP:])
+
+
+def test_a_map_dataset_restores_with_and_without_our_key():
+    with checked(samples.counter(), workers=2) as batches:
+        for state in (samples.read("counter"), plain_state(samples.read("counter"))):
+            goes_on(batches, state, reference("counter")[STEP:])
+
+
+def test_an_elastic_iterator_restores():
+    with checked(samples.elastic()) as batches:
+        goes_on(batches, samples.read("elastic"), list(samples.elastic())[STEP:])
+
+
+def test_an_elastic_iterator_goes_on_with_another_shard_count_and_batch_size():
+    state, changed = json.loads(samples.read("elastic")), {"batch_size": 9, "index": 2, "count": 3}
+    expected = plain_stream(samples.elastic(**changed), state=plain_state(state))[0]
+    with checked(samples.elastic(**changed), workers=2) as batches:
+        batches.set_state(state)
+        assert_same(take(batches, 3), expected[:3])
+        assert batches.get_state()["global_next_index"] == STEP * 4 + 3 * 9
+        goes_on(batches, batches.get_state(), expected[3:])
+
+
+def test_a_streaming_source_restores_by_a_fast_forward():
+    expected = plain_stream(samples.streaming(), STEP + 5)[0][STEP:]
+    with checked(samples.streaming(), forwards=True) as batches:
+        batches.set_state(samples.read("streaming"))
+        assert_same(take(batches, 5), expected)
+
+
+def test_a_skipped_record_stays_skipped():
+    expected = plain_stream(samples.skipped(samples.LeavesOut))[0][STEP:]
+    with checked(samples.skipped(), skips=1) as batches:
+        goes_on(batches, samples.read("skipped"), expected)
+        assert batches.stats().skipped_records == 1
+
+
+def test_the_states_of_a_factory_and_of_merged_hosts_restore_in_a_factory():
+    steps = zip(samples.shard(0), samples.shard(1), strict=True)
+    expected = [np.concatenate(step) for step in steps][STEP:]
+    with checked(samples.factory) as batches:
+        for name in ("factory", "merged"):
+            goes_on(batches, samples.read(name), expected)
+
+
+def test_a_merged_state_restores_in_the_pipeline_of_one_host():
+    with checked(samples.shard(1)) as batches:
+        goes_on(batches, samples.read("merged"), list(samples.shard(1))[STEP:])
