@@ -152,6 +152,23 @@ def test_cpu_and_memory_of_a_grandchild_are_counted():
     assert measure.memory_bytes(family) == 0
 
 
+def test_a_memfd_counts_once_and_in_full_whether_it_is_mapped_or_not():
+    work = (
+        "import mmap, os, sys\n"
+        "def pause(): print(flush=True); sys.stdin.readline()\n"
+        "pause(); fd = os.memfd_create('held'); os.dup(fd); os.posix_fallocate(fd, 0, 50 << 20)\n"
+        "pause(); mapped = mmap.mmap(fd, 0); mapped[::4096]\n"
+        "pause(); other = mmap.mmap(-1, 50 << 20); other[::4096]\n"
+        "pause()"
+    )
+    pipes, sizes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}, []
+    with subprocess.Popen([sys.executable, "-c", work], bufsize=0, **pipes) as child:
+        while child.stdout.readline():
+            sizes.append(measure.memory_bytes(measure.family(child.pid)))
+            child.stdin.write(b"\n")
+    assert [(size - sizes[0]) / 2**20 for size in sizes] == pytest.approx([0, 50, 50, 100], abs=5)
+
+
 def test_every_kind_of_leaf_is_sized_and_the_end_of_the_data_is_reported():
     pair = dataclasses.make_dataclass("Pair", ["left", "right"])
     batch = {
