@@ -36,9 +36,9 @@ class CheckpointHandler(ocp.CheckpointHandler):  # type: ignore[misc]
         files.write_state(files.as_path(directory), text, *this_process())
 
     def restore(self, directory: Any, args: "CheckpointRestore") -> ResilientIterator:
-        iterator, path = args.item, files.as_path(directory)
+        iterator = args.item
         current = parse(iterator.get_state())
-        iterator.set_state(files.read_checkpoint(path, current, *this_process()))
+        iterator.set_state(files.read_checkpoint(directory, current, *this_process()))
         iterator.start_prefetch()  # the workers start while the model is being restored
         return iterator
 

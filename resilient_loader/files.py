@@ -98,13 +98,13 @@ def read_all(paths: list[Any]) -> State:
 def read_checkpoint(directory: Any, current: State, index: int, total: int) -> State | Unreadable:
     """What host `index` of `total`, whose iterator has the state `current`, is to restore.
 
-    Raises `StateError` for a fault that every host finds. One that the other hosts may not see is
-    returned, since they go on to `set_state` and would wait for this host there.
+    A failure is returned for `set_state` to raise. The other hosts may not have met it, and a host
+    that skipped their `set_state` would never vote with them again.
     """
-    paths = host_files(directory)
-    if len(paths) != total or total <= _FEW_HOSTS:
-        return read_all(paths)
     try:
+        paths = host_files(as_path(directory))
+        if len(paths) != total or total <= _FEW_HOSTS:
+            return read_all(paths)
         own = read_state(paths[index])
         if not _suffices(own, current):
             return read_all(paths)
@@ -112,7 +112,7 @@ def read_checkpoint(directory: Any, current: State, index: int, total: int) -> S
         other = paths[(index + 1) % total]
         _check_same_step(paths[index], own, other, read_state(other))
         return own
-    except (StateError, OSError) as error:
+    except Exception as error:  # a remote file system raises its own kinds
         return Unreadable(error)
 
 

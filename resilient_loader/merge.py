@@ -79,17 +79,44 @@ def own_state(parsed: State, process: Callable[[], tuple[int, int]], shard: str 
         return hosts[0]
     label = _read_label(shard)
     matches = [state for state in hosts if label is not None and shard_of(state) == label]
-    if matches and (len(hosts) == 1 or len(matches) < len(hosts)):
-        # Hosts that share one of several shards were checked to be equal when they were merged.
+    if len(matches) == 1:
         return matches[0]
     index, total = process()
-    if total != len(hosts):
-        raise StateError(
-            f"the state is of {len(hosts)} hosts, and this run has {total}. Restore it on "
-            f"{len(hosts)}, or give ResilientLoader a factory (ShardOptions -> pipeline) and "
-            f"data_shards={len(hosts)}, which runs on any number of hosts"
-        )
-    return hosts[index]
+    if total == len(hosts) and (not matches or shard_of(hosts[index]) == label):
+        return hosts[index]
+    if 0 < len(matches) < len(hosts):
+        if difference := data_difference(matches):
+            raise StateError(
+                f"{len(matches)} of the state's {len(hosts)} hosts have shard {shard} and differ "
+                f"in {difference}, so none can stand for host {index} of {total}. Restore it on "
+                f"{len(hosts)} hosts, each with the pipeline that it had"
+            )
+        return matches[0]
+    raise StateError(
+        f"the state is of {len(hosts)} hosts, and this run has {total}. Restore it on "
+        f"{len(hosts)}, or give ResilientLoader a factory (ShardOptions -> pipeline) and "
+        f"data_shards={len(hosts)}, which runs on any number of hosts"
+    )
+
+
+def data_difference(states: list[State]) -> str | None:
+    """What shows that hosts with one shard label read other data, as slices of other files do."""
+    first = states[0]
+    for state in states[1:]:
+        if difference := _difference(first, state, ""):
+            return difference
+        for one, other in zip(extras(first), extras(state), strict=False):
+            if difference := _difference(one.get("pipeline"), other.get("pipeline"), "pipeline"):
+                return difference
+            for a, b in zip(_fingerprints(one), _fingerprints(other), strict=False):
+                if a and b and a != b:
+                    return "their last batches"
+    return None
+
+
+def _fingerprints(extra: State) -> list[object]:
+    lanes = expect("'lanes'", extra.get("lanes", []), list)
+    return [expect("a lane", lane, dict).get("fingerprint") for lane in lanes]
 
 
 def kind_of(state: State) -> str | None:
@@ -157,8 +184,13 @@ def is_elastic(state: State) -> bool:
 
 
 def step_of(state: State) -> int | None:
-    """The batches delivered, if the state records that: a nested node counts its own instead."""
-    return count(field(state, KEY, dict), "step") if KEY in state else None
+    """The batches delivered, if the state records that."""
+    for extra in extras(state):
+        # Only at the top does a node's step include the blank batches after its data.
+        is_short = KEY not in state and "padded" in extra
+        blank = count(field(extra, "padded", dict), "steps") if is_short else 0
+        return count(extra, "step") + blank
+    return None
 
 
 def shard_of(state: State) -> tuple[int, int] | None:
@@ -217,8 +249,8 @@ def _merge_hosts(states: list[State]) -> State:
         total = _common("shard counts", [label and label[1] for label in labels])
         # A slice that several hosts all take, such as every tenth record, is no shard.
         if total is not None and total > 1 and (len(hosts) == 1 or len(set(labels)) > 1):
-            parts = [(n, label[0], hosts[n]) for n, label in enumerate(labels) if label]
-            _each_shard_once(parts, total)
+            # Hosts with one label may slice different files, so their states need not agree.
+            _check_covered({label[0] for label in labels if label}, total)
     return seal({KEY: {"version": VERSION, "kind": "hosts", "step": step, "hosts": hosts}})
 
 
@@ -232,13 +264,17 @@ def _each_shard_once(parts: list[tuple[int, int, State]], total: int) -> dict[in
                 f"states {earlier} and {number} both hold shard {index}, and differ in "
                 f"{difference}; {_GIVE_ALL}"
             )
-    missing = next(index for index in range(len(first) + 1) if index not in first)
+    _check_covered(set(first), total)
+    return {index: state for index, (_, state) in first.items()}
+
+
+def _check_covered(held: set[int], total: int) -> None:
+    missing = next(index for index in range(len(held) + 1) if index not in held)
     if missing < total:
         raise StateError(
-            f"shard {missing} is missing: the states hold {len(first)} of {total} shards, "
-            f"{brief(sorted(first))}; {_GIVE_ALL}"
+            f"shard {missing} is missing: the states hold {len(held)} of {total} shards, "
+            f"{brief(sorted(held))}; {_GIVE_ALL}"
         )
-    return {index: state for index, (_, state) in first.items()}
 
 
 def _difference(one: Any, other: Any, where: str) -> str | None:

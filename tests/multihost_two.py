@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 
+import device_support
 import jax
 import numpy as np
 import psutil
@@ -112,6 +113,19 @@ def ready_pipelines_fill_their_own_hosts_rows(host):
         assert_holds(next(batches), np.array([10, 20, 21, 11]))
 
 
+def a_ready_pipelines_leaves_must_put_a_hosts_rows_in_one_place(host):
+    rows, whole = np.arange(4) + 10 * host.index, np.array([0, 1, 2, 3, 10, 11, 12, 13])
+    halves, crossed = on_mesh((2, 2), "data"), on_mesh((2, 2), ("model", "data"))
+    for other in (crossed, on_mesh((4, 1), "data", order=(2, 3, 0, 1)), on_mesh((4, 1))):
+        with Inline(given({"x": rows, "y": rows}), {"x": halves, "y": other}) as batches:
+            assert_next_raises(batches, ConfigError, r"batch\['x'\] than of batch\['y'\].*factory")
+    with Inline(given({"x": rows}), {"x": halves, "valid": crossed}, uneven="pad") as batches:
+        assert_next_raises(batches, ConfigError, r"batch\['valid'\] than of batch\['x'\]")
+    sharding = {"x": halves, "y": by_rows(), "scalar": crossed}
+    with Inline(given({"x": rows, "y": rows, "scalar": 1}), sharding) as batches:
+        assert_holds(next(batches), {"x": whole, "y": whole, "scalar": np.array(1)})
+
+
 def hosts_that_hold_the_same_rows_must_have_the_same_data(host):
     with Inline(own(records(16, 4), host), across_hosts("data")) as batches:
         assert_next_raises(batches, HostError, "hosts 0 and 1 both hold rows .*a factory")
@@ -163,6 +177,31 @@ def a_factory_that_fails_on_one_host_stops_the_other(host):
             assert_next_raises(batches, HostError, "host 1 failed to start.*no data here")
 
 
+def a_failure_decided_while_a_host_is_still_starting_interrupts_it(host):
+    def factory(shard):
+        if shard.shard_index:
+            raise FileNotFoundError("no data here")
+        wait_until(keys)
+        host.announce("starting")
+        # The keys go once both have counted themselves out, so this host knows of the failure.
+        wait_until(lambda: not keys())
+        return records(16, 4)(shard)
+
+    wait_until(lambda: not keys())
+    host.gather("no_keys_yet")
+    closed = []
+    with impatient(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(device_support._GrainFeed, "close", lambda feed: closed.append(feed))
+        if host.index:
+            host.wait_for("starting")
+            with pytest.raises(FileNotFoundError):
+                Inline(factory, by_rows())
+            return
+        with Inline(factory, by_rows()) as batches:
+            assert closed
+            assert_next_raises(batches, HostError, "host 1 failed to start.*no data here")
+
+
 def all_hosts_stop_when_the_first_runs_out_and_log_it(host):
     # Host 0 has one more batch, of a single row, which does not even divide over its devices.
     factory = records(17, 4)
@@ -186,6 +225,17 @@ def padding_counts_every_record_once_even_if_a_host_has_none(host):
         assert list(sums) == [sum(sizes), sum(size * (size + 1) // 2 for size in sizes)]
     with Inline(given(), by_rows(), uneven="pad") as batches:
         assert list(batches) == []
+
+
+def a_host_without_data_takes_its_scalars_from_another(host):
+    scalars = {"task": 3, "rate": jax.numpy.bfloat16(0.1), "odd": np.array(np.nan, ">f4")}
+    batch = {"x": np.ones(2), "name": "test", **scalars}
+    for sizes in ((2, 1), (0, 2)):
+        with Inline(given(*[batch] * sizes[host.index]), by_rows(), uneven="pad") as iterator:
+            batches = list(iterator)
+        assert [placed["name"] for placed in batches] == ["test"] * 2
+        for placed in batches:
+            assert_holds({key: placed[key] for key in scalars}, jax.tree.map(np.asarray, scalars))
 
 
 def two_loaders_and_repeated_iterators_keep_their_votes_apart(host):
@@ -269,18 +319,18 @@ def close_wakes_a_next_that_waits_for_another_host(host):
 
 def a_slow_host_is_waited_for_and_named_in_the_log(host):
     def slow(number):
-        if number == 10:
+        if number == 2:
             host.wait_for("noticed")
         return record(number)
 
-    # The second line comes after a wait longer than a silent host is given.
-    with impatient(GONE_SECONDS=2), logged() as log:
+    # The second line comes after a wait longer than a silent or an idle host is given.
+    with impatient(GONE_SECONDS=2, JOIN_SECONDS=2), logged() as log:
         noticed = lambda: any(f"({seconds} s)" in log() for seconds in range(3, 60))  # noqa: E731
         if host.index == 0:
             threading.Thread(target=lambda: (wait_until(noticed), host.announce("noticed"))).start()
         with Inline(records(24, 4, make=slow), by_rows()) as batches:
             assert_stream(batches, reference(records(24, 4), 2))
-        assert host.index or "Waiting for host 1 to make batch 1" in log()
+        assert host.index or "Waiting for host 1 to make batch 0" in log()
 
 
 def a_host_that_never_joins_gives_an_error(host):
@@ -289,6 +339,18 @@ def a_host_that_never_joins_gives_an_error(host):
     with impatient(JOIN_SECONDS=0.3), Inline(records(16, 4), by_rows()) as batches:
         assert_next_raises(batches, HostError, "host 1 did not join")
     host.announce("given_up")
+
+
+def hosts_that_call_iter_in_different_orders_get_an_error(host):
+    with (
+        impatient(JOIN_SECONDS=0.5),
+        Inline(records(16, 4), by_rows()) as first,
+        Inline(records(16, 4), by_rows()) as second,
+    ):
+        host.gather("both_made")
+        pattern = f"host {1 - host.index} did not ask this iterator.*in the same order"
+        assert_next_raises(second if host.index else first, HostError, pattern)
+        host.gather("both_raised")
 
 
 def a_frozen_host_gives_an_error(host):

@@ -27,7 +27,7 @@ from support import assert_same, plain_stream, script_env, take
 
 from resilient_loader import (
     ConfigError,
-    LoaderError,
+    HostError,
     ResilientLoader,
     StateError,
     checkpoint,
@@ -303,7 +303,7 @@ def test_among_many_hosts_one_at_another_step_or_missing_is_refused(many, tmp_pa
         parse(results[4])
     (tmp_path / files.file_name(5, MANY)).unlink()
     with pytest.raises(StateError, match=r"is missing process_5-of-40\.json"):
-        files.read_checkpoint(tmp_path, many[20], 20, MANY)
+        parse(files.read_checkpoint(tmp_path, many[20], 20, MANY))
 
 
 # Two real hosts. Both run these functions.
@@ -331,10 +331,19 @@ def save_and_restore(host, name, pipeline, expected):
             api.restore(root, batches)
         goes_on(batches, slice(3, None))
         # What only one host could not read stops the other too, which would otherwise wait.
-        unreadable = Unreadable(StateError("a bad file"))
-        with pytest.raises(LoaderError, match="a bad file"):
-            batches.set_state(unreadable if host.index else batches.get_state())
-            next(batches)
+        broken = host.directory / f"{name}_broken_{host.index}"
+        (broken / files.file_name(0, 1)).mkdir(parents=True)
+        handler, arguments = checkpoint.CheckpointHandler(), checkpoint.CheckpointRestore(batches)
+        for load, bad, kind, text in (
+            (lambda path: finish(batches.load(path)), broken / "absent", StateError, "not a dir"),
+            (lambda path: handler.restore(path, arguments), broken, OSError, "Is a directory"),
+        ):
+            with pytest.raises(kind if host.index else HostError, match=text):
+                load(bad if host.index else directory)
+                next(batches)
+            load(directory)
+            goes_on(batches, slice(3, 4))
+            host.gather(f"{name}_{kind.__name__}")
 
 
 def with_bytes(host):

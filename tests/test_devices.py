@@ -16,6 +16,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, SingleDevic
 from multihost_group import Group, scenario_names
 
 from resilient_loader import ConfigError, ResilientLoader, StateError, merge_states
+from resilient_loader.devices.positions import read_shards
 from resilient_loader.merge import own_state, shards_state
 from resilient_loader.state import KEY
 
@@ -143,10 +144,7 @@ def test_merging_keeps_the_form_of_the_states_and_may_be_repeated():
         ([of_host("0 of 2"), of_host("1 of 3")], "shard counts: 2 in state 0, and 3 in state 1"),
         ([of_host("0 of 3"), of_host("2 of 3")], "shard 1 is missing"),
         ([of_host("0 of 2")], "shard 1 is missing"),
-        (
-            [of_host("0 of 2"), of_host("1 of 2"), of_host("0 of 2", position=6)],
-            "both hold shard 0.*5 and 6",
-        ),
+        ([{"parent": of_host("", step=s)} for s in (5, 6)], "steps: 5 in state 0, and 6 in"),
         ([{"global_next_index": 8}, {"global_next_index": 16}], "8 in state 0, and 16 in state 1"),
     ],
 )
@@ -168,6 +166,41 @@ def test_a_ready_pipeline_takes_its_own_part_of_a_merged_state():
     assert own_state(merge_states([elastic] * 2), lambda: (2, 3), None) == elastic
     with pytest.raises(StateError, match="give ResilientLoader the factory"):
         own_state(of_factory(0, 1, 2), lambda: (0, 1), None)
+
+
+@pytest.mark.parametrize(
+    ("position", "ours", "difference"),
+    [
+        (2, {}, "'next_index'.*1 and 2"),
+        (1, {"lanes": [{"fingerprint": "b"}]}, "their last batches"),
+        (1, {"pipeline": {"shard": "0 of 2", "records": "9"}}, "'records'"),
+    ],
+)
+def test_hosts_that_slice_different_files_alike_keep_their_own_states(position, ours, difference):
+    labels = ["0 of 2", "0 of 2", "1 of 2", "1 of 2"]
+    states = [of_host(label, position=1) for label in labels]
+    for state in states:
+        state[KEY]["lanes"] = [{"fingerprint": "a"}]
+    alike = merge_states(states)
+    assert own_state(alike, lambda: (7, 8), "0 of 2") == states[0]
+    assert read_shards(alike, 2, None).shards == {0: states[0], 1: states[2]}
+    states[1] = {"next_index": position, KEY: states[1][KEY] | ours}
+    merged = merge_states(states)
+    for host, label in enumerate(labels):
+        assert own_state(merged, lambda host=host: (host, 4), label) == states[host]
+    for process in ((0, 2), (3, 4)):
+        with pytest.raises(StateError, match=f"shard 0 of 2 and differ in .*{difference}"):
+            own_state(merged, lambda process=process: process, "0 of 2")
+    with Inline(records(16, 2), None, data_shards=2) as batches:
+        with pytest.raises(StateError, match=f"{difference}.*not one data shard of a factory"):
+            batches.set_state(merged)
+        np.testing.assert_equal(list(batches), reference(records(16, 2), 2))
+
+
+def test_the_step_of_a_nested_node_includes_its_blank_batches():
+    ended = {"parent": of_host("", step=3)}
+    ended["parent"][KEY]["padded"] = {"steps": 2, "rows": 4}
+    assert merge_states([ended, {"parent": of_host("", step=5)}])[KEY]["step"] == 5
 
 
 def test_merging_imports_neither_jax_nor_grain():

@@ -34,7 +34,10 @@ class Agreement(Protocol):
         """Vote no more, and give the others `reason` as an error. Never waits."""
 
     def on_failure(self, callback: Callable[[], None]) -> None:
-        """Have `callback` called if an error is decided before this host has voted."""
+        """Have `callback` called once an error is decided, now if one is. It may run twice."""
+
+    def set_idle(self, idle: bool) -> None:
+        """Say whether this host waits to be asked for a first batch, and so is making none."""
 
     @property
     def failure(self) -> str | None:
@@ -56,6 +59,9 @@ class Alone:
         pass
 
     def on_failure(self, callback: Callable[[], None]) -> None:
+        pass
+
+    def set_idle(self, idle: bool) -> None:
         pass
 
 
@@ -93,7 +99,14 @@ class Together:
         self._requests.put(None)
 
     def on_failure(self, callback: Callable[[], None]) -> None:
+        # `_run` writes the failure and then reads the callback, so one of the two sees both.
         self._on_failure = callback
+        if self.failure is not None:
+            self._on_failure = None
+            callback()
+
+    def set_idle(self, idle: bool) -> None:
+        self._heart.idle = idle
 
     def stop(self) -> None:
         self.leave(f"host {self._host} has exited")

@@ -6,6 +6,7 @@ compare the hosts' values; `jax.make_array_from_callback` touches only this host
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from jax.sharding import Sharding
 from numpy.typing import NDArray
 
 from resilient_loader.devices import leaves
-from resilient_loader.devices.rows import Shards, for_rank, tiling
+from resilient_loader.devices.rows import Shards, for_rank, host_with_other_rows, tiling
 from resilient_loader.errors import ConfigError
 from resilient_loader.state import brief
 
@@ -70,11 +71,28 @@ class Placer:
                 self._leaf(name, sharding, values, shapes, hashes)
                 for (name, sharding), values in zip(self._plan, columns, strict=True)
             ]
+        if self._shards is None:
+            self._check_aligned(placed)
         for leaf in placed:
             if isinstance(leaf, jax.Array):
                 leaf.block_until_ready()
         digests = {label: hasher.hexdigest() for label, hasher in hashes.items()}
         return Placed(structure.unflatten(placed), shapes, digests)
+
+    def _check_aligned(self, placed: list[Any]) -> None:
+        """A ready pipeline's rows go where the host's devices are: one place, for all leaves."""
+        with_rows = [
+            (name, sharding)
+            for (name, sharding), leaf in zip(self._plan, placed, strict=True)
+            if sharding is not None and isinstance(leaf, jax.Array) and leaf.ndim
+        ]
+        for (first, one), (second, other) in itertools.pairwise(with_rows):
+            if (host := host_with_other_rows(one, other)) is not None:
+                raise ConfigError(
+                    f"host {host} holds other rows of {first} than of {second}, so a ready "
+                    "pipeline's rows would not line up between them. Shard axis 0 of both over the "
+                    "hosts alike, or give ResilientLoader a factory (ShardOptions -> pipeline)"
+                )
 
     def _match(self, batch: Any) -> list[tuple[str, Sharding | None]]:
         """Each leaf's name and sharding."""

@@ -18,7 +18,7 @@ from resilient_loader.devices.arrays import FIX_SHORT
 Vote = dict[str, Any]
 Verdict = dict[str, Any]
 
-_SAME_ORDER = "Every host must call iter() and set_state() in the same order, on the same loaders"
+SAME_ORDER = "Every host must call iter() and set_state() in the same order, on the same loaders"
 
 
 def is_last(verdict: Verdict) -> bool:
@@ -26,9 +26,9 @@ def is_last(verdict: Verdict) -> bool:
 
 
 def decide(votes: Mapping[int, Vote]) -> Verdict:
-    if error := _differing(votes, "setup", "{} has {}", _SAME_ORDER):
+    if error := _differing(votes, "setup", "{} has {}", SAME_ORDER):
         return {"error": error}
-    fix = f"Restore all hosts from one checkpoint. {_SAME_ORDER}"
+    fix = f"Restore all hosts from one checkpoint. {SAME_ORDER}"
     if error := _differing(votes, "step", "{} is at step {}", fix):
         return {"error": error}
     if any("rows" in vote for vote in votes.values()):

@@ -9,12 +9,15 @@ import json
 import logging
 import time
 
+from resilient_loader.devices.ballot import SAME_ORDER
 from resilient_loader.devices.coordination import Store
 
 BEAT_SECONDS = 2.0
 LOOK_SECONDS = 5.0
 GONE_SECONDS = 60.0
 JOIN_SECONDS = 600.0
+
+_IDLE = " idle"
 
 _log = logging.getLogger("resilient_loader")
 
@@ -25,9 +28,10 @@ def name_hosts(hosts: list[int]) -> str:
 
 
 class Heart:
-    """This host's sign of life."""
+    """This host's sign of life. It is `idle` while nobody has asked it for a first batch."""
 
     def __init__(self, store: Store, host: int) -> None:
+        self.idle = False
         self._store = store
         self._host = host
         self._beats = 0
@@ -39,7 +43,7 @@ class Heart:
     def beat_if_due(self) -> None:
         if not self.seconds_left():
             self._beats += 1
-            self._store.put(f"beats/{self._host}", str(self._beats))
+            self._store.put(f"beats/{self._host}", f"{self._beats}{_IDLE * self.idle}")
             self._due = time.monotonic() + BEAT_SECONDS
 
 
@@ -58,6 +62,7 @@ class Watch:
         self._note: str | None = None
         self._log_after = 0.0
         self._beats: dict[int, tuple[str | None, float]] = {}
+        self._idle_since: dict[int, float] = {}
 
     def look_if_due(self) -> str | None:
         """Log who is awaited. Returns a message if a host is gone."""
@@ -95,7 +100,13 @@ class Watch:
                 )
             if beat is None and silence > JOIN_SECONDS:
                 return (
-                    f"host {host} did not join this iterator within {silence:.0f} s. Every host "
-                    "must call iter() and set_state() in the same order, on the same loaders"
+                    f"host {host} did not join this iterator within {silence:.0f} s. {SAME_ORDER}"
                 )
+            if beat is not None and beat.endswith(_IDLE):
+                idle = now - self._idle_since.setdefault(host, now)
+                if idle > JOIN_SECONDS:
+                    return (
+                        f"host {host} did not ask this iterator for a batch within {idle:.0f} s, "
+                        f"and may be waiting on another. {SAME_ORDER}"
+                    )
         return None

@@ -1,7 +1,7 @@
 """Padding short and missing batches, for `uneven="pad"`.
 
-A host without a batch builds one from the *form* of another's: its structure, dtypes and row
-shapes, as JSON. That is why a padded batch may hold only dicts, lists and tuples.
+A host without a batch builds one from the *form* of another's: its structure, dtypes, row
+shapes and scalars, as JSON. That is why a padded batch may hold only dicts, lists and tuples.
 """
 
 from typing import Any
@@ -61,10 +61,13 @@ def form_of(node: Any) -> list[Any]:
         )
     array = np.asarray(node) if leaves.has_rows(node) else leaves.as_numeric(node)
     if array is None:
-        return ["other"]
+        return ["other", node if isinstance(node, str) else ""]
     # Only the name identifies one of JAX's own dtypes, and only the code gives a string's width.
     dtype = array.dtype.str if leaves.as_numeric(array) is None else array.dtype.name
-    return ["array", dtype, array.shape[1:]] if array.ndim else ["scalar", dtype]
+    if array.ndim:
+        return ["array", dtype, array.shape[1:]]
+    # A scalar is replicated, so a host without data needs its very bits.
+    return ["scalar", dtype, array.astype(dtype).tobytes().hex()]
 
 
 def _zeros(form: list[Any], rows: int) -> Any:
@@ -77,10 +80,10 @@ def _zeros(form: list[Any], rows: int) -> Any:
             return (list if kind == "list" else tuple)(_zeros(child, rows) for child in children)
         case ["array", dtype, shape]:
             return np.zeros((rows, *shape), dtype)
-        case ["scalar", dtype]:
-            return np.zeros((), dtype)
-        case ["other"]:
-            return ""
+        case ["scalar", dtype, bits]:
+            return np.frombuffer(bytearray.fromhex(bits), dtype).reshape(())
+        case ["other", text]:
+            return text
     return None
 
 

@@ -82,6 +82,21 @@ class Saved(NamedTuple):
     shards: dict[int, State]
 
 
+def _by_label(labels: list[tuple[int, int]], hosts: list[State]) -> dict[int, State]:
+    """One state for each shard. A factory runs a shard once, so its hosts must have agreed."""
+    groups: dict[tuple[int, int], list[State]] = {}
+    for label, host in zip(labels, hosts, strict=True):
+        groups.setdefault(label, []).append(host)
+    for (index, total), states in groups.items():
+        if difference := merge.data_difference(states):
+            raise StateError(
+                f"{len(states)} hosts have shard {index} of {total} and differ in {difference}, so "
+                f"they are not one data shard of a factory. Restore the state on {len(hosts)} "
+                "hosts, each with the ready pipeline that it had"
+            )
+    return {index: states[0] for (index, _), states in groups.items()}
+
+
 def read_shards(state: State, total: int, own_shard: int | None) -> Saved:
     """Read any state as a factory's.
 
@@ -102,8 +117,7 @@ def read_shards(state: State, total: int, own_shard: int | None) -> Saved:
         return Saved(step, total, rows, dict.fromkeys(range(total), hosts[0]))
     labels = [label for label in map(merge.shard_of, hosts) if label and 1 < label[1] <= MAX_SHARDS]
     if len(labels) == len(hosts):
-        shards = {index: host for (index, _), host in zip(labels, hosts, strict=True)}
-        return Saved(step, labels[0][1], rows, shards)
+        return Saved(step, labels[0][1], rows, _by_label(labels, hosts))
     if len(hosts) == total:
         return Saved(step, total, rows, dict(enumerate(hosts)))
     if kind is None and own_shard is not None:

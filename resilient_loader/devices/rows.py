@@ -39,6 +39,20 @@ def tiling(sharding: Sharding) -> Tiling:
     )
 
 
+@functools.lru_cache(maxsize=64)
+def host_with_other_rows(one: Sharding, other: Sharding) -> int | None:
+    """A host that holds other fractions of axis 0 under one sharding than under the other."""
+    tilings = tiling(one), tiling(other)
+    parts = math.lcm(*(t.count for t in tilings))
+
+    def held(t: Tiling, host: int) -> list[int]:
+        width = parts // t.count
+        return [tile * width + part for tile in t.held[host] for part in range(width)]
+
+    hosts = sorted(tilings[0].held)
+    return next((h for h in hosts if held(tilings[0], h) != held(tilings[1], h)), None)
+
+
 def for_rank(sharding: Sharding, rank: int) -> Sharding:
     """`sharding` without the axes that a leaf of this rank lacks."""
     if isinstance(sharding, NamedSharding) and len(sharding.spec) > rank:

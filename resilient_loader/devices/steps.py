@@ -62,6 +62,7 @@ class Steps:
         self._stopped = False
         self._in_jax = threading.Lock()
         exits.register(self)
+        agreement.set_idle(True)
         # Or a host in a long replay would learn of another's failure only at the end of it.
         agreement.on_failure(self.stop)
 
@@ -76,6 +77,7 @@ class Steps:
 
     def produce(self) -> Item:
         step = self._position.step
+        self._agreement.set_idle(False)
         try:
             for feed in self._feeds:
                 feed.start()

@@ -166,7 +166,7 @@ class GlobalStream:
         terms = Terms(
             host=layout.host,
             setup=f"{source} with uneven={self._options.uneven!r}",
-            counts_steps=self._name is not None and KEY in origin.state(),
+            counts_steps=self._name is not None and merge.step_of(origin.state()) is not None,
             mask_key=self._options.mask_key,
             row_multiple=layout.row_multiple(shards),
         )
