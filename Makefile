@@ -23,7 +23,8 @@ dev: $(VENV)/.installed-dev
 bench: .venv-bench/.installed
 	for name in throughput scaling recovery soak; do \
 	    .venv-bench/bin/python -m benchmarks.$$name --output benchmarks/results || failed=1; \
-	done; .venv-bench/bin/python -m benchmarks.report && test -z "$$failed"
+	done; .venv-bench/bin/python -m benchmarks.agreement || failed=1; \
+	.venv-bench/bin/python -m benchmarks.report && test -z "$$failed"
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: run make PYTHON=python3.11")'

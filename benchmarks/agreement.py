@@ -5,18 +5,27 @@
 Hosts are local `jax.distributed` processes with one CPU device each. A step is a 50 ms sleep, as
 for a trainer that waits on its accelerator. Each host has two loaders of the same token batches,
 and uses them in turns: one shards over all hosts, and so votes, and one over its own device.
-Exits with 1 if a target is missed.
+A turn begins and ends with a full prefetch buffer, so it holds as many votes as steps.
+Writes its table into docs/multihost.md, and exits with 1 if a target is missed.
 """
 
 import argparse
 import json
+import re
 import socket
 import statistics
 import subprocess
 import sys
+import threading
 import time
+from pathlib import Path
+
+from benchmarks import record
 
 STEP_SECONDS = 0.05
+PREFETCH = 2
+ROOT = Path(__file__).resolve().parent.parent
+BLOCK = re.compile("<!-- agreement -->\n(.*)<!-- /agreement -->", re.DOTALL)
 TURNS, STEPS_PER_TURN, FLAT_OUT_STEPS = 4, 40, 200
 
 
@@ -45,14 +54,37 @@ def count_requests():
     return made
 
 
-def take_turn(batches, steps, waits):
+def count_batches():
+    """Returns a semaphore that is released for every batch that is placed and agreed."""
+    from resilient_loader.devices.steps import Steps
+
+    produce, ready = Steps.produce, threading.Semaphore(0)
+
+    def counted(steps):
+        item = produce(steps)
+        ready.release()
+        return item
+
+    Steps.produce = counted
+    return ready
+
+
+def await_batches(ready, count):
+    for _ in range(count):
+        if not ready.acquire(timeout=120):
+            raise TimeoutError("the loader did not refill its buffer")
+
+
+def take_turn(batches, ready, steps, waits, step_seconds=STEP_SECONDS):
     began = time.perf_counter()
     for _ in range(steps):
         asked = time.perf_counter()
         batch = next(batches)
         waits.append(time.perf_counter() - asked)
-        time.sleep(STEP_SECONDS)
+        time.sleep(step_seconds)
         del batch
+    # Votes that lag would otherwise finish unseen, and slow the other loader's turn instead.
+    await_batches(ready, steps)
     return time.perf_counter() - began
 
 
@@ -72,29 +104,30 @@ def run_host(host, hosts, address):
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
     )
-    made, loaders = count_requests(), {}
+    made, ready, loaders = count_requests(), count_batches(), {}
     for name, devices in (("without", jax.local_devices()), ("with", jax.devices())):
         sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), "data"), jax.P("data"))
-        loaders[name] = iter(ResilientLoader(pipeline, sharding=sharding))
-        take_turn(loaders[name], 10, [])
+        loaders[name] = iter(ResilientLoader(pipeline, sharding=sharding, device_prefetch=PREFETCH))
+        loaders[name].start_prefetch()
+        await_batches(ready, PREFETCH)
+        take_turn(loaders[name], ready, 10, [])
 
     seconds, waits, requests = dict.fromkeys(loaders, 0.0), {name: [] for name in loaders}, 0
     for _ in range(TURNS):
         for name, batches in loaders.items():
             sync_global_devices(name)
             before = len(made)
-            seconds[name] += take_turn(batches, STEPS_PER_TURN, waits[name])
+            seconds[name] += take_turn(batches, ready, STEPS_PER_TURN, waits[name])
             requests += (len(made) - before) * (name == "with")
 
     sync_global_devices("flat out")
-    before, cpu, began = len(made), time.process_time(), time.perf_counter()
-    for _ in range(FLAT_OUT_STEPS):
-        next(loaders["with"])
+    before, cpu = len(made), time.process_time()
+    flat_out = take_turn(loaders["with"], ready, FLAT_OUT_STEPS, [], step_seconds=0)
     steps = TURNS * STEPS_PER_TURN
     figures = {name: seconds[name] / steps for name in loaders} | {
         "next": statistics.median(waits["with"]),
         "requests": requests / steps,
-        "flat_out": (time.perf_counter() - began) / FLAT_OUT_STEPS,
+        "flat_out": flat_out / FLAT_OUT_STEPS,
         "flat_out_cpu": time.process_time() - cpu,
         "flat_out_requests": len(made) - before,
     }
@@ -106,9 +139,9 @@ def run_group(hosts):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, __file__, f"--hosts={hosts}", f"--address={address}"]
+    command = [sys.executable, "-m", __spec__.name, f"--hosts={hosts}", f"--address={address}"]
     processes = [
-        subprocess.Popen([*command, f"--host={host}"], stdout=subprocess.PIPE, text=True)
+        subprocess.Popen([*command, f"--host={host}"], stdout=subprocess.PIPE, text=True, cwd=ROOT)
         for host in range(hosts)
     ]
     try:
@@ -152,11 +185,27 @@ def misses(table):
             yield f"a prepared next takes 100 µs or more on {hosts} hosts"
         if column["Requests a step and host"] > fewest:
             yield f"requests grow faster than the host count, at {hosts} hosts"
+        if column["Requests a step"] < 3 * hosts + 3 - 1e-9:
+            yield f"fewer requests were counted on {hosts} hosts than the votes need"
+
+
+def report(table):
+    hosts = " ".join(map(str, table))
+    rows = [
+        [row, *(f"{column[row]:.2f}" for column in table.values())] for row in table[min(table)]
+    ]
+    parts = [
+        f"Measured by `python -m benchmarks.agreement --hosts {hosts}` on {record._machine()}.",
+        record.table(["Hosts", *map(str, table)], rows),
+        "\n".join(f"- **Missed:** {miss}." for miss in misses(table)) or "Every target is met.",
+    ]
+    return "\n\n".join(parts) + "\n"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--hosts", type=int, nargs="+", default=[2, 4, 8])
+    parser.add_argument("--docs", type=Path, default=ROOT / "docs", help="holds multihost.md")
     parser.add_argument("--host", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--address", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -164,12 +213,15 @@ def main():
         parser.error("agreement takes at least 2 hosts")
     if arguments.host is not None:
         return run_host(arguments.host, arguments.hosts[0], arguments.address)
+    page = arguments.docs / "multihost.md"
+    if not (page.is_file() and BLOCK.search(page.read_text())):
+        parser.error(f"{page} has no block <!-- agreement --> ... <!-- /agreement -->")
     table = {hosts: run_group(hosts) for hosts in arguments.hosts}
-    print("| Hosts |", " | ".join(map(str, table)), "|")
-    print("|---|" + "--:|" * len(table))
-    for row in table[min(table)]:
-        print(f"| {row} |", " | ".join(f"{column[row]:.2f}" for column in table.values()), "|")
-    return "\n".join(f"Missed: {miss}" for miss in misses(table)) or None
+    figures, text = report(table), page.read_text()
+    print(figures)
+    block = BLOCK.search(text)
+    page.write_text(text[: block.start(1)] + figures + text[block.end(1) :])
+    return int(any(misses(table)))
 
 
 if __name__ == "__main__":
