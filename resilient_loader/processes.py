@@ -12,6 +12,9 @@ import psutil
 STACK_SIGNAL = signal.SIGUSR2
 """Makes a worker write its stack and die."""
 
+is_ours = False
+"""Whether this process is a template or a worker."""
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _BOOTSTRAP = (
@@ -36,6 +39,17 @@ def become_guardian() -> None:
     prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     # A stopped process could not notice that its parent is gone.
     prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGCONT, 0, 0, 0)))
+
+
+def yield_to_running_work() -> None:
+    """Have this thread, and all that it starts, wait for a core instead of preempting on waking.
+
+    On busy cores several messages are then handled in one go, which saves about a third of the
+    cost of a light batch. On idle ones nothing changes.
+    """
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def child_exit_alarm() -> int:

@@ -14,6 +14,10 @@ SourceKind = Literal["", "indexed", "streams", "random", "unknown", "opaque"]
 LayoutKind = Literal["loader", "interleave", "bare", "counter", "elastic"]
 
 
+UNKNOWN_STATE = b"?"
+"""Stands for a state that could not be saved as JSON."""
+
+
 class Skip(NamedTuple):
     """A record that is left out: its place in the lane, its key in the source, and why."""
 
@@ -28,7 +32,7 @@ class Position(NamedTuple):
     Attributes:
         batches: Batches made since `origin`.
         state: grain's state after the last of them; empty at the lane's start.
-        before: grain's state before the last of them; empty if that is the start, or unknown.
+        before: grain's state before the last of them; empty if that is the start.
         origin: The state, saved by plain grain, from which `batches` counts; empty for the start.
         fingerprint: Of the last batch; empty if there is none to check a replay against.
         milestones: The fingerprints of batches 1, 2, 4, 8 and so on.
@@ -99,8 +103,11 @@ class Geometry(NamedTuple):
 
 
 class Assignment(NamedTuple):
+    """Lane `number` of the pipeline that lies at `parcel` in the file of pickled pipelines."""
+
     geometry: Geometry
     number: int
+    parcel: tuple[int, int] = (0, 0)
 
 
 # From the trainer to the supervisor.
@@ -126,11 +133,15 @@ class Open(NamedTuple):
 
 
 class Returned(NamedTuple):
-    """The lane may make `credit` more batches, and nothing refers to `segments` any more."""
+    """The lane may make `credit` more batches, and nothing refers to `segments` any more.
+
+    A child that the trainer forked may still refer to the `retired` ones.
+    """
 
     lane: int
     credit: int
     segments: tuple[int, ...]
+    retired: tuple[int, ...] = ()
 
 
 class Close(NamedTuple):
@@ -164,7 +175,7 @@ class Job(NamedTuple):
         limits: The supervisor's limits.
         trial: Restoring did not reproduce the last batch: try whether a fast-forward does.
         careful: The last try failed: say which record is being read.
-        suspects: Deliver nothing; only find out whether the records after these can be read.
+        suspects: Deliver nothing; only find out whether a batch can be made without these.
     """
 
     assignment: Assignment

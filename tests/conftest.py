@@ -4,6 +4,7 @@ import threading
 
 import psutil
 import pytest
+from absl import flags
 from support import wait_for
 
 
@@ -59,4 +60,5 @@ def nothing_is_left(request):
 
 
 def pytest_configure(config):
+    flags.FLAGS.mark_as_parsed()  # or grain 0.2.18 cannot start workers of its own
     config.addinivalue_line("markers", "keeps_sockets: uses a library that keeps sockets open")

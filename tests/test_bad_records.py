@@ -130,6 +130,15 @@ def test_an_outage_uses_up_no_skips(tmp_path):
         assert iterator.stats().skipped_records == 0
 
 
+def test_no_record_is_blamed_for_a_batch_that_cannot_be_stacked():
+    misshapen = Apply(lambda row: row[:3] if row[0] == 4 else row)
+    pipeline = data_loader(Rows(30), misshapen, Keep(lambda row: row[0] % 2 == 0), workers=0)
+    with iter(ResilientLoader(pipeline, recovery=Recovery(max_skipped_records=100))) as iterator:
+        with pytest.raises(ValueError, match="same structure"):
+            next(iterator)
+        assert iterator.stats().restarts == 1
+
+
 def test_skipping_is_refused_where_no_record_can_be_singled_out():
     recovery = Recovery(max_skipped_records=1)
     with pytest.raises(ConfigError, match="singled out"):

@@ -141,7 +141,8 @@ class Logged:
         return self.length
 
     def __getitem__(self, key):
-        self.reads.append((key, threading.current_thread().name))
+        thread = threading.current_thread()
+        self.reads.append((key, MAIN if thread is threading.main_thread() else thread.name))
         self.work(key)
         return key
 
@@ -537,7 +538,7 @@ def test_stacking_is_left_to_the_caller_only_in_the_last_stage():
 
 # Threads
 
-MAIN = threading.current_thread().name
+MAIN = "the calling thread"
 
 
 def read_until(iterator, condition):

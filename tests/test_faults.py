@@ -176,19 +176,26 @@ def test_a_lasting_fault_is_raised_at_its_position_by_every_next(fault, error, m
 def test_an_outage_is_waited_out_but_a_wrong_path_fails_fast(tmp_path):
     outage, events = Outage(tmp_path / "down"), []
     with iter(ResilientLoader(data_loader(Rows(400), outage), on_event=events.append)) as iterator:
-        batches = take(iterator, 2)
+        start, batches = iterator.get_state(), take(iterator, 2)
+        wait_for(lambda: iterator.stats().buffer_fill == 1)
         outage.path.touch()
-        batches += take(iterator, sum(w.buffered for w in iterator.stats().workers) // 2)
-        while not any(getattr(event, "attempt", 0) > 6 for event in events):
-            if all(worker.buffered for worker in iterator.stats().workers):
-                batches.append(next(iterator))
+        batches += take(iterator, 6)
+        wait_for(lambda: any(getattr(event, "attempt", 0) > 6 for event in events))
         outage.path.unlink()
         assert_same(batches + take(iterator), reference(400))
 
+        # A lane that is rewound, as for each epoch, has still proven its path.
         outage.path.touch()
-        iterator.set_state(plain_stream(data_loader(Rows(400)), 0)[1][0])
-        with pytest.raises(OSError, match="Raised 4 times"):
-            next(iterator)
+        events.clear()
+        iterator.set_state(start)
+        iterator.start_prefetch()
+        wait_for(lambda: any(getattr(event, "attempt", 0) > 5 for event in events))
+        outage.path.unlink()
+        assert_same(take(iterator), reference(400))
+
+    outage.path.touch()
+    with pytest.raises(OSError, match="Raised 4 times"):
+        next(iter(ResilientLoader(data_loader(Rows(400), outage))))
 
 
 def test_start_up_has_its_own_deadline_and_a_pause_is_no_stall(tmp_path):

@@ -189,6 +189,67 @@ def test_replay_by_state_never_fast_forwards_and_owns_up():
     assert [event.exact for event in events] == [False]
 
 
+class Counting(grain.IterDataset):
+    """Counts from zero. `keeps` turns its count into a state, or is None for a stub."""
+
+    def __init__(self, keeps):
+        super().__init__()
+        self.keeps = keeps
+
+    def __iter__(self):
+        return CountingIterator(self.keeps)
+
+
+class CountingIterator(grain.DatasetIterator):
+    def __init__(self, keeps):
+        super().__init__()
+        self.keeps, self.count = keeps, 0
+
+    def __next__(self):
+        self.count += 1
+        return self.count - 1
+
+    def get_state(self):
+        return {"kept": {self.keeps(self.count): b"", 5: np.arange(2)}} if self.keeps else None
+
+    def set_state(self, state):
+        if self.keeps:
+            (self.count,) = next(key for key in state["kept"] if key != 5)
+
+
+@pytest.mark.parametrize(
+    "keeps, forwards",
+    [(None, True), (lambda count: (count,), False), (lambda count: frozenset([count]), True)],
+)
+def test_a_state_that_is_a_stub_or_not_json_still_restores_exactly(keeps, forwards):
+    events = []
+    with iter(ResilientLoader(Counting(keeps), on_event=events.append)) as iterator:
+        take(iterator, 20)
+        iterator.set_state(iterator.get_state())
+        assert take(iterator, 3) == [20, 21, 22]
+        strike(iterator, worker_pid(iterator), signal.SIGKILL)
+        assert take(iterator, 10) == list(range(23, 33))
+        assert iterator.stats().inexact_recoveries == 0
+    assert any(isinstance(event, FastForward) for event in events) == forwards
+
+
+def test_a_stream_in_a_dataset_that_is_made_on_demand_keeps_its_position():
+    def make(_):
+        return grain.MapDataset.source(Streaming()).to_iter_dataset(ONE_THREAD)
+
+    datasets = grain.MapDataset.range(1).map(make)
+    pipeline = grain.experimental.InterleaveIterDataset(datasets, cycle_length=1).map(unseeded)
+    with iter(ResilientLoader(pipeline)) as iterator:
+        take(iterator, 20)
+        iterator.set_state(iterator.get_state())
+        assert next(iterator)["record"][1] == 20
+        assert iterator.stats().inexact_recoveries == 1
+
+
+def verdict_on(*sources):
+    return probe(lambda: sources, seed=0, load_seconds=60, read_seconds=60)
+
+
 class Made:
     def __init__(self, read, length=10**6):
         self.read, self.length, self.turn = read, length, -1
@@ -220,12 +281,16 @@ class Made:
     ],
 )
 def test_the_probe_tells_sources_apart(source, verdict):
-    assert probe([source], seed=0, timeout_seconds=60) == verdict
+    assert verdict_on(source) == verdict
     assert source.turn == -1
+
+
+def test_one_stream_among_many_sources_decides():
+    assert verdict_on(*[Rows(50)] * 1000, Streaming()) == "streams"
 
 
 def test_the_probe_leaves_an_open_file_where_it_was(tmp_path):
     (tmp_path / "lines").write_bytes(bytes(range(200)))
     with open(tmp_path / "lines", "rb", buffering=0) as file:
-        assert probe([Made(lambda *_: file.read(1))], seed=0, timeout_seconds=60) == "streams"
+        assert verdict_on(Made(lambda *_: file.read(1))) == "streams"
         assert file.tell() == 0

@@ -1,10 +1,13 @@
 """Segments are anonymous and reused, and a batch that is kept never changes."""
 
+import itertools
 import os
 import resource
 import shutil
 import subprocess
+from pathlib import Path
 
+import grain
 import jax
 import numpy as np
 import psutil
@@ -73,6 +76,52 @@ def test_jax_arrays_that_alias_a_segment_keep_it_from_reuse():
         for step, batch in enumerate(iterator):
             window = [*window[-3:], jax.device_put(batch)]
             check_rows(map(np.asarray, window), step + 1 - len(window))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_batch_never_changes_under_a_forked_child():
+    go, say_go = os.pipe()
+    with iter(ResilientLoader(data_loader(Rows(400), workers=1))) as iterator:
+        batch = next(iterator)
+        if (child := os.fork()) == 0:
+            os.read(go, 1)
+            os._exit(int(batch[:, 0].tolist() != [0, 1, 2, 3]))
+        del batch
+        for step, batch in enumerate(iterator, 1):
+            check_rows([batch], step)
+    os.write(say_go, b"!")
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_segments_shrink_again_after_one_outsize_batch():
+    dataset = grain.MapDataset.range(400).map(lambda i: np.zeros(1 << 24 if i == 3 else 8, "u1"))
+    with iter(ResilientLoader(dataset)) as iterator:
+        sizes = [iterator.stats().shared_bytes for _ in itertools.islice(iterator, 200)]
+    assert max(sizes) > 1 << 24
+    assert sizes[-1] < 1 << 20
+
+
+def test_large_arrays_are_stored_once_for_all_shards_and_mapped_files_never(tmp_path):
+    table = np.arange(1 << 20).reshape(-1, 4)
+    np.save(tmp_path / "table.npy", -table)
+    on_disk = np.load(tmp_path / "table.npy", mmap_mode="r")[::-1, 1:]
+    scratch = [np.zeros(1024), np.zeros(1024)]
+
+    def look_up(i):
+        scratch[0][0] = 1
+        return np.array([table[i, 0], on_disk[i, 0], scratch[1][0]], int)
+
+    def factory(shard):
+        return grain.MapDataset.range(99)[shard.shard_index :: 4].map(look_up).batch(1)
+
+    with iter(ResilientLoader(factory, data_shards=4)) as iterator:
+        assert next(iterator).tolist() == [[table[i, 0], on_disk[i, 0], 0] for i in range(4)]
+        (stored,) = (
+            os.stat(fd).st_size
+            for fd in Path("/proc/self/fd").iterdir()
+            if fd.exists() and "resilient-loader-pipeline" in os.readlink(fd)
+        )
+    assert table.nbytes < stored < 1.1 * table.nbytes
 
 
 IN_A_PRIVATE_DEV_SHM = """

@@ -122,7 +122,7 @@ def reuse_a_dead_workers_segments(patch):
 
 def free_a_lent_segment(patch):
     deliver = Pool.deliver
-    patch(Pool, "deliver", lambda self, used: (deliver(self, used), self.release(used)))
+    patch(Pool, "deliver", lambda self, used, n: (deliver(self, used, n), self.release(used)))
 
 
 def never_free_a_segment(patch):

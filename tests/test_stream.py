@@ -3,6 +3,7 @@
 import functools
 import json
 import signal
+import threading
 
 import cloudpickle
 import grain
@@ -49,8 +50,8 @@ def test_batches_and_states_are_those_of_plain_grain(shape):
 
         iterator.set_state(states[0])
         first = take(iterator, 1)
-        if len(expected) > 10:  # or the worker may have finished already
-            strike(iterator, worker_pid(iterator), signal.SIGKILL)
+        if len(expected) > 10:  # or the last worker may have finished already
+            strike(iterator, worker_pid(iterator, -1), signal.SIGKILL)
         assert_same(first + take(iterator), expected)
         assert iterator.stats().inexact_recoveries == 0
 
@@ -96,6 +97,18 @@ def test_more_workers_leave_the_order_of_a_map_dataset_alone():
         assert [plain_state(state) for state in states] == grain_states
         check_every_restore(iterator, states, expected)
         check_every_restore(iterator, grain_states, expected)
+
+
+def test_stages_may_use_the_thread_name_and_put_one_array_in_two_places():
+    def by_thread(i):
+        return i + 0 * int(threading.current_thread().name.split("_")[1])
+
+    batches = grain.MapDataset.range(9).map(by_thread).to_iter_dataset().batch(2)
+    pipeline = prefetched(batches.map(lambda batch: {"inputs": batch, "labels": batch}), 1)
+    with iter(ResilientLoader(pipeline)) as iterator:
+        batch = next(iterator)
+    batch["labels"][:] = -100
+    assert batch["inputs"].tolist() == [0, 1]
 
 
 def test_an_empty_pipeline_ends_at_once_and_for_good():

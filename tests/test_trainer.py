@@ -1,5 +1,7 @@
 """The loader starts anywhere, leaves the trainer alone, and goes when the trainer does."""
 
+import importlib
+import itertools
 import signal
 import subprocess
 import sys
@@ -171,49 +173,74 @@ def test_ctrl_c_gives_one_traceback():
     assert not any(is_alive(process.pid) for process in family)
 
 
-@pytest.mark.parametrize("in_the_middle", [False, True])
-@pytest.mark.parametrize("interruption", [KeyboardInterrupt, TimeoutError])
-def test_an_interrupted_next_loses_and_repeats_nothing(in_the_middle, interruption):
-    lanes = prefetched(rows(4000).to_iter_dataset())
-    interrupted, seen = set(), []
+def next_interrupted_at(iterator, point, interruption):
+    """Call `next`, and raise at the given one of the points where Python runs signal handlers."""
+    points = itertools.count()
 
-    def interrupt(_, frame):
-        # Only within `next`: an interrupt in the caller's own lines is the caller's to handle.
-        innermost = frame
-        while frame and frame.f_code is not type(iterator).__next__.__code__:
+    def interrupt(frame, event, _):
+        if frame.f_code is next_interrupted_at.__code__ or event not in ("call", "c_return"):
+            return
+        while frame:
             if frame.f_code.co_name == "__del__" or frame.f_code.co_filename == weakref.__file__:
                 return  # Python swallows what a finalizer raises
             frame = frame.f_back
-        if frame:
-            interrupted.add((innermost.f_code.co_name, innermost.f_lineno))
+        if next(points) == point:
             raise interruption
 
-    def pester():
-        while not done.wait(0.0002):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+    sys.setprofile(interrupt)
+    try:
+        return iterator.__next__()
+    finally:
+        sys.setprofile(None)
 
-    done, thread = threading.Event(), threading.Thread(target=pester)
+
+@pytest.mark.parametrize("in_the_middle", [False, True])
+def test_an_interrupted_next_loses_and_repeats_nothing(in_the_middle):
+    lanes = prefetched(rows(4000).to_iter_dataset())
+    seen, struck = [], set()
     with iter(ResilientLoader(lanes.batch(2) if in_the_middle else lanes)) as iterator:
-        seen.append(next(iterator))
-        previous, interval = signal.signal(signal.SIGUSR1, interrupt), sys.getswitchinterval()
-        sys.setswitchinterval(1e-5)
-        thread.start()
-        try:
-            while True:
-                try:
-                    seen.append(next(iterator))
-                except interruption:
-                    continue
-                except StopIteration:
-                    break
-        finally:
-            done.set()
-            thread.join()
-            sys.setswitchinterval(interval)
-            signal.signal(signal.SIGUSR1, previous)
-        assert iterator.stats().restarts == 0
-    assert len(interrupted) > 1
+        # First a real signal, while `next` waits for the first batch.
+        def interrupt(_, frame):
+            if frame.f_code.co_name == "wait":
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                raise KeyboardInterrupt
+
+        previous = signal.signal(signal.SIGALRM, interrupt)
+        timeout = signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+        with pytest.raises(KeyboardInterrupt):
+            next(iterator)
+        signal.signal(signal.SIGALRM, previous)
+        signal.setitimer(signal.ITIMER_REAL, *timeout)
+
+        for point in itertools.cycle(range(61)):
+            interruption = (KeyboardInterrupt, TimeoutError)[len(seen) % 2]
+            try:
+                seen.append(next_interrupted_at(iterator, point, interruption))
+            except interruption:
+                struck.add(point)
+            except StopIteration:
+                break
+        assert (iterator.stats().batches, iterator.stats().restarts) == (len(seen), 0)
+    assert len(struck) > 10
     assert [int(key) for batch in seen for key in batch[..., 0].flat] == list(range(4000))
+
+
+def test_a_loader_that_starts_on_import_does_not_recurse(tmp_path):
+    source = """
+        import grain, resilient_loader
+
+        def double(number):
+            return 2 * number
+
+        next(iter(resilient_loader.ResilientLoader(grain.MapDataset.range(9).map(double))))
+    """
+    (tmp_path / "experiment.py").write_text(textwrap.dedent(source))
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.raises(ConfigError, match="started inside a worker"),
+    ):
+        patch.syspath_prepend(tmp_path)
+        importlib.import_module("experiment")
 
 
 def test_workers_start_afresh_where_forking_is_unsafe(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import grain
 from resilient_loader.errors import ClosedError, LoaderError, StateError
 from resilient_loader.feed import END, Item
 from resilient_loader.host.prefetch import Prefetcher
+from resilient_loader.host.reporter import logger
 from resilient_loader.host.round_robin import RoundRobin
 from resilient_loader.merge import seal
 from resilient_loader.pipeline.cursor import Cursor
@@ -47,6 +48,7 @@ class _LanesIterator(grain.DatasetIterator):  # type: ignore[misc]
         self._lanes = lanes
         self._feed = lanes.run(lanes.start)
         self._was_set = False
+        self._must_warn_of_new_workers = lanes.start.plan.worker_init_fn is not None
         self.cursor: Any = lanes.start
 
     def __next__(self) -> Any:
@@ -64,6 +66,13 @@ class _LanesIterator(grain.DatasetIterator):  # type: ignore[misc]
 
     def set_state(self, state: Any) -> None:
         cursor = self._lanes.read(state)
+        if all(lane.ended for lane in self.cursor.lanes) and self._must_warn_of_new_workers:
+            self._must_warn_of_new_workers = False
+            logger.warning(
+                "a stage after mp_prefetch has rewound it, and each epoch has new workers, which "
+                "run worker_init_fn again; grain keeps its workers. If that function seeds a "
+                "generator, every epoch draws the same numbers: repeat before mp_prefetch instead."
+            )
         # The saved step is the trainer's, and this node counts its own elements.
         cursor = cursor._replace(step=sum(lane.batches for lane in cursor.lanes))
         if self._was_set and not any(lane.state or lane.ended for lane in cursor.lanes):

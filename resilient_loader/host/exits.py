@@ -4,6 +4,7 @@ A daemon thread that returns from JAX's C++ while Python is finalizing aborts th
 """
 
 import atexit
+import os
 import time
 import weakref
 from typing import Protocol
@@ -23,6 +24,7 @@ class Stoppable(Protocol):
 
 
 _running: weakref.WeakSet[Stoppable] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_running.clear)  # their threads stay with the parent
 
 
 def register(user: Stoppable) -> None:

@@ -5,7 +5,9 @@ away, and the credit that the lane is due follows from how many are left.
 """
 
 import collections
+import dataclasses
 import functools
+import os
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
@@ -19,10 +21,31 @@ from resilient_loader.host.bell import Bell
 from resilient_loader.transport import segments
 from resilient_loader.transport.encoding import decode
 from resilient_loader.transport.stack import Array
-from resilient_loader.worker.parcel import Parcel
+from resilient_loader.worker.parcel import Depot
 
 # Batches that the user may keep from one lane before further ones are copied out of their segments.
 _KEPT_SEGMENTS = 6
+
+
+class _Forks:
+    """Counts the trainer's forks: a child shares the mappings of the batches that were alive."""
+
+    count = 0
+
+    def note(self) -> None:
+        self.count += 1
+
+
+_forks = _Forks()
+os.register_at_fork(before=_forks.note, after_in_parent=_forks.note)
+
+
+@dataclasses.dataclass
+class History:
+    """What is known of a lane from before the last `set_state`."""
+
+    has_delivered: bool = False
+    source: p.SourceKind = ""
 
 
 class Arrival(NamedTuple):
@@ -35,15 +58,16 @@ class Arrival(NamedTuple):
 class Inbox:
     def __init__(
         self,
-        parcel: Parcel,
+        depot: Depot,
         assignment: p.Assignment,
         position: p.Position,
         *,
+        history: History,
         window: int,
         name: str,
         step_of: Callable[[int], int],
     ) -> None:
-        self.parcel = parcel
+        self.depot = depot
         self.assignment = assignment
         self.window = window
         self.name = name
@@ -60,8 +84,8 @@ class Inbox:
         self.restarts = 0
         self.lost_segments = 0
         self.credit = 0
-        self._proven = False
-        self._leases: dict[int, tuple[weakref.ref[Array], int]] = {}
+        self._history = history
+        self._leases: dict[int, tuple[weakref.ref[Array], int, int]] = {}
         self._collected: collections.deque[weakref.ref[Array]] = collections.deque()
 
     @property
@@ -73,7 +97,10 @@ class Inbox:
         self._leases.clear()
         self.credit = max(self.window - len(self.arrivals), 0)
         inline = self.lost_segments > 1
-        return p.Open(lane, self.assignment, self.position, self.credit, self._proven, inline)
+        position, proven = self.position, self._history.has_delivered
+        if not position.source:
+            position = position._replace(source=self._history.source)
+        return p.Open(lane, self.assignment, position, self.credit, proven, inline)
 
     def receive(self, made: p.Made, mapping: segments.Mapping | None) -> None:
         if made.segment is None or mapping is None:
@@ -82,11 +109,11 @@ class Inbox:
             root = np.frombuffer(memoryview(mapping), np.uint8, made.nbytes)
             # The callback is a C function, so it cannot be interrupted, or wait for a lock.
             lease = weakref.ref(root, self._collected.append)
-            self._leases[id(lease)] = lease, made.segment
+            self._leases[id(lease)] = lease, made.segment, _forks.count
             if len(self._leases) - len(self._collected) > self.window + _KEPT_SEGMENTS:
                 root = root.copy()
         self.credit -= 1
-        self._proven = True
+        self._history.has_delivered, self._history.source = True, made.position.source
         try:
             batch = decode(made.skeleton, root)
         except Exception as error:
@@ -110,8 +137,10 @@ class Inbox:
         if due <= 0:
             return None
         self.credit += due
-        free = []
+        free: list[int] = []
+        retired: list[int] = []
         while self._collected:
             if lease := self._leases.pop(id(self._collected.popleft()), None):
-                free.append(lease[1])
-        return p.Returned(lane, due, tuple(free))
+                _, segment, forks = lease
+                (free if forks == _forks.count else retired).append(segment)
+        return p.Returned(lane, due, tuple(free), tuple(retired))

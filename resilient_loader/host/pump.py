@@ -86,6 +86,7 @@ class Pump:
 
     def _run(self) -> None:
         try:
+            processes.yield_to_running_work()
             self._start_supervisor()
             while not self._stopping:
                 self._attend_to_lanes()
@@ -123,7 +124,7 @@ class Pump:
             if inbox.wants_batches and not self._stopping and inbox not in self._lanes.values():
                 lane = next(self._lane_ids)
                 self._lanes[lane] = inbox
-                self._board.post(channel, inbox.opening(lane), inbox.parcel.fd, owner=inbox.parcel)
+                self._board.post(channel, inbox.opening(lane), inbox.depot.fd, owner=inbox.depot)
 
     def _start_supervisor(self) -> None:
         self._launched_at = self._clock()

@@ -11,7 +11,7 @@ from resilient_loader import protocol as p
 from resilient_loader.errors import ClosedError
 from resilient_loader.feed import END, Item
 from resilient_loader.host import wording
-from resilient_loader.host.inbox import Arrival, Inbox
+from resilient_loader.host.inbox import Arrival, History, Inbox
 from resilient_loader.host.session import Session
 from resilient_loader.pipeline.cursor import Cursor
 from resilient_loader.worker.parcel import Parcel
@@ -22,7 +22,9 @@ _EXTRA_BATCHES = 2  # besides its buffer, a worker of grain's has one being made
 class RoundRobin:
     """A `Feed`."""
 
-    def __init__(self, session: Session, parcel: Parcel, origin: Cursor) -> None:
+    def __init__(
+        self, session: Session, parcel: Parcel, histories: dict[int, History], origin: Cursor
+    ) -> None:
         self.origin = origin
         self.has_failed = False
         self._session = session
@@ -36,9 +38,10 @@ class RoundRobin:
         several = " of " in shard and "," not in shard and shard != "0 of 1"
         self._inboxes = [
             Inbox(
-                parcel,
-                p.Assignment(origin.geometry, number),
+                parcel.depot,
+                p.Assignment(origin.geometry, number, parcel.span),
                 position,
+                history=histories[number],
                 window=max(origin.plan.buffer_size, 1) + _EXTRA_BATCHES,
                 name=f"worker {number}" + (f" (shard {shard})" if several else ""),
                 step_of=functools.partial(_step_of, self._cursor, number),

@@ -4,26 +4,30 @@ import contextlib
 import os
 import threading
 import time
-import weakref
 
 import psutil
 
 from resilient_loader import processes
 from resilient_loader import protocol as p
-from resilient_loader.errors import ClosedError
+from resilient_loader.errors import ClosedError, ConfigError
 from resilient_loader.host.inbox import Inbox
 from resilient_loader.host.pump import Pump
 from resilient_loader.host.reporter import Reporter
 from resilient_loader.options import HostOptions
 from resilient_loader.stats import Stats, WorkerStats
 from resilient_loader.supervisor import launch
-from resilient_loader.worker.parcel import Parcel
+from resilient_loader.worker.parcel import Depot
 
 
 class Session:
     """Its methods may be called from any thread."""
 
     def __init__(self, options: HostOptions) -> None:
+        if processes.is_ours:
+            raise ConfigError(
+                "a loader was started inside a worker. Workers import the modules that define the "
+                'pipeline\'s stages, so in those, iterate only under `if __name__ == "__main__":`'
+            )
         recovery = options.recovery
         limits = p.Limits(
             max_attempts=int(recovery.max_attempts),
@@ -34,8 +38,7 @@ class Session:
         )
         self.options = options
         self.reporter = Reporter(options.on_event)
-        self.parcels: weakref.WeakSet[Parcel] = weakref.WeakSet()
-        """Closed with the session, even if the traceback of a kept error still refers to them."""
+        self.depot = Depot()
         self._config = p.Configure(limits, options.preload)
         self._env = launch.environment(options.worker_env)
         self._directory: str | None = None
@@ -92,8 +95,7 @@ class Session:
     def close(self) -> None:
         self._closed = True
         self.rest()
-        for parcel in list(self.parcels):
-            parcel.close()
+        self.depot.close()
 
     def stats(self, *, batches: int, skipped: int, wait_seconds: float, seconds: float) -> Stats:
         pump, inboxes = self._pump, list(self._inboxes)

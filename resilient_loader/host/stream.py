@@ -1,5 +1,6 @@
 """One ready pipeline on this host, as a `Stream` of NumPy batches."""
 
+import collections
 import functools
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 from resilient_loader import state as states
 from resilient_loader.feed import Feed
 from resilient_loader.host.downstream import open_downstream
+from resilient_loader.host.inbox import History
 from resilient_loader.host.reporter import logger
 from resilient_loader.host.round_robin import RoundRobin
 from resilient_loader.host.session import Session
@@ -29,9 +31,11 @@ class HostStream:
         self._plan = plan
         self._allow_changes = options.allow_changed_pipeline
         self._announced = plan.geometry.lanes
-        parcel = startup.pack(plan, startup.Orders(options.recovery, options.fast_path))
-        session.parcels.add(parcel)
-        self._run = functools.partial(RoundRobin, session, parcel)
+        parcel = startup.pack(
+            session.depot, plan, startup.Orders(options.recovery, options.fast_path)
+        )
+        histories: dict[int, History] = collections.defaultdict(History)
+        self._run = functools.partial(RoundRobin, session, parcel, histories)
 
     def open(self) -> Feed:
         return self._feed(None)

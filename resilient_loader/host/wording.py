@@ -89,7 +89,7 @@ def failure(failed: p.Failed, worker: str, step: int) -> BaseException:
 def divergence(worker: str, step: int) -> str:
     return (
         f"{worker} could not reproduce its last batch before step {step}, so this recovery is "
-        "inexact: it keeps its position, but its batches may differ from an undisturbed run's. "
+        "inexact: its batches from here on may differ from an undisturbed run's. "
         "Unseeded randomness, or a streaming source with several reader threads, does this."
     )
 

@@ -106,9 +106,13 @@ class Blueprint:
         ]
         return [(f"{role} ({type(part).__name__})", part) for role, part in parts]
 
-    def sources(self) -> list[Any]:
+    @property
+    def makes_datasets(self) -> bool:
+        return self.loader is None and any(map(graph.makes_datasets, graph.walk(self.dataset)))
+
+    def sources(self, *, make_datasets: bool = False) -> list[Any]:
         if self.loader is None:
-            return graph.sources(self.dataset)
+            return graph.sources(self.dataset, make_datasets=make_datasets)
         source = self.loader["data_source"]
         return graph.sources(source) if isinstance(source, grain.MapDataset) else [source]
 
@@ -121,8 +125,8 @@ class Blueprint:
         )
 
     def as_delivered(self, batch: Any) -> Any:
-        """grain's workers pass a batch through `tree_map`, which sorts the keys of its dicts."""
-        return jax.tree_util.tree_map(_same, batch) if self.parallel else batch
+        """grain's workers sort the keys of dicts, and copy an array for each place that it has."""
+        return jax.tree_util.tree_map(_distinct, batch) if self.parallel else batch
 
     def open(self, geometry: Geometry, tuning: Tuning) -> LaneIterator:
         """Build one lane. This changes the pipeline, so each process may do it once."""
@@ -136,6 +140,9 @@ class Blueprint:
         if tuning.count > 1:
             g.set_slice(lane, slice(tuning.index, None, tuning.count), geometry.sequential)
         lane = fast.accelerate(lane, tuning)
+        for node in graph.walk(lane):
+            if isinstance(node, g.batch.BatchIterDataset):
+                node._batch_fn = tuning.watch.before_batching(node._batch_fn)
         context = g.base.MultiprocessingContext(
             process_index=tuning.index, process_count=tuning.count
         )
@@ -159,8 +166,8 @@ class Blueprint:
         return self.dataset[geometry.base :].to_iter_dataset(allow_nones=True)
 
 
-def _same(leaf: Any) -> Any:
-    return leaf
+def _distinct(leaf: Any) -> Any:
+    return leaf.view() if type(leaf) is np.ndarray else leaf
 
 
 def _stage_name(node: Any) -> str:

@@ -10,9 +10,16 @@ import cloudpickle
 
 from resilient_loader import state as states
 from resilient_loader.errors import StateError
-from resilient_loader.pipeline import layouts
+from resilient_loader.pipeline import layouts, lossless
 from resilient_loader.pipeline.plan import Plan
-from resilient_loader.protocol import Geometry, LayoutKind, Position, Skip, SourceKind
+from resilient_loader.protocol import (
+    UNKNOWN_STATE,
+    Geometry,
+    LayoutKind,
+    Position,
+    Skip,
+    SourceKind,
+)
 from resilient_loader.state import KEY, brief, count, field
 
 _logger = logging.getLogger("resilient_loader")
@@ -86,14 +93,20 @@ def _cut(plan: Plan) -> str:
 
 
 def _as_text(pickled: bytes) -> str:
+    if pickled in (b"", UNKNOWN_STATE):
+        return pickled.decode()
     try:
-        return states.to_json(pickle.loads(pickled)) if pickled else ""
+        return lossless.dumps(pickle.loads(pickled))
     except (TypeError, ValueError):
-        return "null"  # restoring then goes unchecked, as it would in grain
+        return UNKNOWN_STATE.decode()
 
 
 def _from_text(text: str) -> bytes:
-    return pickle.dumps(json.loads(text)) if text else b""
+    return (
+        text.encode()
+        if text in ("", UNKNOWN_STATE.decode())
+        else pickle.dumps(lossless.loads(text))
+    )
 
 
 def _write_lane(lane: Position, geometry: Geometry) -> dict[str, Any]:
@@ -122,7 +135,7 @@ def _read_lane(saved: Any, state: Any) -> Position:
     try:
         own, before, origin = (_from_text(texts[name]) for name in ("state", "before", "origin"))
         skipped = tuple(Skip(*skip) for skip in json.loads(texts["skipped"]))
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise StateError(f"a lane in the state is damaged: {error}") from None
     batches = count(saved, "batches")
     return Position(

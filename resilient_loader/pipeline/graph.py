@@ -70,10 +70,17 @@ def with_replaced(root: Any, old: Any, new: Any) -> Any:
     return copies[id(root)]
 
 
-def sources(root: Any) -> list[Any]:
-    """The objects under `root` that are read by key."""
-    found = {}
+def makes_datasets(node: Any) -> bool:
+    """Whether this is an interleave whose datasets exist only once user code has made them."""
+    return isinstance(node, interleave.InterleaveIterDataset) and not inputs(node)
+
+
+def sources(root: Any, *, make_datasets: bool = False) -> list[Any]:
+    """The objects under `root` that are read by key; with those of a first dataset, if asked."""
+    found: dict[int, Any] = {}
     for node in walk(root):
+        if make_datasets and makes_datasets(node) and len(node._datasets):
+            found |= {id(inner): inner for inner in sources(node._datasets[0], make_datasets=True)}
         if isinstance(node, grain.MapDataset) and not inputs(node):
             inner = node._source if type(node) is source.SourceMapDataset else node
             found[id(inner)] = inner

@@ -52,7 +52,7 @@ class Plan:
         """grain's own state of an unsliced lane that has read nothing."""
         iterator = copy.copy(self.lane).__iter__()
         try:
-            return copy.deepcopy(iterator.get_state())
+            return copy.deepcopy(iterator.get_state() or {})
         finally:
             iterator.close()
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 
 @dataclasses.dataclass
@@ -15,14 +16,25 @@ class Watch:
         skipped: Indices that are never read. They are dropped as a `Filter` would drop them.
         report: While it is set, it is called with the index and the source's key just before each
             record that is read on the calling thread, and records are read singly, not in runs.
-            Its owner may clear it at any moment, also from within the call.
+            It is called with None before records are batched, as a failure is then no one
+            record's. Its owner may clear it at any moment, also from within the call.
         alone: While it and `report` are set, nothing is read ahead or on another thread, whatever
             the read options say.
     """
 
     skipped: frozenset[int] = frozenset()
-    report: Callable[[int, str], None] | None = None
+    report: Callable[[int | None, str], None] | None = None
     alone: bool = False
+
+    def before_batching(self, combine: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """A batch function that does what `combine` does, and tells `report` first."""
+
+        def tell_and_combine(values: Any) -> Any:
+            if self.report:
+                self.report(None, "")
+            return combine(values)
+
+        return tell_and_combine if self.report else combine
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

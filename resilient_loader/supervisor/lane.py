@@ -103,6 +103,8 @@ class Lane:
     def returned(self, message: p.Returned, now: float) -> None:
         for segment in message.segments:
             self._pool.release(segment)
+        for segment in message.retired:
+            self._pool.retire(segment)
         self._credit += message.credit
         if self.phase is Phase.WORKING:
             was_idle = self._idle
@@ -190,7 +192,7 @@ class Lane:
         self.deadline = math.inf if self._idle else now + self._retries.stall_timeout
 
     def _made(self, message: p.Made, now: float) -> None:
-        self._pool.deliver(message.segment)
+        self._pool.deliver(message.segment, message.nbytes)
         self._position = message.position
         self._credit -= 1
         self._tell(message)

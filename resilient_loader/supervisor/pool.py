@@ -10,6 +10,11 @@ from collections.abc import Iterator
 from resilient_loader.supervisor.actions import Action, Drop, Lend
 
 _GRANULE_BYTES = 1 << 16
+_RECENT_BATCHES = 64
+
+
+def _rounded(nbytes: int) -> int:
+    return nbytes + -nbytes % _GRANULE_BYTES
 
 
 class Pool:
@@ -17,7 +22,8 @@ class Pool:
         self._ids = ids
         self._out = out
         self._enabled = enabled
-        self._nbytes = 0  # the size of new segments: enough for every batch so far
+        self._nbytes = 0  # the size of new segments: enough for every recent batch
+        self._recent = self._recent_nbytes = 0
         self._sizes: dict[int, int] = {}
         self._free: list[int] = []
         self._lent: set[int] = set()
@@ -35,11 +41,17 @@ class Pool:
         if nbytes > self._nbytes:
             # Headroom, or batches that grow slowly would each need a new segment.
             nbytes += nbytes // 4 if self._nbytes else 0
-            self._nbytes = nbytes + -nbytes % _GRANULE_BYTES
+            self._nbytes = _rounded(nbytes)
         self._drop(self._granted[0])
         self._granted[0] = self._lend(worker, resized=True)
 
-    def deliver(self, used: int | None) -> None:
+    def deliver(self, used: int | None, nbytes: int) -> None:
+        self._recent_nbytes, self._recent = max(self._recent_nbytes, nbytes), self._recent + 1
+        if self._recent == _RECENT_BATCHES:
+            # Or one outsize batch would keep every segment at its size for good.
+            if 4 * _rounded(self._recent_nbytes) <= self._nbytes:
+                self._nbytes = _rounded(self._recent_nbytes)
+            self._recent = self._recent_nbytes = 0
         segment = self._granted.popleft()
         if used is not None:
             self._lent.add(used)
@@ -50,6 +62,11 @@ class Pool:
         if segment in self._lent:
             self._lent.remove(segment)
             self._free.append(segment)
+
+    def retire(self, segment: int) -> None:
+        if segment in self._lent:
+            self._lent.remove(segment)
+            self._drop(segment)
 
     def revoke(self) -> None:
         while self._granted:
@@ -64,7 +81,7 @@ class Pool:
         self._granted.clear()
 
     def _lend(self, worker: int, *, resized: bool) -> int | None:
-        while self._free and self._sizes[self._free[-1]] < self._nbytes:
+        while self._free and self._sizes[self._free[-1]] != self._nbytes:
             self._drop(self._free.pop())
         segment = None
         if self._free:

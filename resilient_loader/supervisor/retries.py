@@ -1,7 +1,7 @@
 """Whether, and when, to try one position again, and whether a record is to blame.
 
-A record is bad only if it fails `max_attempts` times, a trial without it then reads the records
-after it, and it fails once more after that. An outage fails the trial, or passes the last try.
+A record is bad only if it fails `max_attempts` times, a trial without it then makes the
+batch, and it fails once more after that. An outage fails the trial, or passes the last try.
 A failure that is not the record's counts on its own, so a stray fault does not undo the search.
 """
 
@@ -16,6 +16,7 @@ _LONGEST_DELAY_SECONDS = 10.0
 # More failing records in a row than this are an outage. Each one that hangs costs a deadline.
 _LONGEST_BAD_RUN = 16
 _LONGEST_HANGING_RUN = 3
+_MOST_SUSPECTS = 64  # in one batch
 
 
 class Failure(NamedTuple):
@@ -106,7 +107,12 @@ class Retries:
         if record.place is None or record.place <= self.suspects[-1]:
             return self._within_limits(failure, now)  # it says nothing of the neighbours
         self._trial_stalls += failure.kind is FaultKind.STALLED
-        if len(self.suspects) < _LONGEST_BAD_RUN and self._trial_stalls < _LONGEST_HANGING_RUN:
+        run = self.suspects[-_LONGEST_BAD_RUN:]
+        outage = len(run) == record.place - run[0] == _LONGEST_BAD_RUN
+        too_many = (
+            len(self.suspects) >= _MOST_SUSPECTS or self._trial_stalls >= _LONGEST_HANGING_RUN
+        )
+        if not (outage or too_many):
             self.suspects += (record.place,)
             return Retry()
         self._held.append(failure)

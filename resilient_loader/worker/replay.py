@@ -7,7 +7,6 @@ batch is made again and compared, and if it differs, a fresh process tries a fas
 import pickle
 import time
 from collections.abc import Callable
-from typing import Any
 
 from resilient_loader import protocol as p
 from resilient_loader.errors import DivergenceError, WorkerFailedError
@@ -76,21 +75,23 @@ class Replay:
                 self._position = position._replace(forward=True)
                 return True
             raise Reroute(position._replace(inexact=True))
-        before = pickle.loads(position.before) if position.before else {}
-        if position.inexact or not position.fingerprint or before is None:
+        if position.inexact or not position.fingerprint:
             self._lane.set_state(pickle.loads(position.state))
             return not position.inexact
-        if self._remake_last(before if position.before else None):
+        if self._remake_last():
             return True
         if mode == "state":
             raise Reroute(position._replace(inexact=True))
         # A source that could not be probed may stream, and must not go back to its first record.
         raise Reroute(position._replace(forward=unsure), trial=not unsure)
 
-    def _remake_last(self, before: Any) -> bool:
-        if before is not None:
+    def _remake_last(self) -> bool:
+        before = self._position.before
+        if before == p.UNKNOWN_STATE:
+            return False
+        if before:
             try:
-                self._lane.set_state(before)
+                self._lane.set_state(pickle.loads(before))
             except self._recovery.retry_on:
                 raise
             except Exception:
@@ -103,9 +104,9 @@ class Replay:
         if position.origin:
             if by_state:
                 return self._forward_to_state()
-            if (origin := pickle.loads(position.origin)) is None:
+            if position.origin == p.UNKNOWN_STATE:
                 return False if strict else self._forward_to_state()
-            self._lane.set_state(origin)
+            self._lane.set_state(pickle.loads(position.origin))
         milestones = iter(position.milestones)
         made = None
         for done in range(1, position.batches + 1):
@@ -144,6 +145,6 @@ class Replay:
                 f"after {limit:g} s. Raise Recovery(max_fast_forward_seconds=...), or use a "
                 "source that can be read by index."
             )
-        if done == 1 or now - self._reported >= self._job.limits.progress_interval:
+        if done in (1, total) or now - self._reported >= self._job.limits.progress_interval:
             self._reported = now
             self._send(p.Forwarding(done, total))

@@ -1,7 +1,7 @@
 """A worker's start: from a parcel to a lane that is ready to be replayed."""
 
 import dataclasses
-import os
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,11 +10,9 @@ from resilient_loader.errors import ConfigError
 from resilient_loader.options import Recovery
 from resilient_loader.pipeline.blueprint import Blueprint, enter_worker, known_to_be_indexed
 from resilient_loader.pipeline.plan import Plan
-from resilient_loader.worker import parcel, probe
+from resilient_loader.worker import forks, parcel, probe
 from resilient_loader.worker.replay import Reroute
 from resilient_loader.worker.settings import Settings
-
-_LONGEST_PROBE_SECONDS = 60.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +21,9 @@ class Orders:
     fast_path: bool
 
 
-def pack(plan: Plan, orders: Orders) -> parcel.Parcel:
+def pack(depot: parcel.Depot, plan: Plan, orders: Orders) -> parcel.Parcel:
     """In the trainer. The parts stand in the order in which `Startup` takes them."""
-    return parcel.Parcel(
+    return depot.pack(
         [
             ("the script's settings", Settings.of_this_process()),
             ("Recovery.retry_on", orders),
@@ -41,17 +39,17 @@ class Startup:
 
     def __init__(self, job: p.Job, parcel_fd: int) -> None:
         self._job = job
-        self._parts: Iterator[Any] = parcel.unpack(parcel_fd)
+        self._unpack = functools.partial(parcel.unpack, parcel_fd, job.assignment.parcel)
+        self._parts: Iterator[Any] = self._unpack()
         self._settings: Settings = next(self._parts)
-        os.close(parcel_fd)
         self._settings.apply()
         self.orders: Orders = next(self._parts)
 
     def load(self) -> tuple[Blueprint, p.Position]:
         """Return the pipeline, and the job's position with the verdict on its sources."""
-        geometry, number = self._job.assignment
+        geometry, number, _ = self._job.assignment
         enter_worker(number, geometry.lanes)
-        descriptors = probe.open_descriptors()
+        descriptors = forks.open_descriptors()
         init_fn: Callable[[int, int], None] | None = next(self._parts)
         if init_fn is not None:
             init_fn(number, geometry.lanes)
@@ -59,7 +57,7 @@ class Startup:
         self._settings.register_imported_pytrees()
         position = self._job.position
         if not position.source:
-            connected = probe.open_descriptors() != descriptors
+            connected = forks.open_descriptors() != descriptors
             position = self._probed(blueprint, position, connected=connected)
         if self._job.limits.skipping and position.source not in ("indexed", ""):
             raise ConfigError(
@@ -71,15 +69,26 @@ class Startup:
 
     def _probed(self, blueprint: Blueprint, position: p.Position, *, connected: bool) -> p.Position:
         sources = blueprint.sources()
-        if not sources:
-            return position._replace(source="opaque")
-        doubtful = [source for source in sources if not known_to_be_indexed(source)]
-        timeout = min(self._job.limits.patience * 2, _LONGEST_PROBE_SECONDS)
-        kind = probe.probe(doubtful, seed=self._job.assignment.number, timeout_seconds=timeout)
-        if doubtful and connected:
+        if not blueprint.makes_datasets and all(map(known_to_be_indexed, sources)):
+            return position._replace(source="indexed" if sources else "opaque")
+        limits = self._job.limits
+        kind = probe.probe(
+            self._doubtful_sources,
+            seed=self._job.assignment.number,
+            load_seconds=limits.startup_timeout / 6,
+            read_seconds=limits.patience * 2,
+        )
+        if blueprint.makes_datasets and kind != "streams":
+            kind = "opaque"  # only a sample of its datasets was seen
+        if connected:
             # The forks shared whatever loading has opened, and may have consumed from it.
             raise Reroute(position._replace(source=kind or "unknown"))
         return position._replace(source=kind)
+
+    def _doubtful_sources(self) -> list[Any]:
+        """Of a new copy of the pipeline."""
+        blueprint: Blueprint = list(self._unpack())[-1]
+        return [s for s in blueprint.sources(make_datasets=True) if not known_to_be_indexed(s)]
 
 
 _HABITS = {

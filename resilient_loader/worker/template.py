@@ -8,7 +8,6 @@ import signal
 import socket
 import sys
 import threading
-import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,6 +19,7 @@ from resilient_loader.errors import ConfigError
 from resilient_loader.transport import exceptions
 from resilient_loader.transport.channel import Channel, close_all
 from resilient_loader.transport.switchboard import Switchboard
+from resilient_loader.worker.forks import quiet_fork
 
 _WORKER_MODULE = "resilient_loader.worker.work"
 _FORK_SAFE_THREADS = ("jemalloc",)
@@ -55,6 +55,7 @@ class Template:
 
     def _prepare(self, preload: tuple[str, ...]) -> None:
         name = _WORKER_MODULE
+        gc.disable()  # importing makes little garbage, and looking for it is a tenth of the time
         try:
             importlib.import_module(name)
             threads = _lasting_threads() if preload else 0
@@ -69,15 +70,15 @@ class Template:
         self._fork_is_safe = threading.active_count() == 1 and (
             not preload or _lasting_threads() <= threads
         )
-        gc.collect()
         gc.freeze()  # or each worker's collector would write to, and so copy, every page
+        gc.enable()
         self._channel.send(p.TemplateReady())
 
     def _fork(self, worker: int, fd: int) -> p.Forked:
         inherited_bytes = 0
         if self._fork_is_safe:
             inherited_bytes = processes.anonymous_bytes(psutil.Process())
-            if (pid := _quiet_fork()) == 0:
+            if (pid := quiet_fork()) == 0:
                 self._become_worker(fd)
         else:
             os.set_inheritable(fd, True)
@@ -104,14 +105,9 @@ class Template:
                 self._board.post(self._channel, p.Exited(self._workers.pop(pid), cause))
 
 
-def _quiet_fork() -> int:
-    with warnings.catch_warnings(action="ignore"):  # Python counts BLAS's threads, which are safe
-        return os.fork()
-
-
 def _lasting_threads() -> int:
     """How many threads outlast a fork. Libraries that are safe to fork stop theirs before one."""
-    if (pid := _quiet_fork()) == 0:
+    if (pid := quiet_fork()) == 0:
         os._exit(0)
     os.waitpid(pid, 0)
     lasting = 0
@@ -128,5 +124,6 @@ def _leave() -> NoReturn:
 
 def main(fd: int) -> NoReturn:
     processes.become_guardian()
+    processes.is_ours = True
     os.set_inheritable(fd, False)
     Template(Channel(socket.socket(fileno=fd), blocking=False)).run()

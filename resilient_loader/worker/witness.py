@@ -11,17 +11,11 @@ _READ_AHEAD_RECORDS = 512
 _MOST_RECORDS = 100_000
 
 
-class TrialOver(BaseException):
-    """The records after the suspects could be read. Not an `Exception`: user code may catch any."""
-
-
 class Witness:
     def __init__(self, job: p.Job, send: Callable[[object], None]) -> None:
         self._send = send
-        self._suspects = job.suspects
         self._resumed = False
         self._reported = 0
-        self._past_suspects = 0
         self.watch = Watch(
             skipped=frozenset({*(skip.place for skip in job.position.skipped), *job.suspects}),
             report=self._report if job.careful else None,
@@ -40,14 +34,10 @@ class Witness:
         if not self.watch.alone or self._reported > _READ_AHEAD_RECORDS:
             self.watch.report = None
 
-    def _report(self, place: int, key: str) -> None:
+    def _report(self, place: int | None, key: str) -> None:
         if not self._resumed:
             return
-        if self._suspects and place > self._suspects[-1]:
-            self._past_suspects += 1
-            if self._past_suspects > 1:
-                raise TrialOver
-        self._reported += 1
+        self._reported += place is not None
         if self._reported > _MOST_RECORDS:
             self.watch.report = None
             self._send(p.Reading(None))

@@ -18,17 +18,17 @@ from resilient_loader.transport import exceptions
 from resilient_loader.transport.classes import dumps_reply
 from resilient_loader.transport.encoding import Layout
 from resilient_loader.transport.fingerprint import fingerprint
+from resilient_loader.worker.forks import reseed
 from resilient_loader.worker.link import Link
 from resilient_loader.worker.parcel import UnpicklingFailed
-from resilient_loader.worker.probe import reseed
 from resilient_loader.worker.replay import Replay, Reroute, is_milestone
 from resilient_loader.worker.startup import Startup
-from resilient_loader.worker.witness import TrialOver, Witness
+from resilient_loader.worker.witness import Witness
 
 
 def main(fd: int) -> NoReturn:
     """Never returns, and runs no exit handlers: they would be the template's."""
-    status = 1
+    status, processes.is_ours = 1, True
     try:
         _serve(Link(fd))
         status = 0
@@ -53,8 +53,6 @@ def _serve(link: Link) -> None:
         link.send(_run(link, job, startup))
     except Reroute as reroute:
         link.send(reroute.message)
-    except TrialOver:
-        link.send(p.Neighbours(readable=True))
     except SystemExit:
         raise
     except BaseException as error:
@@ -94,7 +92,7 @@ def _run(link: Link, job: p.Job, startup: Startup) -> object:
     """Return the worker's last message."""
     inherited_bytes = processes.anonymous_bytes(psutil.Process())
     blueprint, position = startup.load()
-    geometry, number = job.assignment
+    geometry, number, _ = job.assignment
     recovery, witness = startup.orders.recovery, Witness(job, link.send)
     tuning = Tuning(
         index=number,

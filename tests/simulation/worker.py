@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from resilient_loader import protocol as p
 from resilient_loader.events import FaultKind
-from resilient_loader.worker.witness import TrialOver, Witness
+from resilient_loader.worker.witness import Witness
 from simulation.world import HANG_UP, Process, Violation
 
 # An outage of nothing but a lane's last few records is just what bad records look like.
@@ -55,8 +55,6 @@ class Worker(Process):
     def live(self):
         try:
             yield from self._serve()
-        except TrialOver:
-            self._send(p.Neighbours(readable=True))
         except _LastWords as last:
             for message in last.args:
                 self._send(message)

@@ -19,7 +19,7 @@ from resilient_loader.pipeline.fast.chain import sampled_chain, sampler_index
 from resilient_loader.pipeline.fast.generators import KeyedGenerators
 from resilient_loader.pipeline.fast.reader import Reader, can_read
 from resilient_loader.pipeline.fast.stages import take_batch
-from resilient_loader.pipeline.tuning import Tuning
+from resilient_loader.pipeline.tuning import Tuning, Watch
 
 # In the order in which grain tries them, which decides for an operation that is of two kinds.
 _KINDS = (
@@ -86,7 +86,7 @@ def direct(loader: Any, tuning: Tuning) -> DirectIterator | None:
         elif kind is transforms.Filter:
             elements = filter(_checked(operation), elements)
         else:
-            elements = _batches(elements, operation, last=number == len(kinds))
+            elements = _batches(elements, operation, tuning.watch, last=number == len(kinds))
     return DirectIterator(reader, elements)
 
 
@@ -144,9 +144,10 @@ def _checked(operation: Any) -> Callable[[Any], Any]:
     return keep
 
 
-def _batches(elements: Iterator[Any], operation: Any, *, last: bool) -> Iterator[Any]:
+def _batches(elements: Iterator[Any], operation: Any, watch: Watch, *, last: bool) -> Iterator[Any]:
     combine = operation.batch_fn or make_batch
     if last and combine is make_batch:
         combine = deferred_batch
     arguments = (elements, operation.batch_size, operation.drop_remainder)
-    return map(combine, itertools.starmap(take_batch, itertools.repeat(arguments)))
+    groups = itertools.starmap(take_batch, itertools.repeat(arguments))
+    return map(watch.before_batching(combine), groups)

@@ -8,6 +8,7 @@ tried again, and with threads it is passed, and not counted in the state.
 import collections
 import functools
 import operator
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -152,6 +153,8 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
             raise
 
     def _read_inline(self, index: int) -> Any:
+        if self._threaded:  # It stands in for them, and user code may pick a handle by the name.
+            threading.current_thread().name = "grain-prefetch_0"
         ticket = self._tickets.get(index)
         if report := self._watch.report:
             report(index, self._chain.key(ticket) or f"index {index}")

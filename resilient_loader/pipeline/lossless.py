@@ -1,0 +1,56 @@
+"""A lane's state as JSON text that gives back what plain JSON would change: tuples, bytes, arrays
+and keys that are not strings. A replay that began from a changed state would not reproduce a batch.
+"""
+
+import base64
+import json
+from typing import Any
+
+import numpy as np
+
+_TAG = "resilient_loader/type"
+
+
+def dumps(state: Any) -> str:
+    """Raises `TypeError` if the state holds something else that JSON cannot."""
+    return json.dumps(_tagged(state))
+
+
+def loads(text: str) -> Any:
+    return json.loads(text, object_hook=_untagged)
+
+
+def _tagged(value: Any) -> Any:
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if kind is list:
+        return [_tagged(child) for child in value]
+    if kind is tuple:
+        return {_TAG: "tuple", "value": _tagged(list(value))}
+    if kind is bytes:
+        return {_TAG: "bytes", "value": base64.b64encode(value).decode()}
+    if isinstance(value, dict):
+        if all(type(key) is str and key != _TAG for key in value):
+            return {key: _tagged(child) for key, child in value.items()}
+        return {_TAG: "dict", "value": _tagged([list(item) for item in value.items()])}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        shape = list(value.shape) if isinstance(value, np.ndarray) else None
+        return {_TAG: "array", "value": [value.dtype.str, shape, value.ravel().tolist()]}
+    raise TypeError(f"a {kind.__name__} cannot be written as JSON")
+
+
+def _untagged(node: dict[str, Any]) -> Any:
+    match node.get(_TAG), node.get("value"):
+        case None, _:
+            return node
+        case "tuple", list(items):
+            return tuple(items)
+        case "bytes", str(text):
+            return base64.b64decode(text)
+        case "dict", list(items):
+            return dict(items)
+        case "array", [str(dtype), shape, list(items)] if items or shape is not None:
+            array = np.array(items, dtype)
+            return array[0] if shape is None else array.reshape(shape)
+    raise ValueError(f"{node[_TAG]!r} is no known type")

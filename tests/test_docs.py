@@ -1,0 +1,52 @@
+"""The manual's snippets run, its links lead somewhere, and it names the whole public surface."""
+
+import dataclasses
+import inspect
+import re
+
+import pytest
+from support import TESTS
+
+import resilient_loader
+
+PAGES = [*TESTS.parent.glob("*.md"), *sorted(TESTS.parent.glob("docs/*.md"))]
+
+
+def snippets(page):
+    pattern = r"(?<!<!-- not run -->\n)^```python\n(.*?)^```$"
+    return re.findall(pattern, page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.keeps_sockets
+@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
+def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    try:
+        for snippet in snippets(page):
+            exec(compile(snippet, str(page), "exec"), names)
+    finally:
+        for value in names.values():
+            if isinstance(value, resilient_loader.ResilientIterator):
+                value.close()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_every_public_name_and_option_is_in_the_reference():
+    text = "".join((TESTS.parent / "docs" / p).read_text() for p in ("api.md", "monitoring.md"))
+    names = [
+        *resilient_loader.__all__,
+        *inspect.signature(resilient_loader.ResilientLoader).parameters,
+    ]
+    for record in (resilient_loader.Recovery, resilient_loader.Stats, resilient_loader.WorkerStats):
+        names += [field.name for field in dataclasses.fields(record)]
+    assert [name for name in names if f"`{name}" not in text] == []
