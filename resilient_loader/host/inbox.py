@@ -7,7 +7,9 @@ away, and the credit that the lane is due follows from how many are left.
 import collections
 import dataclasses
 import functools
+import math
 import os
+import time
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
@@ -25,6 +27,10 @@ from resilient_loader.worker.parcel import Depot
 
 # Batches that the user may keep from one lane before further ones are copied out of their segments.
 _KEPT_SEGMENTS = 6
+# A lane that is this quick is mostly passing messages, and more credit lets it pass them in bunches.
+_QUICK_BATCH_SECONDS = 0.004
+_QUICK_EXTRA_BATCHES = 3
+_TIMED_BATCHES = 128
 
 
 class _Forks:
@@ -69,7 +75,8 @@ class Inbox:
     ) -> None:
         self.depot = depot
         self.assignment = assignment
-        self.window = window
+        self.window = self._least_window = window
+        self._timed_from = -math.inf
         self.name = name
         self.step_of = step_of
         """Turns a count of the lane's batches into the step of the next one."""
@@ -113,6 +120,10 @@ class Inbox:
             if len(self._leases) - len(self._collected) > self.window + _KEPT_SEGMENTS:
                 root = root.copy()
         self.credit -= 1
+        if made.position.batches % _TIMED_BATCHES == 0:
+            then, self._timed_from = self._timed_from, time.monotonic()
+            quick = self._timed_from - then < _TIMED_BATCHES * _QUICK_BATCH_SECONDS
+            self.window = self._least_window + quick * _QUICK_EXTRA_BATCHES
         self._history.has_delivered, self._history.source = True, made.position.source
         try:
             batch = decode(made.skeleton, root)

@@ -106,7 +106,7 @@ class Session:
             batches_per_second=batches / seconds if seconds else 0.0,
             wait_seconds=wait_seconds,
             wait_fraction=min(wait_seconds / seconds, 1.0) if seconds else 0.0,
-            buffer_fill=sum(worker.buffered for worker in workers) / capacity if capacity else 0.0,
+            buffer_fill=min(sum(w.buffered for w in workers) / capacity, 1.0) if capacity else 0.0,
             restarts=self.reporter.restarts,
             inexact_recoveries=self.reporter.inexact_recoveries,
             skipped_records=skipped,

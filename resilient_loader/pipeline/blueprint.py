@@ -12,6 +12,7 @@ from resilient_loader.pipeline import fast, graph
 from resilient_loader.pipeline import internals as g
 from resilient_loader.pipeline.tuning import Tuning
 from resilient_loader.protocol import Geometry
+from resilient_loader.transport.stack import is_flat
 
 _STANDARD_OPERATIONS = (
     g.data_loader.transforms.Map,
@@ -126,7 +127,9 @@ class Blueprint:
 
     def as_delivered(self, batch: Any) -> Any:
         """grain's workers sort the keys of dicts, and copy an array for each place that it has."""
-        return jax.tree_util.tree_map(_distinct, batch) if self.parallel else batch
+        if not self.parallel or is_flat(batch):
+            return batch
+        return jax.tree_util.tree_map(_distinct, batch)
 
     def open(self, geometry: Geometry, tuning: Tuning) -> LaneIterator:
         """Build one lane. This changes the pipeline, so each process may do it once."""

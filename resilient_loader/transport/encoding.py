@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from resilient_loader.transport.classes import ReplyPickler
-from resilient_loader.transport.stack import Array, Stack
+from resilient_loader.transport.stack import Array, Stack, is_flat
 
 ALIGNMENT = 64  # JAX on CPU takes an array without a copy if it is aligned so
 _LONG_SKELETON_BYTES = 16 << 10
@@ -56,11 +56,20 @@ class Layout:
         pickler = _LayoutPickler(file)
         pickler.dump(batch)
         self._leaves, self.nbytes = pickler.leaves, pickler.nbytes
+        self._offsets = [offset for _, offset in pickler.leaves]
         pickled = file.getvalue()
+        self._form = _form(batch) if len(pickled) <= _LONG_SKELETON_BYTES else None
         self.skeleton: bytes | int = pickled
         if len(pickled) > _LONG_SKELETON_BYTES:
             self._leaves.append((np.frombuffer(pickled, np.uint8), self.nbytes))
             self.skeleton, self.nbytes = self.nbytes, self.nbytes + len(pickled)
+
+    def refill(self, batch: Any) -> bool:
+        """Take on another batch if it differs only in its bytes, which saves pickling it."""
+        if self._form is None or self._form != _form(batch):
+            return False
+        self._leaves = list(zip(batch.values(), self._offsets, strict=True))
+        return True
 
     def write(self, block: Any) -> None:
         for leaf, offset in self._leaves:
@@ -69,6 +78,14 @@ class Layout:
                 leaf.write(out)
             else:
                 out[...] = leaf
+        self._leaves = []
+
+
+def _form(batch: Any) -> list[Any] | None:
+    """All that the skeleton depends on, for the commonest kind of batch: a dict of stacks."""
+    if not is_flat(batch) or not all(leaf.nbytes for leaf in batch.values()):
+        return None
+    return [(key, leaf.shape, leaf.dtype, leaf.dtype.char) for key, leaf in batch.items()]
 
 
 def decode(skeleton: bytes | int, root: Array) -> Any:

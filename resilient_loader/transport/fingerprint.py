@@ -6,6 +6,7 @@ each row of a large one. A pickle would not do, since its bytes depend on object
 
 import contextlib
 import copyreg
+import functools
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -79,9 +80,14 @@ def _contents(value: Any) -> Any:
     return type(value).__name__
 
 
+@functools.lru_cache(maxsize=256)
+def _label(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    return f"{dtype.name if dtype.kind == 'V' else dtype.str}{shape}".encode()
+
+
 def _add_array(digest: xxhash.xxh3_64, array: Array, path: tuple[int, ...]) -> None:
     dtype = array.dtype
-    digest.update(f"{dtype.name if dtype.kind == 'V' else dtype.str}{array.shape}".encode())
+    digest.update(_label(dtype, array.shape))
     if dtype.names:  # field by field, as padding holds whatever was there before
         for name in dtype.names:
             _add_array(digest, array[name], path)
@@ -92,6 +98,9 @@ def _add_array(digest: xxhash.xxh3_64, array: Array, path: tuple[int, ...]) -> N
         _add_array(digest, array.astype(np.complex128), path)
     elif array.nbytes:
         array = np.ascontiguousarray(array)
+        if array.nbytes <= _WHOLE_BYTES and dtype.kind in "biuf" and dtype.isbuiltin == 1:
+            digest.update(array.data)
+            return
         rows = array.reshape(len(array), -1).view(np.uint8)
         stretch = rows.shape[1] // _WINDOWS
         if array.nbytes <= _WHOLE_BYTES or stretch <= 2 * _WINDOW_BYTES:

@@ -142,18 +142,20 @@ def _work(
     witness: Witness,
     gauge: _MemoryGauge,
 ) -> p.Ended | p.Bloated:
+    layout = None
     while True:
         link.wait_for_grant()
         try:
             batch = next(lane)
         except StopIteration:
             return p.Ended(position._replace(ended=True))
-        layout = _lay_out(blueprint.as_delivered(batch))
+        if layout is None or not layout.refill(batch):
+            layout = _lay_out(blueprint.as_delivered(batch))
         segment, inline = link.store(layout)
         # Only now, when rows that were still to be stacked have been.
         position = _after(position, fingerprint(batch), lane.get_state())
         link.send(p.Made(position, layout.skeleton, layout.nbytes, segment, inline))
-        del batch, layout
+        del batch
         witness.batch_made()
         if bloated := gauge.excess():
             return bloated
