@@ -337,3 +337,40 @@ def test_waits_are_spans_in_the_jax_profiler(tmp_path):
         next(iterator)
     (trace,) = tmp_path.rglob("*.xplane.pb")
     assert b"resilient_loader.wait" in trace.read_bytes()
+
+
+EDITED_SCRIPT = """
+    import os, pathlib, grain
+    from resilient_loader import ResilientLoader
+
+    dataset = grain.MapDataset.range(400).map(lambda i: i + 1).to_iter_dataset()
+    dataset = dataset.map(lambda i: 2 * i).filter(lambda i: i > 0).batch(4)
+    loaders = [ResilientLoader(dataset, fast_path=fast) for fast in (True, False)]
+    pathlib.Path(__file__).write_text("half(lambda: (written\\n" * 20)
+    for loader in loaders:
+        assert [i for batch in loader for i in batch] == list(range(2, 802, 2))
+"""
+
+
+@pytest.mark.parametrize(
+    ("failure", "place"),
+    [
+        ("[1 / j for j in [i]]", 'train.py>", line 2, in <lambda>'),
+        ("ctypes.string_at(0)", "<lambda> (train.py:2)"),
+    ],
+)
+def test_an_error_names_the_script_and_the_line(failure, place, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import ctypes, grain, resilient_loader\n"
+        f"dataset = grain.MapDataset.range(4).map(lambda i: {failure})\n"
+        "next(iter(resilient_loader.ResilientLoader(dataset)))\n"
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=240)
+    assert place in done.stderr
+
+
+def test_the_script_may_be_edited_while_it_runs(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(textwrap.dedent(EDITED_SCRIPT))
+    assert run([sys.executable, script]).stderr == ""

@@ -30,7 +30,7 @@ def last_stack(dump: str) -> str:
     stacks: dict[str, None] = {}
     for text in threads:
         frames = [
-            f"{function} ({os.path.basename(path)}:{line})"
+            _frame(path, line, function)
             for path, line, function in _FRAME.findall(text)
             if not path.startswith(_NOT_USER_CODE) and (path, function) != ("<string>", "<module>")
         ]
@@ -39,9 +39,13 @@ def last_stack(dump: str) -> str:
             if "Current thread" in text:
                 break
     if not stacks and (frame := _FRAME.search(threads[0])):
-        stacks[f"{frame[3]} ({os.path.basename(frame[1])}:{frame[2]})"] = None
+        stacks[_frame(*frame.groups())] = None
     shown = "; in another thread: ".join(list(stacks)[:_SHOWN_THREADS])
     return f" Its last stack: {shown}." if shown else ""
+
+
+def _frame(path: str, line: str, function: str) -> str:
+    return f"{function} ({os.path.basename(path.strip('<>'))}:{line})"
 
 
 def _place(trouble: p.Trouble, step: int) -> str:

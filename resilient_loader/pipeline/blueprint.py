@@ -1,5 +1,6 @@
 """What is sent to workers, from which each builds its own lane."""
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any, Protocol
@@ -174,11 +175,14 @@ def _distinct(leaf: Any) -> Any:
 
 
 def _stage_name(node: Any) -> str:
-    own_name = any("__str__" in vars(cls) for cls in type(node).__mro__[:-1])
-    # Of a copy, since naming a stage caches the name on it.
-    twin = object.__new__(type(node))
-    vars(twin).update(vars(node))
-    return f"the stage {twin if own_name else type(node).__name__}"
+    if any("__str__" in vars(cls) for cls in type(node).__mro__[:-1]):
+        # Of a copy, since naming a stage caches the name on it.
+        twin = object.__new__(type(node))
+        vars(twin).update(vars(node))
+        # grain parses a function's source file to name it, and that may have been edited since.
+        with contextlib.suppress(Exception):
+            return f"the stage {twin}"
+    return f"the stage {type(node).__name__}"
 
 
 def _stop_using_named_memory(node: Any) -> None:

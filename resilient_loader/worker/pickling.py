@@ -2,8 +2,10 @@
 
 import functools
 import io
+import mmap
 import os
 import pickle
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,9 @@ import numpy as np
 from absl import flags
 
 from resilient_loader.worker.settings import pytree_registration
+
+# Or the kernel refuses a writable private mapping that is larger than memory.
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 SHARED_BYTES = 4096
 """Arrays of this size or more stay outside the pickle."""
@@ -30,6 +35,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _global_flags, ()
         if type(obj) is functools.cached_property:  # it holds a lock on Python 3.11
             return _cached_property, (obj.func, obj.attrname)
+        if type(obj) is types.CodeType:
+            return _located, (*self.dispatch_table[types.CodeType](obj), obj.co_filename)
         if type(obj) in (np.ndarray, np.memmap) and obj.nbytes >= SHARED_BYTES:
             return _by_file(obj) or _as_bytes(obj) or NotImplemented
         reduced = super().reducer_override(obj)
@@ -55,6 +62,14 @@ def _cached_property(function: Any, name: str) -> Any:
     descriptor = functools.cached_property(function)
     descriptor.attrname = name
     return descriptor
+
+
+def _located(build: Callable[..., types.CodeType], args: Any, path: str) -> types.CodeType:
+    """Code with the file name that cloudpickle drops, and a traceback needs.
+
+    The brackets keep grain from parsing the file to name a stage: it may have been edited since.
+    """
+    return build(*args).replace(co_filename=f"<{path.strip('<>')}>")
 
 
 def _as_bytes(array: Any) -> Any:
@@ -86,9 +101,8 @@ def _by_file(array: Any) -> Any:
     except OSError:
         return None
     offset = root.offset + array.ctypes.data - root.ctypes.data
-    mode = "c" if array.flags.writeable else "r"
     return _from_file, (
-        (path, status.st_ino, mode),
+        (path, status.st_ino, array.flags.writeable),
         array.shape,
         array.dtype,
         offset,
@@ -97,14 +111,15 @@ def _by_file(array: Any) -> Any:
 
 
 def _from_file(
-    file: tuple[str, int, Any], shape: Any, dtype: Any, offset: int, strides: Any
+    file: tuple[str, int, bool], shape: Any, dtype: Any, offset: int, strides: Any
 ) -> Any:
     return np.ndarray(shape, dtype, _mapped(*file), offset, strides)
 
 
 @functools.cache
-def _mapped(path: str, inode: int, mode: Any) -> Any:
+def _mapped(path: str, inode: int, writeable: bool) -> Any:
     with open(path, "rb") as file:
         if os.fstat(file.fileno()).st_ino != inode:
             raise ValueError(f"{path} has been replaced since the pipeline mapped it")
-        return np.memmap(file, np.uint8, mode)
+        protection = mmap.PROT_READ | mmap.PROT_WRITE * writeable
+        return mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _MAP_NORESERVE, protection)
