@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from resilient_loader.errors import (
+        ClosedError,
         ConfigError,
         DivergenceError,
         HostError,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from resilient_loader.stats import Stats, WorkerStats
 
 __all__ = [
+    "ClosedError",
     "ConfigError",
     "DivergenceError",
     "Event",

@@ -9,7 +9,7 @@ from typing import Any
 from resilient_loader import merge
 from resilient_loader.errors import StateError
 from resilient_loader.merge import State
-from resilient_loader.state import KEY, MAX_BYTES, Unreadable, count, parse
+from resilient_loader.state import ELASTIC_KEY, KEY, MAX_BYTES, Unreadable, count, parse
 
 _NAME = re.compile(r"process_(0|[1-9][0-9]{0,8})-of-([1-9][0-9]{0,8})\.json")
 # Up to here every host reads every file, so that all of them refuse a bad checkpoint alike.
@@ -36,6 +36,12 @@ def file_name(index: int, total: int) -> str:
 def write_state(directory: Any, text: str, index: int, total: int) -> None:
     """The file appears whole or not at all, with no lock taken."""
     directory.mkdir(parents=True, exist_ok=True)
+    for path in directory.iterdir():
+        if host_count(path) not in (None, total):
+            raise StateError(
+                f"{directory} holds {path.name}, and no one could tell it from the files of this "
+                f"run on {total} hosts; save to a new directory"
+            )
     final = directory / file_name(index, total)
     if not isinstance(final, Path):
         final.write_text(text)  # an object store shows an object only once it is complete
@@ -88,9 +94,13 @@ def host_files(directory: Any) -> list[Any]:
 
 def read_all(paths: list[Any]) -> State:
     """The state of all hosts, merged if there are several, so that any host can restore it."""
+    return read_state(paths[0]) if len(paths) == 1 else _merged(paths)
+
+
+def _merged(paths: list[Any]) -> State:
     states = [read_state(path) for path in paths]
     try:
-        return states[0] if len(states) == 1 else merge.merge_states(states)
+        return merge.merge_states(states)
     except StateError as error:
         raise StateError(f"{paths[0].parent}: {error}") from None
 
@@ -103,14 +113,16 @@ def read_checkpoint(directory: Any, current: State, index: int, total: int) -> S
     """
     try:
         paths = host_files(as_path(directory))
-        if len(paths) != total or total <= _FEW_HOSTS:
-            return read_all(paths)
+        if len(paths) != total:
+            return _merged(paths)  # a lone file too, which then says that it is one host's
         own = read_state(paths[index])
-        if not _suffices(own, current):
-            return read_all(paths)
+        if total > 1 and not _suffices(own, current):
+            return _merged(paths)
         # In a ring, any two hosts that differ leave a pair of neighbours that differ.
-        other = paths[(index + 1) % total]
-        _check_same_step(paths[index], own, other, read_state(other))
+        others = paths if total <= _FEW_HOSTS else [paths[(index + 1) % total]]
+        for other in others:
+            if other != paths[index]:
+                _check_same_step(paths[index], own, other, read_state(other))
         return own
     except Exception as error:  # a remote file system raises its own kinds
         return Unreadable(error)
@@ -140,4 +152,4 @@ def _check_same_step(path: Any, state: State, other_path: Any, other: State) -> 
 
 
 def _elastic_index(state: State) -> int | None:
-    return count(state, "global_next_index") if merge.is_elastic(state) else None
+    return count(state, ELASTIC_KEY) if merge.is_elastic(state) else None

@@ -10,22 +10,23 @@ from typing import Any, TypeVar, cast
 
 from resilient_loader.errors import StateError
 from resilient_loader.state import (
+    ELASTIC_KEY,
     KEY,
     VERSION,
     brief,
-    checksum,
+    check_seal,
     count,
     expect,
     extras,
     field,
     parse,
+    seal,
     to_json,
     without_addresses,
 )
 
 State = dict[str, Any]
 _T = TypeVar("_T")
-_ELASTIC = "global_next_index"
 _GIVE_ALL = "give merge_states the state of every host, from one checkpoint"
 
 
@@ -132,21 +133,6 @@ def kind_of(state: State) -> str | None:
     return kind
 
 
-def seal(node: State) -> State:
-    """Set the checksum of a node that has our key, and return the node."""
-    node[KEY]["checksum"] = checksum(node)
-    return node
-
-
-def check_seal(node: State) -> None:
-    saved, actual = field(node[KEY], "checksum", str), checksum(node)
-    if saved != actual:
-        raise StateError(
-            f"the state was changed after it was saved: its checksum is {brief(saved)}, "
-            f"and its content gives {actual!r}"
-        )
-
-
 def shards_state(step: int, total: int, padded_rows: int, shards: Mapping[int, State]) -> State:
     """A factory's state, which holds some or all of its `total` data shards."""
     body = {
@@ -180,7 +166,7 @@ def hosts_of(state: State) -> list[State]:
 
 
 def is_elastic(state: State) -> bool:
-    return _ELASTIC in state
+    return ELASTIC_KEY in state
 
 
 def step_of(state: State) -> int | None:
@@ -243,7 +229,7 @@ def _merge_hosts(states: list[State]) -> State:
     step = _common("steps", [step_of(host) for host in hosts])
     _common("pipelines", ["elastic" if is_elastic(host) else "not elastic" for host in hosts])
     if is_elastic(hosts[0]):
-        _common(f"steps ({_ELASTIC})", [count(host, _ELASTIC) for host in hosts])
+        _common(f"steps ({ELASTIC_KEY})", [count(host, ELASTIC_KEY) for host in hosts])
     else:
         labels = [shard_of(host) for host in hosts]
         total = _common("shard counts", [label and label[1] for label in labels])

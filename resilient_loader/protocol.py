@@ -173,7 +173,8 @@ class Job(NamedTuple):
         assignment: Which lane to run.
         position: Where to take it up.
         limits: The supervisor's limits.
-        trial: Restoring did not reproduce the last batch: try whether a fast-forward does.
+        trial: Restoring did not reproduce the last batch: try whether a fast-forward does or, if
+            the position is inexact, go on from its state.
         careful: The last try failed: say which record is being read.
         suspects: Deliver nothing; only find out whether a batch can be made without these.
     """

@@ -11,6 +11,8 @@ import xxhash
 from resilient_loader.errors import StateError
 
 KEY = "resilient_loader"
+ELASTIC_KEY = "global_next_index"
+CYCLE_KEY = "iterators_in_use_states"
 VERSION = 1
 MAX_BYTES = 256 << 20
 MAX_VALUES = 1 << 23
@@ -151,6 +153,11 @@ def nodes(state: Any) -> Iterator[dict[str, Any]]:
             yield from nodes(child)
 
 
+def our_node(state: dict[str, Any]) -> dict[str, Any] | None:
+    """The outermost dict that has our key."""
+    return next((node for node in nodes(state) if KEY in node), None)
+
+
 def extras(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Each of our additions to a parsed state, outermost first."""
     return (field(node, KEY, dict) for node in nodes(state) if KEY in node)
@@ -186,6 +193,21 @@ def checksum(node: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(_canonical(unsealed).encode())
 
 
+def seal(node: dict[str, Any]) -> dict[str, Any]:
+    """Set the checksum of a node that has our key, and return the node."""
+    node[KEY]["checksum"] = checksum(node)
+    return node
+
+
+def check_seal(node: dict[str, Any]) -> None:
+    saved, actual = field(node[KEY], "checksum", str), checksum(node)
+    if saved != actual:
+        raise StateError(
+            f"the state was changed after it was saved: its checksum is {brief(saved)}, "
+            f"and its content gives {actual!r}. If that was meant, restore plain_state(state)"
+        )
+
+
 def without_addresses(text: str) -> str:
     """A `repr` without its memory addresses, which differ from process to process."""
     return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
@@ -197,7 +219,7 @@ def plain_state(state: _T) -> _T:
     Plain grain can restore the result. Records that were skipped are forgotten.
     """
     parsed = parse(state)
-    if set(parsed) == {KEY}:
+    if set(parsed) == {KEY} and parsed[KEY].get("kind") != "lanes":
         raise StateError("this state joins several shards or hosts, so plain grain has no such one")
     for node in nodes(parsed):
         node.pop(KEY, None)

@@ -34,7 +34,7 @@ from resilient_loader import (
     files,
     merge,
 )
-from resilient_loader.state import KEY, Unreadable, parse
+from resilient_loader.state import KEY, Unreadable, parse, seal
 
 pytestmark = [pytest.mark.xdist_group("checkpoints"), pytest.mark.keeps_sockets]
 
@@ -244,7 +244,9 @@ def test_a_bad_directory_is_refused_and_the_iterator_goes_on(batches, expected, 
     refuses("different steps: 3 in state 0, and 4 in state 1")
     os.truncate(tmp_path / "process_1-of-2.json", 100)
     refuses("process_1-of-2.json: .* cut short")
-    write(0, 1)
+    with pytest.raises(StateError, match="save to a new directory"):
+        write(0, 1)
+    (tmp_path / "process_0-of-1.json").write_text("{}")
     refuses("mixes the files of runs on 1 and 2 hosts")
     assert_same(list(batches), expected[4:])
 
@@ -269,7 +271,7 @@ MANY = 40
 def state_of_host(index, *, factory, step=7):
     state = json.loads(samples.read("merged"))[KEY]["hosts"][0]
     state[KEY]["pipeline"]["shard"], state[KEY]["step"] = f"{index} of {MANY}", step
-    merge.seal(state)
+    seal(state)
     return merge.shards_state(step, MANY, 0, {index: state}) if factory else state
 
 

@@ -6,9 +6,9 @@ import pytest
 from fixtures import samples
 from support import run, script_command
 
-from resilient_loader import ResilientLoader, merge
+from resilient_loader import ResilientLoader
 from resilient_loader.cli import main
-from resilient_loader.state import KEY
+from resilient_loader.state import KEY, seal
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ def test_what_cannot_be_described_is_an_error(refusal, tmp_path):
 def test_a_checkpoint_that_would_not_restore_is_an_error(refusal, tmp_path):
     hosts = merged_hosts()
     hosts[1][KEY]["step"] = 8
-    write_hosts(tmp_path / "1", [hosts[0], merge.seal(hosts[1])])
+    write_hosts(tmp_path / "1", [hosts[0], seal(hosts[1])])
     assert "different steps: 7 in state 0, and 8 in state 1" in refusal(tmp_path)
     (tmp_path / "1" / "process_0-of-2.json").unlink()
     assert "is missing process_0-of-2.json" in refusal(tmp_path)

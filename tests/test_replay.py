@@ -179,6 +179,18 @@ def test_from_start_covers_state_that_shows_in_no_compared_batch():
         assert_same(take(iterator), expected[15:])
 
 
+def test_one_changed_stage_does_not_make_every_later_replay_inexact():
+    with iter(ResilientLoader(data_loader(Rows(400), Apply(np.negative), workers=1))) as iterator:
+        take(iterator, 5)
+        state = iterator.get_state()
+    with iter(ResilientLoader(data_loader(Rows(400), workers=1))) as iterator:
+        iterator.set_state(state)
+        take(iterator, 5)
+        iterator.set_state(iterator.get_state())
+        assert next(iterator)[0, 0] == 40
+        assert iterator.stats().inexact_recoveries == 1
+
+
 def test_replay_by_state_never_fast_forwards_and_owns_up():
     events = []
     loader = ResilientLoader(streaming(), recovery=Recovery(replay="state"), on_event=events.append)

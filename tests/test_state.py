@@ -6,12 +6,16 @@ import signal
 import sys
 import threading
 
+import grain
 import jax
 import pytest
 from parts import Rows, data_loader
 from support import assert_same, plain_stream, take, wait_for, worker_pid
 
-from resilient_loader import LoaderError, ResilientLoader
+from resilient_loader import LoaderError, ResilientLoader, StateError, files
+from resilient_loader.merge import own_state
+from resilient_loader.pipeline.cursor import Cursor, restore
+from resilient_loader.pipeline.plan import make_plan
 
 
 def keys_read(log):
@@ -80,3 +84,36 @@ def test_threads_that_share_an_iterator_get_each_batch_once():
             thread.join()
         assert sorted(int(b[0, 0]) for share in shares for b in share) == list(range(2000))
         assert iterator.stats().restarts == 0
+
+
+def start_of(pipeline, workers=None):
+    plan = make_plan(pipeline, workers)
+    return Cursor.at_start(plan, plan.geometry)
+
+
+def test_the_shard_of_an_interleaves_files_is_checked():
+    def shard(index):
+        files = grain.MapDataset.range(8).shuffle(seed=1)[index::2].map(grain.MapDataset.range)
+        return start_of(grain.experimental.InterleaveIterDataset(files, cycle_length=2))
+
+    with pytest.raises(StateError, match="shard is 0 of 2, and here it is 1 of 2"):
+        restore(shard(1).plan, shard(0).state(), allow_changes=False)
+
+
+def test_a_state_that_is_one_index_takes_the_configured_worker_count():
+    saved, configured = (start_of(grain.MapDataset.range(9), workers) for workers in (4, 2))
+    assert restore(configured.plan, saved.state(), allow_changes=False).geometry.lanes == 2
+
+
+def test_a_checkpoint_is_for_its_own_host_count_even_if_hosts_cover_only_some_shards(tmp_path):
+    states = [start_of(grain.MapDataset.range(99)[i::10]).state() for i in range(2)]
+    for index, state in enumerate(states):
+        files.write_state(tmp_path / "two", json.dumps(state), index, 2)
+    assert files.read_checkpoint(tmp_path / "two", states[1], 1, 2) == states[1]
+    with pytest.raises(StateError, match="save to a new directory"):
+        files.write_state(tmp_path / "two", "{}", 0, 1)
+
+    files.write_state(tmp_path / "one", '{"next_index": 3}', 0, 1)
+    lone = files.read_checkpoint(tmp_path / "one", states[1], 1, 2)
+    with pytest.raises(StateError, match="of 1 hosts, and this run has 2"):
+        own_state(lone, lambda: (1, 2), "1 of 10")

@@ -14,14 +14,24 @@ from resilient_loader import files, merge
 from resilient_loader.cli.arguments import UsageError
 from resilient_loader.errors import StateError
 from resilient_loader.merge import State
-from resilient_loader.state import KEY, brief, count, expect, field, nodes
+from resilient_loader.state import (
+    CYCLE_KEY,
+    ELASTIC_KEY,
+    KEY,
+    brief,
+    check_seal,
+    count,
+    expect,
+    field,
+    nodes,
+    our_node,
+)
 
 _SEARCH_DEPTH = 2  # from an Orbax root, through a step, to an item
-_CYCLE = "iterators_in_use_states"
 _FAST_FORWARD = {
     False: "not needed",
     True: "needed: workers make their batches again from the start",
-    None: "only if the source streams or an operation holds records back",
+    None: "only if the source streams, or a stage keeps more than its state says",
 }
 
 
@@ -107,16 +117,17 @@ def _describe(state: State, hosts: int | None) -> dict[str, Any]:
 
 
 def _pipeline(state: State) -> _Pipeline:
-    node = next((node for node in nodes(state) if KEY in node), None)
+    node = our_node(state)
     if node is None:
         return _plain(state)
-    merge.check_seal(node)
+    check_seal(node)
     ours = node[KEY]
     lanes = [expect("a lane", lane, dict) for lane in field(ours, "lanes", list)]
     live = [lane for lane in lanes if not field(lane, "ended", bool)]
     forward = [lane for lane in live if field(lane, "forward", bool)]
-    # These began from a state of plain grain's, and their source has not been probed since.
-    unsure = any(lane.get("origin") and not count(lane, "batches") for lane in live)
+    # Unless its source has been read by key, only a replay can tell what a lane needs.
+    begun = [lane for lane in live if lane.get("origin") or count(lane, "batches")]
+    unsure = any(lane.get("source") not in ("indexed", "random") for lane in begun)
     needed = any(count(lane, "batches") or lane.get("origin") for lane in forward)
     return _Pipeline(
         layout=field(ours, "layout", str),
@@ -134,11 +145,11 @@ def _plain(state: State) -> _Pipeline:
         workers = count(state, "worker_count")
         return _Pipeline("loader", max(workers, 1))
     if merge.is_elastic(state):
-        count(state, "global_next_index")
+        count(state, ELASTIC_KEY)
         return _Pipeline("elastic", 1)
     for node in nodes(state):
-        if _CYCLE in node:
-            return _Pipeline("interleave", len(field(node, _CYCLE, list)))
+        if CYCLE_KEY in node:
+            return _Pipeline("interleave", len(field(node, CYCLE_KEY, list)))
     for node in nodes(state):
         if "next_index" in node:
             count(node, "next_index")

@@ -7,7 +7,7 @@ from resilient_loader import merge
 from resilient_loader.errors import StateError
 from resilient_loader.feed import Mark
 from resilient_loader.merge import State
-from resilient_loader.state import KEY, count, field, nodes
+from resilient_loader.state import KEY, check_seal, count, field, our_node, seal
 
 # Far above any real count. It keeps a damaged state from making us lay out billions.
 MAX_SHARDS = 1 << 20
@@ -38,12 +38,12 @@ class Position:
             shards = dict(zip(self.shards, states, strict=True))
             return merge.shards_state(self.step, self.total, self.rows or 0, shards)
         (state,) = states
-        if self.rows is not None and (node := _our_node(state)) is not None:
+        if self.rows is not None and (node := our_node(state)) is not None:
             blank = self.step - self.marks[0].step
             node[KEY]["padded"] = {"steps": blank, "rows": self.rows}
             if node is state:
                 node[KEY]["step"] += blank
-            merge.seal(node)
+            seal(node)
         return state
 
 
@@ -54,22 +54,18 @@ class Padded(NamedTuple):
     rows: int = 0
 
 
-def _our_node(state: State) -> State | None:
-    return next((node for node in nodes(state) if KEY in node), None)
-
-
 def remove_padding(state: State) -> Padded:
     """Turn a ready pipeline's state back into what its own stream gave, in place."""
-    node = _our_node(state)
+    node = our_node(state)
     if node is None or "padded" not in field(node, KEY, dict):
         return Padded()
-    merge.check_seal(node)
+    check_seal(node)
     record = field(node[KEY], "padded", dict)
     padded = Padded(count(record, "steps"), count(record, "rows"))
     del node[KEY]["padded"]
     if node is state:
         node[KEY]["step"] = count(node[KEY], "step", padded.steps) - padded.steps
-    merge.seal(node)
+    seal(node)
     return padded
 
 

@@ -22,6 +22,7 @@ from resilient_loader.devices.steps import Steps, Terms, failure_message
 from resilient_loader.errors import ClosedError, StateError
 from resilient_loader.feed import END, Feed, Item, Mark, Stream
 from resilient_loader.host.prefetch import Prefetcher
+from resilient_loader.host.stream import this_process
 from resilient_loader.state import KEY, brief, parse
 
 _log = logging.getLogger("resilient_loader")
@@ -199,7 +200,7 @@ class GlobalStream:
         if self._feed is not None and merge.kind_of(state):
             label = merge.shard_of(self._feed.origin.state())
             shard = f"{label[0]} of {label[1]}" if label else None
-            state = merge.own_state(state, _process, shard)
+            state = merge.own_state(state, this_process, shard)
         padded = positions.remove_padding(state)
         feeds.append(self._stream().restore(state))
         blank = padded.steps if self._pads else 0
@@ -229,7 +230,3 @@ class GlobalStream:
                 self._total,
             )
         return self._position(feeds, saved.step or 0, saved.rows, shards)
-
-
-def _process() -> tuple[int, int]:
-    return jax.process_index(), jax.process_count()

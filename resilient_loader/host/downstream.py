@@ -12,10 +12,9 @@ from resilient_loader.feed import END, Item
 from resilient_loader.host.prefetch import Prefetcher
 from resilient_loader.host.reporter import logger
 from resilient_loader.host.round_robin import RoundRobin
-from resilient_loader.merge import seal
 from resilient_loader.pipeline.cursor import Cursor
-from resilient_loader.pipeline.layouts import check_shape
-from resilient_loader.state import KEY, count, extras, nodes
+from resilient_loader.pipeline.shapes import check_shape
+from resilient_loader.state import KEY, count, extras, nodes, seal
 
 _DEPTH = 2
 

@@ -27,7 +27,7 @@ from resilient_loader.worker.parcel import Depot
 
 # Batches that the user may keep from one lane before further ones are copied out of their segments.
 _KEPT_SEGMENTS = 6
-# A lane that is this quick is mostly passing messages, and more credit lets it pass them in bunches.
+# A lane this quick is mostly passing messages, and more credit lets it pass them in bunches.
 _QUICK_BATCH_SECONDS = 0.004
 _QUICK_EXTRA_BATCHES = 3
 _TIMED_BATCHES = 128

@@ -80,8 +80,7 @@ class Cursor(NamedTuple):
             "lanes": [_write_lane(lane, geometry) for lane in self.lanes],
             "checksum": "",
         }
-        state[KEY]["checksum"] = states.checksum(state)
-        return state
+        return states.seal(state)
 
 
 def _cut(plan: Plan) -> str:
@@ -170,18 +169,22 @@ def restore(plan: Plan, state: dict[str, Any], *, allow_changes: bool) -> Cursor
     cursor = _of_ours(plan, lanes, ours)
     if not allow_changes:
         layouts.check_lane_states(plan, lanes)
-    if field(ours, "checksum", str) != (actual := states.checksum(state)):
-        raise StateError(
-            f"the state was changed after it was saved: its checksum is {actual}, and it records "
-            f"{brief(ours['checksum'])}. If that was meant, restore plain_state(state)"
-        )
+    states.check_seal(state)
     if changes:
         _logger.warning("restoring into a changed pipeline, unchecked: %s", "; ".join(changes))
-    if changes or field(ours, "cut", str) != _cut(plan):
+    if changes or field(ours, "cut", str) != _cut(plan) or _needs_other_lanes(cursor):
         if layout == "interleave":
             lanes = lanes._replace(geometry=cursor.geometry)
         return _of_plain(plan, lanes, step=cursor.step)
     return cursor
+
+
+def _needs_other_lanes(cursor: Cursor) -> bool:
+    """Whether to take the configured worker count, where one index is the whole state."""
+    if cursor.geometry.layout not in ("counter", "elastic") or cursor.skipped:
+        return False
+    indexed = all(lane.source == "indexed" for lane in cursor.lanes if lane.batches)
+    return indexed and cursor.geometry.lanes != cursor.plan.geometry.lanes
 
 
 def _layout(plan: Plan, ours: dict[str, Any]) -> LayoutKind:

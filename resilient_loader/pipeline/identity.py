@@ -29,6 +29,10 @@ def of_loader(loader: Any) -> dict[str, str]:
 
 
 def of_dataset(nodes: list[Any]) -> dict[str, str]:
+    nodes = list(nodes)
+    for node in nodes:  # it grows: an interleave's list of files is sharded and shuffled too
+        if graph.makes_datasets(node) and isinstance(node._datasets, grain.MapDataset):
+            nodes += graph.walk(node._datasets)
     slices = [node for node in nodes if isinstance(node, g.slicing.SliceMapDataset)]
     leaves = [n for n in nodes if isinstance(n, grain.MapDataset) and not graph.inputs(n)]
     return {

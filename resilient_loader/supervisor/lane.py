@@ -195,6 +195,7 @@ class Lane:
         self._pool.deliver(message.segment, message.nbytes)
         self._position = message.position
         self._credit -= 1
+        self._trial = False
         self._tell(message)
         if self._careful or not self._proven:
             self._careful, self._proven = False, True

@@ -1,4 +1,4 @@
-"""A cheap digest of a batch, the same in every process. Saved states hold it: never change it.
+"""A cheap digest of a batch, the same in every process. Saved states hold its values.
 
 It covers structure, dtypes, shapes and every row: all of a small array, and windows spread over
 each row of a large one. A pickle would not do, since its bytes depend on object identity.

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 
-from resilient_loader.errors import ConfigError
+from resilient_loader.errors import ClosedError, ConfigError
 from resilient_loader.transport import classes, segments
 from resilient_loader.transport.encoding import ALIGNMENT
 from resilient_loader.worker.pickling import SHARED_BYTES, Packer
@@ -29,14 +29,24 @@ class Depot:
 
     def __init__(self) -> None:
         self.fd = segments.anonymous_file("pipeline")
-        self.close = weakref.finalize(self, os.close, self.fd)
-        self.close.atexit = False
-        self._lock = threading.Lock()
+        self._close = weakref.finalize(self, os.close, self.fd)
+        self._close.atexit = False
+        self._lock = threading.RLock()
         self._arrays: dict[bytes, list[_Span]] = {}
         self._classes: list[type] = []  # kept alive, since their ids stand for them
 
+    def close(self) -> None:
+        with self._lock:  # or `pack` could write to whatever file gets the descriptor's number
+            self._close()
+
     def pack(self, parts: list[tuple[str, Any]]) -> "Parcel":
-        with self._lock, open(self.fd, "wb", closefd=False) as file:
+        with self._lock:
+            if not self._close.alive:
+                raise ClosedError
+            return self._append(parts)
+
+    def _append(self, parts: list[tuple[str, Any]]) -> "Parcel":
+        with open(self.fd, "wb", closefd=False) as file:
             file.seek(0, os.SEEK_END)
             writer = _ArrayWriter(file, self._arrays)
             packer = Packer(writer.keep_in_band)

@@ -12,7 +12,7 @@ from resilient_loader import protocol as p
 from resilient_loader.errors import DivergenceError, WorkerFailedError
 from resilient_loader.options import Recovery
 from resilient_loader.pipeline.blueprint import LaneIterator
-from resilient_loader.pipeline.layouts import progress
+from resilient_loader.pipeline.shapes import progress
 from resilient_loader.state import same
 from resilient_loader.transport.fingerprint import fingerprint
 
@@ -70,20 +70,19 @@ class Replay:
         must_forward = position.forward or (unsure and not position.batches)
         if mode == "from_start" or (mode == "auto" and must_forward):
             return self._fast_forward(strict=False, by_state=self._hidden_state or unsure)
+        if not position.fingerprint or (self._job.trial and position.inexact):
+            self._lane.set_state(pickle.loads(position.state))
+            return not position.inexact
         if self._job.trial:
             if self._fast_forward(strict=True, by_state=False):
                 self._position = position._replace(forward=True)
                 return True
-            raise Reroute(position._replace(inexact=True))
-        if position.inexact or not position.fingerprint:
-            self._lane.set_state(pickle.loads(position.state))
-            return not position.inexact
-        if self._remake_last():
+        elif self._remake_last():
             return True
-        if mode == "state":
-            raise Reroute(position._replace(inexact=True))
-        # A source that could not be probed may stream, and must not go back to its first record.
-        raise Reroute(position._replace(forward=unsure), trial=not unsure)
+        elif mode == "auto" and not position.inexact:
+            # A source that could not be probed may stream, and must not go back to record 0.
+            raise Reroute(position._replace(forward=unsure), trial=not unsure)
+        raise Reroute(position._replace(inexact=True), trial=True)
 
     def _remake_last(self) -> bool:
         before = self._position.before

@@ -78,7 +78,7 @@ class Startup:
             load_seconds=limits.startup_timeout / 6,
             read_seconds=limits.patience * 2,
         )
-        if blueprint.makes_datasets and kind != "streams":
+        if blueprint.makes_datasets and kind in ("indexed", "random"):
             kind = "opaque"  # only a sample of its datasets was seen
         if connected:
             # The forks shared whatever loading has opened, and may have consumed from it.

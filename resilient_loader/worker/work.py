@@ -106,6 +106,8 @@ def _run(link: Link, job: p.Job, startup: Startup) -> object:
     hidden_state = position.source == "streams" or blueprint.may_hold_records_back
     job = job._replace(position=position)
     position, exact = Replay(lane, job, recovery, hidden_state=hidden_state, send=link.send).run()
+    if exact and position.fingerprint:  # a state that has been through JSON may have lost detail
+        position = position._replace(state=_pickled(lane.get_state()))
     witness.resumed()
     link.send(p.Resumed(exact))
     if job.suspects:
@@ -171,15 +173,18 @@ def _lay_out(batch: Any) -> Layout:
         ) from error
 
 
-def _after(position: p.Position, made: str, state: Any) -> p.Position:
+def _pickled(state: Any) -> bytes:
     try:
-        pickled = pickle.dumps(state, pickle.HIGHEST_PROTOCOL)
+        return pickle.dumps(state, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError):  # it holds a class of the main script
-        pickled = dumps_reply(state)
+        return dumps_reply(state)
+
+
+def _after(position: p.Position, made: str, state: Any) -> p.Position:
     batches = position.batches + 1
     return position._replace(
         batches=batches,
-        state=pickled,
+        state=_pickled(state),
         before=position.state,
         fingerprint=made,
         milestones=(*position.milestones, made) if is_milestone(batches) else position.milestones,

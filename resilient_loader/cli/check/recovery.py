@@ -23,7 +23,8 @@ _HOLDS_BACK = (
 )
 _HIDDEN = (
     "some stage keeps more than its state says, such as a counter or a shuffle buffer",
-    "save all that the stage keeps in its iterator's get_state, or make it a pure function.",
+    "save all that the stage keeps in its iterator's get_state, or make it a pure function. Until "
+    'then, set Recovery(replay="from_start"): the one batch that a replay checks may not show it.',
 )
 
 
@@ -41,6 +42,8 @@ def check_state(reference: Reference, *, repeatable: bool, step: int) -> Answer:
         return _needs_fast_forward(reference, step, *_HOLDS_BACK) if legacy else _NO_REFERENCE
     for start in steps:
         plain = states.plain_state(states.to_json(reference.state_at(start)))
+        if plain == "{}":
+            return _needs_fast_forward(reference, step, "its state is empty", _HIDDEN[1])
         count = reference.size - start + reference.sample.ended
         sample = reference.rig.run(reference.plan, count, state=plain, replay="state")
         if sample.error is not None:
@@ -130,5 +133,10 @@ def _compared_replays(reference: Reference, sample: Sample) -> list[Recovered]:
     """The recoveries after which the new worker made a batch of the sample."""
     replays = (event for _, event in sample.events if isinstance(event, Recovered))
     # An event counts what `mp_prefetch` yields, and later stages may batch that.
-    made = max(extra["step"] for extra in states.extras(sample.marks[-1].state()))
+    ours = next(states.extras(sample.marks[-1].state()))
+    made = (
+        sum(lane["batches"] for lane in ours["lanes"])
+        if reference.plan.downstream
+        else ours["step"]
+    )
     return [event for event in replays if event.step is not None and event.step < made]

@@ -24,6 +24,7 @@ from resilient_loader.host.stream import HostStream
 from resilient_loader.options import HostOptions, Recovery
 from resilient_loader.pipeline.plan import Plan
 from resilient_loader.transport.fingerprint import fingerprint
+from resilient_loader.worker.parcel import Depot
 
 _REPEAT_ALLOWANCE = 3  # a repeat may have to fast-forward, and must not fail for being a bit slower
 
@@ -102,6 +103,7 @@ class Rig:
             recovery=Recovery(replay=replay, retry_for=0),
             fast_path=replay != "state",  # that mode is to show what grain itself does
         )
+        self._session.depot = Depot()  # or every run's copy of the pipeline would be kept
         seconds = self.seconds * (1 if first else _REPEAT_ALLOWANCE)
         try:
             stream = HostStream(plan, self._session)
