@@ -69,9 +69,8 @@ def _torchdata(work: workloads.Workload) -> Iterator[Any]:
     import torch
     from torchdata.stateful_dataloader import StatefulDataLoader
 
-    warnings.simplefilter(
-        "ignore", UserWarning
-    )  # Pillow's arrays are read-only, and torch says so.
+    # Pillow's arrays are read-only, and torch says so.
+    warnings.simplefilter("ignore", UserWarning)
     examples = _Examples(work)
     loader = StatefulDataLoader(
         examples,

@@ -50,7 +50,7 @@ _IMAGES_AHEAD_BYTES = WORKERS * _READ_AHEAD * 64 * 224 * 224 * 3
 def main() -> int:
     parser = record.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), help="workloads")
-    parser.add_argument("--rounds", type=at_least(1), default=3, help="turns for each contender")
+    parser.add_argument("--rounds", type=at_least(1), default=7, help="turns for each contender")
     parser.add_argument("--seconds", type=seconds, default=1.25, help="the length of a turn")
     args = parser.parse_args()
     if any(TORCH in CASES[case] for case in args.only) and not importlib.util.find_spec(TORCH):
@@ -85,7 +85,8 @@ def _run_case(case: str, folder: Path, rounds: int, length: float) -> Figures:
     alone = [GRAIN] if case == "images/batch_first" else []
     with _opened([name for name in results if name not in alone], case, folder) as together:
         for turn in range(rounds):
-            for contender in together[turn:] + together[:turn]:
+            first = turn % len(together)
+            for contender in together[first:] + together[:first]:
                 results[contender.name] += contender.time(length, 1, _buffered(case, contender))
     with _opened(alone, case, folder) as singles:
         for contender in singles:
