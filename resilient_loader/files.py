@@ -36,7 +36,11 @@ def file_name(index: int, total: int) -> str:
 def write_state(directory: Any, text: str, index: int, total: int) -> None:
     """The file appears whole or not at all, with no lock taken."""
     directory.mkdir(parents=True, exist_ok=True)
-    for path in directory.iterdir():
+    try:
+        present = list(directory.iterdir())
+    except FileNotFoundError:  # an object store has no empty directories
+        present = []
+    for path in present:
         if host_count(path) not in (None, total):
             raise StateError(
                 f"{directory} holds {path.name}, and no one could tell it from the files of this "
@@ -97,12 +101,12 @@ def read_all(paths: list[Any]) -> State:
     return read_state(paths[0]) if len(paths) == 1 else _merged(paths)
 
 
-def _merged(paths: list[Any]) -> State:
+def _merged(paths: list[Any], note: str = "") -> State:
     states = [read_state(path) for path in paths]
     try:
         return merge.merge_states(states)
     except StateError as error:
-        raise StateError(f"{paths[0].parent}: {error}") from None
+        raise StateError(f"{paths[0].parent}{note}: {error}") from None
 
 
 def read_checkpoint(directory: Any, current: State, index: int, total: int) -> State | Unreadable:
@@ -113,10 +117,11 @@ def read_checkpoint(directory: Any, current: State, index: int, total: int) -> S
     """
     try:
         paths = host_files(as_path(directory))
-        if len(paths) != total:
-            return _merged(paths)  # a lone file too, which then says that it is one host's
+        if len(paths) != total:  # a lone file is merged too, and then says that it is one host's
+            return _merged(paths, f" was saved by {len(paths)} hosts, and this run has {total}")
         own = read_state(paths[index])
-        if total > 1 and not _suffices(own, current):
+        few_shards = total <= _FEW_HOSTS and merge.kind_of(own) == "shards"
+        if total > 1 and (few_shards or not _suffices(own, current)):
             return _merged(paths)
         # In a ring, any two hosts that differ leave a pair of neighbours that differ.
         others = paths if total <= _FEW_HOSTS else [paths[(index + 1) % total]]

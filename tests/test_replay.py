@@ -258,6 +258,25 @@ def test_a_stream_in_a_dataset_that_is_made_on_demand_keeps_its_position():
         assert iterator.stats().inexact_recoveries == 1
 
 
+@pytest.mark.parametrize("cycle", [1, 2])
+def test_plain_grains_state_is_found_in_a_later_one_of_interleaved_streams(cycle):
+    def make():
+        def file(number):
+            stream = grain.MapDataset.source(Streaming(per_stream=9))
+            return stream.to_iter_dataset(ONE_THREAD).map(lambda row: row + 100 * number)
+
+        files = grain.MapDataset.range(4).map(file)
+        interleaved = grain.experimental.InterleaveIterDataset(files, cycle_length=cycle)
+        return grain.experimental.RepeatIterDataset(interleaved, 2)
+
+    expected, states = plain_stream(make())
+    with iter(ResilientLoader(make())) as iterator:
+        for step in (4, 11, 21, 30, 40, 58):
+            iterator.set_state(states[step])
+            assert_same(take(iterator, 3), expected[step : step + 3])
+        assert iterator.stats().inexact_recoveries == 0
+
+
 def verdict_on(*sources):
     return probe(lambda: sources, seed=0, load_seconds=60, read_seconds=60)
 

@@ -13,7 +13,7 @@ from parts import Rows, data_loader
 from support import assert_same, plain_stream, take, wait_for, worker_pid
 
 from resilient_loader import LoaderError, ResilientLoader, StateError, files
-from resilient_loader.merge import own_state
+from resilient_loader.merge import own_state, shards_state
 from resilient_loader.pipeline.cursor import Cursor, restore
 from resilient_loader.pipeline.plan import make_plan
 
@@ -100,9 +100,37 @@ def test_the_shard_of_an_interleaves_files_is_checked():
         restore(shard(1).plan, shard(0).state(), allow_changes=False)
 
 
-def test_a_state_that_is_one_index_takes_the_configured_worker_count():
-    saved, configured = (start_of(grain.MapDataset.range(9), workers) for workers in (4, 2))
-    assert restore(configured.plan, saved.state(), allow_changes=False).geometry.lanes == 2
+def test_a_state_that_is_one_index_keeps_its_lanes_and_their_fingerprints():
+    with iter(ResilientLoader(grain.MapDataset.range(9), workers=3)) as iterator:
+        take(iterator, 4)
+        state = iterator.get_state()
+    cursor = restore(start_of(grain.MapDataset.range(9), 2).plan, state, allow_changes=False)
+    assert [bool(lane.fingerprint) for lane in cursor.lanes] == [True] * 3
+
+
+def test_a_folder_that_an_object_store_does_not_list_yet_is_empty(tmp_path):
+    class Prefix(type(tmp_path)):
+        def iterdir(self):
+            raise FileNotFoundError(self)
+
+    files.write_state(Prefix(tmp_path), "{}", 0, 1)
+    assert (tmp_path / "process_0-of-1.json").read_text() == "{}"
+
+
+def test_a_missing_shard_is_explained_by_the_host_count(tmp_path):
+    half = start_of(grain.MapDataset.range(99)[0::2]).state()
+    files.write_state(tmp_path, json.dumps(half), 0, 1)
+    error = files.read_checkpoint(tmp_path, half, 0, 2).error
+    assert "saved by 1 hosts, and this run has 2" in str(error)
+    assert "shard 1 is missing" in str(error)
+
+
+def test_few_hosts_all_refuse_a_factorys_checkpoint_that_lacks_a_shard(tmp_path):
+    states = [shards_state(0, 3, 0, {index: {"next_index": 0}}) for index in range(2)]
+    for index, state in enumerate(states):
+        files.write_state(tmp_path, json.dumps(state), index, 2)
+    for index, state in enumerate(states):
+        assert "shard 2 is missing" in str(files.read_checkpoint(tmp_path, state, index, 2).error)
 
 
 def test_a_checkpoint_is_for_its_own_host_count_even_if_hosts_cover_only_some_shards(tmp_path):

@@ -7,6 +7,7 @@ import threading
 
 import cloudpickle
 import grain
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -169,3 +170,15 @@ def test_any_pipeline_restores_at_any_position(build, length, workers, batch, st
             iterator.set_state(state)
             assert_same(head + take(iterator), expected)
         assert iterator.stats().inexact_recoveries == 0
+
+
+def test_a_layout_is_reused_only_for_a_batch_that_differs_in_nothing_but_bytes():
+    forms = [("a", (6,), "int32"), ("a", (6,), "float32"), ("a", (2, 3), "float32")]
+    forms += [("b", (2, 3), "float32"), ("b", (0,), "float32"), ("b", (6,), "int32")]
+
+    def record(index):
+        key, shape, dtype = forms[index // 6]
+        return {key: np.full(shape, index, dtype)}
+
+    pipeline = grain.MapDataset.range(6 * len(forms)).map(record).to_iter_dataset().batch(2)
+    assert_same(list(ResilientLoader(pipeline)), list(pipeline))

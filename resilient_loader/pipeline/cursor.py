@@ -172,19 +172,11 @@ def restore(plan: Plan, state: dict[str, Any], *, allow_changes: bool) -> Cursor
     states.check_seal(state)
     if changes:
         _logger.warning("restoring into a changed pipeline, unchecked: %s", "; ".join(changes))
-    if changes or field(ours, "cut", str) != _cut(plan) or _needs_other_lanes(cursor):
+    if changes or field(ours, "cut", str) != _cut(plan):
         if layout == "interleave":
             lanes = lanes._replace(geometry=cursor.geometry)
         return _of_plain(plan, lanes, step=cursor.step)
     return cursor
-
-
-def _needs_other_lanes(cursor: Cursor) -> bool:
-    """Whether to take the configured worker count, where one index is the whole state."""
-    if cursor.geometry.layout not in ("counter", "elastic") or cursor.skipped:
-        return False
-    indexed = all(lane.source == "indexed" for lane in cursor.lanes if lane.batches)
-    return indexed and cursor.geometry.lanes != cursor.plan.geometry.lanes
 
 
 def _layout(plan: Plan, ours: dict[str, Any]) -> LayoutKind:

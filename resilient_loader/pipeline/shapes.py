@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from resilient_loader.errors import StateError
-from resilient_loader.state import CYCLE_KEY, KEY, brief, count, expect, field, nodes
+from resilient_loader.state import CYCLE_KEY, KEY, brief, count, expect, field
 
 # What grain's own stages keep in their states. A user's stage may change its keys as it goes.
 _COUNTERS = frozenset(
@@ -15,6 +15,7 @@ _COUNTERS = frozenset(
         "elements_from_buffer_after_checkpoint",
     }
 )
+_RISING = ("epoch", "next_index_in_datasets", "next_index", "count_elements_read")
 _PARENTS = ("parent", "parents", "parent_state", "parent_window_start_state")
 
 
@@ -83,12 +84,19 @@ def exhausted(state: dict[str, Any], total: int) -> list[bool]:
     return [bool(flag) for flag in flags]
 
 
-def progress(state: Any) -> tuple[int, int]:
-    """Orders the states of one lane by how much of its source they have read."""
-    epochs = records = 0
-    for node in nodes(state):
-        if "parent" in node and isinstance(node.get("epoch"), int):
-            epochs += node["epoch"]
-        if isinstance(node.get("next_index"), int):
-            records += node["next_index"]
-    return epochs, records
+def is_past(state: Any, goal: Any) -> bool:
+    """Whether a lane in `state` has read beyond `goal`, and so can no longer reach it.
+
+    An inner stage starts again with each epoch or interleaved dataset, so the outer count decides.
+    """
+    if isinstance(state, list | tuple) and isinstance(goal, list | tuple):
+        return any(map(is_past, state, goal))
+    if not isinstance(state, dict) or not isinstance(goal, dict):
+        return False
+    for name in _RISING:
+        if name == "epoch" and "parent" not in state:
+            continue  # not grain's repeat
+        here, there = state.get(name), goal.get(name)
+        if isinstance(here, int) and isinstance(there, int) and here != there:
+            return here > there
+    return any(is_past(child, goal.get(name)) for name, child in state.items())

@@ -12,7 +12,7 @@ from resilient_loader import protocol as p
 from resilient_loader.errors import DivergenceError, WorkerFailedError
 from resilient_loader.options import Recovery
 from resilient_loader.pipeline.blueprint import LaneIterator
-from resilient_loader.pipeline.shapes import progress
+from resilient_loader.pipeline.shapes import is_past
 from resilient_loader.state import same
 from resilient_loader.transport.fingerprint import fingerprint
 
@@ -119,12 +119,12 @@ class Replay:
     def _forward_to_state(self) -> bool:
         """Plain grain's state has no count of batches, so go on until the states are equal."""
         target = pickle.loads(self._position.state)
-        goal, done, made = progress(target), 0, None
+        done, made = 0, None
         while True:
             state = self._lane.get_state()
-            if progress(state) >= goal and same(state, target):
+            if not is_past(target, state) and same(state, target):
                 return self._position.fingerprint in ("", made)
-            if progress(state) > goal or (made := self._next_fingerprint()) is None:
+            if is_past(state, target) or (made := self._next_fingerprint()) is None:
                 return False
             done += 1
             self._report(done, None)
