@@ -120,14 +120,16 @@ def read_checkpoint(directory: Any, current: State, index: int, total: int) -> S
         if len(paths) != total:  # a lone file is merged too, and then says that it is one host's
             return _merged(paths, f" was saved by {len(paths)} hosts, and this run has {total}")
         own = read_state(paths[index])
-        few_shards = total <= _FEW_HOSTS and merge.kind_of(own) == "shards"
-        if total > 1 and (few_shards or not _suffices(own, current)):
+        if total > 1 and not _suffices(own, current):
             return _merged(paths)
         # In a ring, any two hosts that differ leave a pair of neighbours that differ.
-        others = paths if total <= _FEW_HOSTS else [paths[(index + 1) % total]]
-        for other in others:
-            if other != paths[index]:
-                _check_same_step(paths[index], own, other, read_state(other))
+        few = total <= _FEW_HOSTS
+        to_read = paths if few else [paths[(index + 1) % total]]
+        states = [own if path == paths[index] else read_state(path) for path in to_read]
+        for path, state in zip(to_read, states, strict=True):
+            _check_same_step(paths[index], own, path, state)
+        if few and total > 1 and all(merge.kind_of(state) == "shards" for state in states):
+            merge.count_shards(states)
         return own
     except Exception as error:  # a remote file system raises its own kinds
         return Unreadable(error)

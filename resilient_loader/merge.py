@@ -213,12 +213,19 @@ def _common(what: str, values: list[Any]) -> Any:
     return known[0][1] if known else None
 
 
+def count_shards(states: list[State]) -> int:
+    """The number of data shards in a factory's states, which must hold them all between them."""
+    total: int = _common("data_shards", [count(state[KEY], "data_shards", 1) for state in states])
+    _check_covered({index for state in states for index in shards_of(state)}, total)
+    return total
+
+
 def _merge_shards(states: list[State]) -> State:
     step = _common("steps", [step_of(state) for state in states])
-    total = _common("data_shards", [count(state[KEY], "data_shards", 1) for state in states])
+    total = count_shards(states)
     rows = max(count(state[KEY], "padded_rows") for state in states)
     parts = [(n, *shard) for n, state in enumerate(states) for shard in shards_of(state).items()]
-    return shards_state(step, total, rows, _each_shard_once(parts, total))
+    return shards_state(step, total, rows, _each_shard_once(parts))
 
 
 def _merge_hosts(states: list[State]) -> State:
@@ -240,18 +247,29 @@ def _merge_hosts(states: list[State]) -> State:
     return seal({KEY: {"version": VERSION, "kind": "hosts", "step": step, "hosts": hosts}})
 
 
-def _each_shard_once(parts: list[tuple[int, int, State]], total: int) -> dict[int, State]:
-    """Check that (state number, shard index, state) triples cover all shards, and agree."""
+def _each_shard_once(parts: list[tuple[int, int, State]]) -> dict[int, State]:
+    """Of (state number, shard index, state) triples, in which those of one shard must agree."""
     first: dict[int, tuple[int, State]] = {}
     for number, index, state in parts:
         earlier, kept = first.setdefault(index, (number, state))
-        if kept is not state and (difference := _difference(kept, state, "")):
+        if kept is state or _made_the_same(kept, state):
+            continue
+        if difference := _difference(kept, state, ""):
             raise StateError(
                 f"states {earlier} and {number} both hold shard {index}, and differ in "
                 f"{difference}; {_GIVE_ALL}"
             )
-    _check_covered(set(first), total)
     return {index: state for index, (_, state) in first.items()}
+
+
+def _made_the_same(one: State, other: State) -> bool:
+    """After a recovery, grain may word one position differently, as for a Hugging Face stream."""
+    if KEY not in one or KEY not in other:
+        return False  # later stages have a position of their own, which no fingerprint covers
+    ours, theirs = field(one, KEY, dict), field(other, KEY, dict)
+    prints = _fingerprints(ours)
+    same_turn = all(ours.get(name) == theirs.get(name) for name in ("step", "turn", "base"))
+    return same_turn and bool(prints) and all(prints) and prints == _fingerprints(theirs)
 
 
 def _check_covered(held: set[int], total: int) -> None:

@@ -27,7 +27,10 @@ from resilient_loader import (
     Recovery,
     ResilientLoader,
     WorkerFailedError,
+    merge_states,
+    plain_state,
 )
+from resilient_loader.merge import shards_of
 from resilient_loader.worker.probe import probe
 
 pytestmark = pytest.mark.keeps_sockets
@@ -92,6 +95,31 @@ def test_a_hugging_face_stream_goes_on_exactly(tmp_path, monkeypatch, shuffled):
     from_grains, expected = check_exact_after_any_fault(make, preload=["datasets"])
     if not shuffled:  # otherwise grain's own state lacks the buffer, and nothing can show that
         assert_same(from_grains, expected)
+
+
+def test_hosts_that_share_a_shard_still_merge_after_one_has_recovered():
+    import datasets
+
+    if not hasattr(grain.experimental, "HFIterDataset"):
+        pytest.skip("this grain has no HFIterDataset")
+
+    def factory(_):
+        rows = datasets.Dataset.from_dict({"id": range(400)}).to_iterable_dataset(num_shards=4)
+        return grain.experimental.HFIterDataset(rows).map(lambda row: row["id"]).batch(2)
+
+    with iter(ResilientLoader(factory)) as iterator:
+        take(iterator, 60)
+        early = iterator.get_state()
+        take(iterator, 50)
+        undisturbed = iterator.get_state()
+        iterator.set_state(early)
+        take(iterator, 50)
+        recovered = iterator.get_state()
+        shards = [shards_of(state)[0] for state in (undisturbed, recovered)]
+        assert plain_state(shards[0]) != plain_state(shards[1])
+        iterator.set_state(merge_states([recovered, undisturbed]))
+        assert next(iterator).tolist() == [220, 221]
+        assert iterator.stats().inexact_recoveries == 0
 
 
 def test_a_random_pipeline_goes_on_promptly_and_says_so(tmp_path, caplog):

@@ -125,6 +125,13 @@ def test_a_missing_shard_is_explained_by_the_host_count(tmp_path):
     assert "shard 1 is missing" in str(error)
 
 
+def test_each_host_gets_its_own_copy_of_a_shard_that_all_hold(tmp_path):
+    states = [shards_state(0, 1, 0, {0: {"next_index": index}}) for index in range(2)]
+    for index, state in enumerate(states):
+        files.write_state(tmp_path, json.dumps(state), index, 2)
+    assert [files.read_checkpoint(tmp_path, states[i], i, 2) for i in range(2)] == states
+
+
 def test_few_hosts_all_refuse_a_factorys_checkpoint_that_lacks_a_shard(tmp_path):
     states = [shards_state(0, 3, 0, {index: {"next_index": 0}}) for index in range(2)]
     for index, state in enumerate(states):

@@ -59,7 +59,7 @@ class HostStream:
             self._announced = saved
             logger.warning(
                 "the state was saved with %d workers, and the pipeline has %d; using %d, since "
-                "their number fixes the stream.",
+                "the state holds a position for each.",
                 *(saved, configured, saved),
             )
         return cursor
