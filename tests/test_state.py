@@ -8,11 +8,12 @@ import threading
 
 import grain
 import jax
+import numpy as np
 import pytest
 from parts import Rows, data_loader
 from support import assert_same, plain_stream, take, wait_for, worker_pid
 
-from resilient_loader import LoaderError, ResilientLoader, StateError, files
+from resilient_loader import LoaderError, ResilientLoader, StateError, files, merge_states
 from resilient_loader.merge import own_state, shards_state
 from resilient_loader.pipeline.cursor import Cursor, restore
 from resilient_loader.pipeline.plan import make_plan
@@ -130,6 +131,18 @@ def test_each_host_gets_its_own_copy_of_a_shard_that_all_hold(tmp_path):
     for index, state in enumerate(states):
         files.write_state(tmp_path, json.dumps(state), index, 2)
     assert [files.read_checkpoint(tmp_path, states[i], i, 2) for i in range(2)] == states
+
+
+def test_copies_of_a_shard_that_have_read_other_records_do_not_merge():
+    def state_after(pipeline):
+        with iter(ResilientLoader(lambda _: pipeline)) as iterator:
+            take(iterator, 3)
+            return iterator.get_state()
+
+    rows = grain.MapDataset.range(20)
+    states = [state_after(rows.filter(keep).to_iter_dataset()) for keep in (bool, np.isfinite)]
+    with pytest.raises(StateError, match=r"both hold shard 0, and differ in .*: 4 and 3"):
+        merge_states(states)
 
 
 def test_few_hosts_all_refuse_a_factorys_checkpoint_that_lacks_a_shard(tmp_path):
