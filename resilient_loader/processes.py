@@ -52,12 +52,12 @@ def yield_to_running_work() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def child_exit_alarm() -> int:
-    """A descriptor that becomes readable when a child exits."""
+def child_exit_alarm() -> tuple[int, int]:
+    """The two ends of a pipe, of which the first becomes readable when a child exits."""
     readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    return readable
+    return readable, writable
 
 
 def reap() -> list[tuple[int, str]]:

@@ -254,6 +254,23 @@ def test_workers_start_afresh_where_forking_is_unsafe(tmp_path, monkeypatch):
         assert [int(batch[0, 0]) for batch in batches + take(iterator)] == list(range(0, 80, 4))
 
 
+def test_a_preloaded_module_may_take_the_signal_machinery(tmp_path, monkeypatch, caplog):
+    source = """
+        import os, signal
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))  # as asyncio does
+    """
+    (tmp_path / "signalling.py").write_text(textwrap.dedent(source))
+    monkeypatch.syspath_prepend(tmp_path)
+    loader = ResilientLoader(data_loader(Rows(80), workers=1), preload=["signalling"])
+    with iter(loader) as iterator:
+        batches = take(iterator, 2)
+        strike(iterator, worker_pid(iterator), signal.SIGKILL)
+        assert [int(batch[0, 0]) for batch in batches + take(iterator)] == list(range(0, 80, 4))
+    assert "died of SIGKILL" in caplog.text
+
+
 def test_the_supervisor_imports_neither_grain_nor_numpy():
     code = """
         import sys, resilient_loader.supervisor.loop

@@ -37,7 +37,7 @@ class Children:
         self._config = config
         self._template: Channel | None = None
         self._template_pid: int | None = None
-        self._alarm = processes.child_exit_alarm()
+        self._alarm, _ = processes.child_exit_alarm()
         board.watch(self._alarm, self._reap)
 
     def start_template(self) -> None:

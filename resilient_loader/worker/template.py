@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import threading
+import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -31,8 +32,7 @@ class Template:
         self._board = Switchboard()
         self._workers: dict[int, int] = {}
         self._fork_is_safe = True
-        self._alarm = processes.child_exit_alarm()
-        self._board.watch(self._alarm, self._reap)
+        self._alarm = (-1, -1)
         self._board.connect(channel, self._hear, _leave)
 
     def run(self) -> NoReturn:
@@ -70,6 +70,9 @@ class Template:
         self._fork_is_safe = threading.active_count() == 1 and (
             not preload or _lasting_threads() <= threads
         )
+        # Only now, since an imported module may take the signal or the wakeup descriptor.
+        self._alarm = processes.child_exit_alarm()
+        self._board.watch(self._alarm[0], self._reap)
         gc.freeze()  # or each worker's collector would write to, and so copy, every page
         gc.enable()
         self._channel.send(p.TemplateReady())
@@ -90,16 +93,18 @@ class Template:
     def _become_worker(self, fd: int) -> NoReturn:
         try:
             os.setpgid(0, 0)  # so that what it starts can be killed with it
-            os.close(signal.set_wakeup_fd(-1))
+            signal.set_wakeup_fd(-1)  # from Python 3.12 on, asyncio may have done so already
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            os.close(self._alarm)
+            close_all(list(self._alarm))
             self._channel.close()
             sys.modules[_WORKER_MODULE].main(fd)
+        except BaseException:
+            traceback.print_exc()
         finally:
             os._exit(1)
 
     def _reap(self) -> None:
-        os.read(self._alarm, 4096)
+        os.read(self._alarm[0], 4096)
         for pid, cause in processes.reap():
             if pid in self._workers:
                 self._board.post(self._channel, p.Exited(self._workers.pop(pid), cause))
