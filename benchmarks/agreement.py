@@ -11,7 +11,6 @@ Writes its table into docs/multihost.md, and exits with 1 if a target is missed.
 
 import argparse
 import json
-import re
 import socket
 import statistics
 import subprocess
@@ -25,7 +24,6 @@ from benchmarks import record
 STEP_SECONDS = 0.05
 PREFETCH = 2
 ROOT = Path(__file__).resolve().parent.parent
-BLOCK = re.compile("<!-- agreement -->\n(.*)<!-- /agreement -->", re.DOTALL)
 TURNS, STEPS_PER_TURN, FLAT_OUT_STEPS = 4, 40, 200
 
 
@@ -195,7 +193,7 @@ def report(table):
         [row, *(f"{column[row]:.2f}" for column in table.values())] for row in table[min(table)]
     ]
     parts = [
-        f"Measured by `python -m benchmarks.agreement --hosts {hosts}` on {record._machine()}.",
+        f"Measured by `python -m benchmarks.agreement --hosts {hosts}` on {record.machine()}.",
         record.table(["Hosts", *map(str, table)], rows),
         "\n".join(f"- **Missed:** {miss}." for miss in misses(table)) or "Every target is met.",
     ]
@@ -214,13 +212,14 @@ def main():
     if arguments.host is not None:
         return run_host(arguments.host, arguments.hosts[0], arguments.address)
     page = arguments.docs / "multihost.md"
-    if not (page.is_file() and BLOCK.search(page.read_text())):
-        parser.error(f"{page} has no block <!-- agreement --> ... <!-- /agreement -->")
+    try:  # before the run, which takes minutes
+        record.with_block(page.read_text() if page.is_file() else "", "agreement", "")
+    except LookupError as error:
+        parser.error(f"{page} has {error}")
     table = {hosts: run_group(hosts) for hosts in arguments.hosts}
-    figures, text = report(table), page.read_text()
+    figures = report(table)
     print(figures)
-    block = BLOCK.search(text)
-    page.write_text(text[: block.start(1)] + figures + text[block.end(1) :])
+    page.write_text(record.with_block(page.read_text(), "agreement", figures))
     return int(any(misses(table)))
 
 

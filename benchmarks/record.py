@@ -1,4 +1,4 @@
-"""What every benchmark shares: its targets, and the JSON file that it leaves."""
+"""What every benchmark shares: its targets, its JSON file, and its block in the docs."""
 
 import argparse
 import importlib.metadata
@@ -6,6 +6,7 @@ import json
 import operator
 import os
 import platform
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -75,7 +76,7 @@ def finish(name: str, folder: Path, figures: dict[str, Any], targets: list[dict[
         if option.startswith("--output"):
             del options[index : index + (1 if "=" in option else 2)]
     command = " ".join([f"python -m benchmarks.{name}", *options])
-    result = {"command": command, "machine": _machine(), "targets": targets, **figures}
+    result = {"command": command, "machine": machine(), "targets": targets, **figures}
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{name}.json"
     path.write_text(json.dumps(result, indent=1) + "\n")
@@ -83,7 +84,15 @@ def finish(name: str, folder: Path, figures: dict[str, Any], targets: list[dict[
     return int(not all(t["met"] for t in targets))
 
 
-def _machine() -> str:
+def with_block(text: str, name: str, figures: str) -> str:
+    """A page with `figures` in the block of that name. Raises `LookupError` if it has none."""
+    block = re.search(f"<!-- {name} -->\n(.*)<!-- /{name} -->", text, re.DOTALL)
+    if block is None:
+        raise LookupError(f"no block <!-- {name} --> ... <!-- /{name} -->")
+    return text[: block.start(1)] + figures + text[block.end(1) :]
+
+
+def machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     versions = ", ".join(f"{p} {importlib.metadata.version(p)}" for p in ("grain", "numpy"))

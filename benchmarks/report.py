@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 import sys
 from pathlib import Path
 
@@ -35,10 +34,10 @@ def main() -> int:
             record.targets_table(result["targets"]),
             *([tables(result)] if tables else []),
         ]
-        block = re.search(f"<!-- {name} -->\n(.*)<!-- /{name} -->", text, re.DOTALL)
-        if block is None:
-            parser.error(f"{page} has no block <!-- {name} --> ... <!-- /{name} -->")
-        text = text[: block.start(1)] + "\n\n".join(parts) + "\n" + text[block.end(1) :]
+        try:
+            text = record.with_block(text, name, "\n\n".join(parts) + "\n")
+        except LookupError as error:
+            parser.error(f"{page} has {error}")
         if name == "throughput":
             chart.draw(result["workloads"], args.docs / "throughput.png")
     page.write_text(text)
