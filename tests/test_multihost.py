@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import multihost_eight
 import multihost_four
 import multihost_moved
 import multihost_two
@@ -80,6 +81,11 @@ def test_a_checkpoint_moves_from_four_hosts_to_two_and_then_to_one(moved):
     with iter(ResilientLoader(with_workers(factory))) as batches:
         batches.set_state((moved.directory / "moved").read_bytes())
         np.testing.assert_equal(list(batches), reference(factory, 4)[60:])
+
+
+def test_a_checkpoint_moves_from_four_hosts_to_eight(four, tmp_path):
+    shutil.copy(four.directory / "checkpoint", tmp_path)
+    _run(tmp_path, multihost_eight, 8, 1).check("a_checkpoint_of_four_hosts_goes_on_on_eight")
 
 
 def test_jax_may_be_shut_down_before_an_iterator_is_closed(moved):
