@@ -5,7 +5,10 @@ and each may be repeated without harm.
 """
 
 import enum
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
+
+from resilient_loader.protocol import Skip
 
 
 class Ending(enum.Enum):
@@ -24,8 +27,8 @@ class Mark(Protocol):
         """Batches before this position, counted from the start or from a plain grain state."""
 
     @property
-    def skipped(self) -> int:
-        """Distinct records dropped before this position."""
+    def skips(self) -> Sequence[Skip]:
+        """The distinct records dropped before this position."""
 
     def state(self) -> dict[str, Any]:
         """The position as a new dict, which the caller may change. Never waits for a worker."""

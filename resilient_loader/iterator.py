@@ -18,6 +18,7 @@ from resilient_loader.feed import END, Feed, Item, Stream
 from resilient_loader.host.reporter import logger
 from resilient_loader.host.session import Session
 from resilient_loader.host.stream import this_process
+from resilient_loader.host.wording import too_many_skips
 from resilient_loader.state import to_json
 from resilient_loader.stats import Stats
 
@@ -56,7 +57,7 @@ class ResilientIterator:
         self._state_is_bytes = stream.state_is_bytes
         self._lock = threading.RLock()
         self._interrupted: Item | None = None  # taken from the feed, and not yet handed over
-        self._error: tuple[Exception, TracebackType | None] | None = None
+        self._error: tuple[BaseException, TracebackType | None] | None = None
         self._batches = 0
         self._first_asked_at: float | None = None
         self._wait_seconds = 0.0
@@ -67,6 +68,7 @@ class ResilientIterator:
 
     def __next__(self) -> Any:
         self._check_process()
+        self._resources.session.reporter.refuse_within_callback("next")
         undo = None
         try:
             with self._lock:
@@ -92,24 +94,29 @@ class ResilientIterator:
         if self._error is not None:
             raise self._error[0].with_traceback(self._error[1])
         assert feed is not None
-        began = time.perf_counter()
+        began, refusal = time.perf_counter(), None
         if self._first_asked_at is None:
             self._first_asked_at = began
         try:
             if self._interrupted is None:
                 with jax.profiler.TraceAnnotation("resilient_loader.wait"):
                     self._interrupted = feed.peek()
+            # Each data shard has kept to the limit, which is for all of them together.
+            limit = self._resources.session.options.recovery.max_skipped_records
+            if limit and (refusal := too_many_skips(self._mark, self._interrupted.mark, limit)):
+                raise refusal
             feed.advance(self._interrupted)
             return self._interrupted
-        except Exception as error:
-            self._fail(feed, error)
+        except BaseException as error:
+            if feed.has_failed or error is refusal:  # as against the user's signal handler
+                self._fail(error)
             raise
         finally:
             self._wait_seconds += time.perf_counter() - began
 
-    def _fail(self, feed: Feed, error: Exception) -> None:
-        """Keep an error for every later `next`, unless it came from the user's signal handler."""
-        if self._resources.stream is None or not feed.has_failed:
+    def _fail(self, error: BaseException) -> None:
+        """Keep an error for every later `next`."""
+        if self._resources.stream is None:
             return
         self._error = error, error.__traceback__
         notes = " ".join(getattr(error, "__notes__", ()))
@@ -136,6 +143,7 @@ class ResilientIterator:
             StateError: The state is damaged or of another pipeline. The iterator is unaffected.
         """
         self._check_process()
+        self._resources.session.reporter.refuse_within_callback("set_state")
         with self._lock:
             if (stream := self._resources.stream) is None:
                 raise ClosedError
@@ -170,7 +178,7 @@ class ResilientIterator:
         first = self._first_asked_at
         return self._resources.session.stats(
             batches=self._batches,
-            skipped=self._mark.skipped,
+            skipped=len(self._mark.skips),
             wait_seconds=self._wait_seconds,
             seconds=0.0 if first is None else time.perf_counter() - first,
         )

@@ -16,13 +16,13 @@ from resilient_loader.state import (
     brief,
     check_seal,
     count,
+    difference,
     expect,
     extras,
     field,
     parse,
     seal,
     to_json,
-    without_addresses,
 )
 
 State = dict[str, Any]
@@ -86,10 +86,10 @@ def own_state(parsed: State, process: Callable[[], tuple[int, int]], shard: str 
     if total == len(hosts) and (not matches or shard_of(hosts[index]) == label):
         return hosts[index]
     if 0 < len(matches) < len(hosts):
-        if difference := data_difference(matches):
+        if found := data_difference(matches):
             raise StateError(
                 f"{len(matches)} of the state's {len(hosts)} hosts have shard {shard} and differ "
-                f"in {difference}, so none can stand for host {index} of {total}. Restore it on "
+                f"in {found}, so none can stand for host {index} of {total}. Restore it on "
                 f"{len(hosts)} hosts, each with the pipeline that it had"
             )
         return matches[0]
@@ -104,11 +104,11 @@ def data_difference(states: list[State]) -> str | None:
     """What shows that hosts with one shard label read other data, as slices of other files do."""
     first = states[0]
     for state in states[1:]:
-        if difference := _difference(first, state, ""):
-            return difference
+        if found := difference(first, state):
+            return found
         for one, other in zip(extras(first), extras(state), strict=False):
-            if difference := _difference(one.get("pipeline"), other.get("pipeline"), "pipeline"):
-                return difference
+            if found := difference(one.get("pipeline"), other.get("pipeline"), "pipeline"):
+                return found
             for a, b in zip(_fingerprints(one), _fingerprints(other), strict=False):
                 if a and b and a != b:
                     return "their last batches"
@@ -254,10 +254,10 @@ def _each_shard_once(parts: list[tuple[int, int, State]]) -> dict[int, State]:
         earlier, kept = first.setdefault(index, (number, state))
         if kept is state or _made_the_same(kept, state):
             continue
-        if difference := _difference(kept, state, ""):
+        if found := difference(kept, state):
             raise StateError(
                 f"states {earlier} and {number} both hold shard {index}, and differ in "
-                f"{difference}; {_GIVE_ALL}"
+                f"{found}; {_GIVE_ALL}"
             )
     return {index: state for index, (_, state) in first.items()}
 
@@ -279,21 +279,3 @@ def _check_covered(held: set[int], total: int) -> None:
             f"shard {missing} is missing: the states hold {len(held)} of {total} shards, "
             f"{brief(sorted(held))}; {_GIVE_ALL}"
         )
-
-
-def _difference(one: Any, other: Any, where: str) -> str | None:
-    """Where grain's parts of two states first differ. Ours vary with each host's faults."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        one, other = ({str(k): v for k, v in d.items() if k != KEY} for d in (one, other))
-        pairs = [(key, one.get(key), other.get(key)) for key in one | other]
-    elif (
-        isinstance(one, list | tuple) and isinstance(other, list | tuple) and len(one) == len(other)
-    ):
-        pairs = list(zip(range(len(one)), one, other, strict=True))
-    else:
-        one, other = (v.tolist() if hasattr(v, "tolist") else v for v in (one, other))
-        if without_addresses(repr(one)) == without_addresses(repr(other)):
-            return None
-        return f"{where}: {brief(one)} and {brief(other)}"
-    found = (_difference(a, b, f"{where}[{key!r}]") for key, a, b in pairs)
-    return next(filter(None, found), None)

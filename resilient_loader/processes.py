@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import os
 import signal
 import sys
@@ -15,6 +16,11 @@ STACK_SIGNAL = signal.SIGUSR2
 is_ours = False
 """Whether this process is a template or a worker."""
 
+_LIMITS = {
+    errno.EFBIG: "file size (`ulimit -f`), which shared memory counts against",
+    errno.EMFILE: "open files (`ulimit -n`)",
+    errno.ENOMEM: "memory (`ulimit -v`, or the container's)",
+}
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _BOOTSTRAP = (
@@ -82,6 +88,13 @@ def describe_exit(code: int) -> str:
         return f"died of signal {-code}"
 
 
+def limit_advice(error: BaseException) -> str:
+    """If `error` says that a limit of the process was hit, a clause that names it."""
+    code = errno.ENOMEM if isinstance(error, MemoryError) else getattr(error, "errno", None)
+    limit = _LIMITS.get(code) if isinstance(code, int) else None
+    return f"; raise the limit on {limit}" if limit else ""
+
+
 def signal_member(pid: int, session: int, number: int) -> None:
     """Signal a process if it is in `session`, and so not a stranger that has been given its id."""
     with contextlib.suppress(OSError):
@@ -103,17 +116,20 @@ def kill_descendants(timeout_seconds: float = 5.0) -> None:
 def kill_session(leader: int) -> None:
     """Kill a session that we started, and its members' descendants. `leader` is not yet reaped."""
     members = []
-    for pid in psutil.pids():
-        with contextlib.suppress(OSError, psutil.Error):
-            if os.getsid(pid) == leader:
-                members.append(psutil.Process(pid))
+    with contextlib.suppress(OSError):  # the listing needs a descriptor
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.Error):
+                if os.getsid(pid) == leader:
+                    members.append(psutil.Process(pid))
     doomed = set(members)
     for member in members:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(OSError, psutil.Error):
             doomed.update(member.children(recursive=True))
     for process in doomed:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(OSError, psutil.Error):
             process.kill()
+    with contextlib.suppress(OSError):
+        os.killpg(leader, signal.SIGKILL)
 
 
 def anonymous_bytes(process: psutil.Process) -> int:

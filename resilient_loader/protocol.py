@@ -19,11 +19,15 @@ UNKNOWN_STATE = b"?"
 
 
 class Skip(NamedTuple):
-    """A record that is left out: its place in the lane, its key in the source, and why."""
+    """A record that is left out: its place in the lane, its key in the source, and why.
+
+    If it is `lasting`, the key is left out at every later place too, so later epochs add nothing.
+    """
 
     place: int
     key: str
     cause: str
+    lasting: bool = False
 
 
 class Position(NamedTuple):
@@ -54,6 +58,12 @@ class Position(NamedTuple):
     inexact: bool = False
     skipped: tuple[Skip, ...] = ()
     ended: bool = False
+
+    def with_skips_of(self, earlier: "Position") -> "Position":
+        """Skips change only when a worker starts, so only its first message lists them."""
+        if self.skipped or not earlier.skipped:
+            return self
+        return self._replace(skipped=earlier.skipped)
 
 
 class Limits(NamedTuple):
@@ -200,6 +210,8 @@ class Grant(NamedTuple):
 class Loaded(NamedTuple):
     """Start-up is over."""
 
+    source: SourceKind = ""
+
 
 class Forwarding(NamedTuple):
     done: int
@@ -207,9 +219,10 @@ class Forwarding(NamedTuple):
 
 
 class Resumed(NamedTuple):
-    """The worker is at its position."""
+    """The worker is at its position. It is `unchecked` if its last batch could not be read."""
 
     exact: bool
+    unchecked: bool = False
 
 
 class Rerouted(NamedTuple):
@@ -253,11 +266,17 @@ class Ended(NamedTuple):
 
 
 class Raised(NamedTuple):
-    """`final` errors are the loader's own, which no retry and no skipped record can mend."""
+    """An exception, and the key of the `record` that it came from, if that is known.
+
+    `final` errors are the loader's own, which no retry and no skipped record can mend. `short`
+    says that the data ended before the position.
+    """
 
     report: ErrorReport
     retryable: bool
     final: bool
+    record: str = ""
+    short: bool = False
 
 
 class Bloated(NamedTuple):
@@ -295,6 +314,7 @@ class Exited(NamedTuple):
     worker: int
     cause: str
     stack: str = ""
+    started: bool = True
 
 
 # From the supervisor to the trainer.
@@ -312,16 +332,21 @@ class Trouble(NamedTuple):
 
 
 class Failed(NamedTuple):
-    """The lane is given up. `report` is set if user code raised."""
+    """The lane is given up. `report` is set if user code raised.
+
+    `at_a_record` says that it was reading new records of an indexed source.
+    """
 
     trouble: Trouble
     report: ErrorReport | None = None
+    at_a_record: bool = False
 
 
 class Replayed(NamedTuple):
     batches: int
     seconds: float
     exact: bool
+    unchecked: bool = False
 
 
 class Running(NamedTuple):

@@ -1,7 +1,9 @@
 """States as users keep them: reading any of their forms, and our key within them."""
 
+import contextlib
 import dataclasses
 import json
+import pickle
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, cast
@@ -13,7 +15,7 @@ from resilient_loader.errors import StateError
 KEY = "resilient_loader"
 ELASTIC_KEY = "global_next_index"
 CYCLE_KEY = "iterators_in_use_states"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 256 << 20
 MAX_VALUES = 1 << 23
 MAX_DEPTH = 200
@@ -174,23 +176,52 @@ def _listed(value: Any) -> Any:
     raise TypeError(f"a state that holds a {type(value).__name__} cannot be written as JSON")
 
 
-def _canonical(state: Any) -> str:
-    def opaque(value: Any) -> Any:
-        return value.tolist() if hasattr(value, "tolist") else type(value).__name__
-
-    # Through JSON once first, because that turns integer keys into strings, which sort otherwise.
-    return json.dumps(json.loads(json.dumps(state, default=opaque, skipkeys=True)), sort_keys=True)
-
-
 def same(one: Any, other: Any) -> bool:
     """Whether two states are equal, but for what a trip through JSON changes."""
-    return _canonical(one) == _canonical(other)
+    return difference(one, other) is None
+
+
+def difference(one: Any, other: Any, where: str = "") -> str | None:
+    """Where grain's parts of two states first differ. What cannot be compared differs."""
+    one, other = (value.tolist() if hasattr(value, "tolist") else value for value in (one, other))
+    if isinstance(one, dict) and isinstance(other, dict):
+        one, other = ({_as_key(k): v for k, v in d.items() if k != KEY} for d in (one, other))
+        pairs = [(key, one.get(key, ...), other.get(key, ...)) for key in one | other]
+    elif (
+        isinstance(one, list | tuple) and isinstance(other, list | tuple) and len(one) == len(other)
+    ):
+        pairs = list(zip(range(len(one)), one, other, strict=True))
+    else:
+        return None if _equal(one, other) else f"{where}: {brief(one)} and {brief(other)}"
+    found = (difference(a, b, f"{where}[{key!r}]") for key, a, b in pairs)
+    return next(filter(None, found), None)
+
+
+def _as_key(key: object) -> object:
+    return json.dumps(key) if key is None or isinstance(key, int | float) else key
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if isinstance(one, str) and isinstance(other, str):
+        return without_addresses(one) == without_addresses(other)
+    with contextlib.suppress(Exception):
+        # Equal pickles cover NaN, and objects that define no equality.
+        return bool(one == other) or pickle.dumps(one) == pickle.dumps(other)
+    return False
 
 
 def checksum(node: dict[str, Any]) -> str:
     """A digest of a node's state that survives any trip through JSON."""
+
+    def opaque(value: Any) -> Any:
+        if isinstance(value, bytes) and node[KEY].get("version") != 1:
+            return value.hex()
+        return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
     unsealed = {**node, KEY: {**node[KEY], "checksum": ""}}
-    return xxhash.xxh3_64_hexdigest(_canonical(unsealed).encode())
+    # Through JSON once first, because that turns integer keys into strings, which sort otherwise.
+    plain = json.loads(json.dumps(unsealed, default=opaque, skipkeys=True))
+    return xxhash.xxh3_64_hexdigest(json.dumps(plain, sort_keys=True).encode())
 
 
 def seal(node: dict[str, Any]) -> dict[str, Any]:

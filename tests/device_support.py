@@ -82,7 +82,7 @@ def assert_next_raises(batches, kind, pattern):
 class _Mark:
     step: int
     text: str
-    skipped = 0
+    skips = ()
 
     def state(self):
         return json.loads(self.text)

@@ -164,7 +164,7 @@ def test_a_state_cut_short_anywhere_is_refused(run):
 @pytest.mark.parametrize(
     ("path", "value", "pattern"),
     [
-        (["version"], 2, "format version 2.*up to version 1"),
+        (["version"], 3, "format version 3.*up to version 2"),
         (["version"], "1", "'version'.*an integer, got '1'"),
         (["step"], -1, "'step' in the state is -1, outside 0"),
         (["step"], 10**6, "changed after it was saved"),

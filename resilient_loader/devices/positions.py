@@ -1,12 +1,14 @@
 """Positions in the global stream, and the states that they are saved as and restored from."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from resilient_loader import merge
 from resilient_loader.errors import StateError
 from resilient_loader.feed import Mark
 from resilient_loader.merge import State
+from resilient_loader.protocol import Skip
 from resilient_loader.state import KEY, check_seal, count, field, our_node, seal
 
 # Far above any real count. It keeps a damaged state from making us lay out billions.
@@ -29,8 +31,8 @@ class Position:
     total: int = 1
 
     @property
-    def skipped(self) -> int:
-        return sum(mark.skipped for mark in self.marks)
+    def skips(self) -> Sequence[Skip]:
+        return [skip for mark in self.marks for skip in mark.skips]
 
     def state(self) -> dict[str, Any]:
         states = [mark.state() for mark in self.marks]

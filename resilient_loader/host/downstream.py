@@ -14,6 +14,7 @@ from resilient_loader.host.reporter import logger
 from resilient_loader.host.round_robin import RoundRobin
 from resilient_loader.pipeline.cursor import Cursor
 from resilient_loader.pipeline.shapes import check_shape
+from resilient_loader.protocol import Skip
 from resilient_loader.state import KEY, count, extras, nodes, seal
 
 _DEPTH = 2
@@ -91,7 +92,7 @@ class _LanesIterator(grain.DatasetIterator):  # type: ignore[misc]
 class _Snapshot(NamedTuple):
     saved: dict[str, Any]
     step: int
-    skipped: int
+    skips: tuple[Skip, ...]
 
     def state(self) -> dict[str, Any]:
         state = copy.deepcopy(self.saved)
@@ -109,8 +110,8 @@ class _Producer:
         self._step = step
 
     def snapshot(self) -> _Snapshot:
-        skipped = sum(iterator.cursor.skipped for iterator in list(self._lanes.iterators))
-        return _Snapshot(copy.deepcopy(self._iterator.get_state()), self._step, skipped)
+        skips = sum((iterator.cursor.skips for iterator in list(self._lanes.iterators)), ())
+        return _Snapshot(copy.deepcopy(self._iterator.get_state()), self._step, skips)
 
     def __call__(self) -> Item:
         batch = next(self._iterator, END)

@@ -71,6 +71,7 @@ class Inbox:
         history: History,
         window: int,
         name: str,
+        could_skip: bool,
         step_of: Callable[[int], int],
     ) -> None:
         self.depot = depot
@@ -78,6 +79,7 @@ class Inbox:
         self.window = self._least_window = window
         self._timed_from = -math.inf
         self.name = name
+        self.could_skip = could_skip
         self.step_of = step_of
         """Turns a count of the lane's batches into the step of the next one."""
         self.arrivals: collections.deque[Arrival] = collections.deque()
@@ -134,8 +136,8 @@ class Inbox:
             self.arrive(Arrival(made.position, batch))
 
     def arrive(self, arrival: Arrival) -> None:
-        self.position = arrival.position
-        self.arrivals.append(arrival)
+        self.position = arrival.position.with_skips_of(self.position)
+        self.arrivals.append(Arrival(self.position, arrival.batch))
         self.bell.ring()
 
     def fail(self, failure: Callable[[], BaseException]) -> None:

@@ -1,5 +1,6 @@
 """A feed whose items are made ahead of time on a thread of their own."""
 
+import _thread
 import collections
 import threading
 from collections.abc import Callable
@@ -31,8 +32,16 @@ class Prefetcher:
 
     def start(self) -> None:
         if not self._started:
-            threading.Thread(target=self._run, name="resilient-loader-feed", daemon=True).start()
+            # Ctrl-C inside `Thread.start` leaves its lock broken, so another thread calls that.
+            _thread.start_new_thread(self._start_thread, ())
             self._started = True
+
+    def _start_thread(self) -> None:
+        try:
+            threading.Thread(target=self._run, name="resilient-loader-feed", daemon=True).start()
+        except RuntimeError as error:
+            self._error = error
+            self._filled.ring()
 
     def peek(self) -> Item:
         self.start()

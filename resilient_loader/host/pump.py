@@ -8,6 +8,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import math
 import os
 import threading
 import time
@@ -22,6 +23,7 @@ from resilient_loader.host import wording
 from resilient_loader.host.inbox import Arrival, Inbox
 from resilient_loader.host.reporter import Reporter, logger
 from resilient_loader.supervisor.launch import SupervisorProcess
+from resilient_loader.supervisor.retries import Restarts
 from resilient_loader.transport import segments
 from resilient_loader.transport.switchboard import Switchboard
 
@@ -46,7 +48,8 @@ class Pump:
         self._clock = processes.AwakeClock(_WAIT_SECONDS)
         self._launched_at = self._deadline = 0.0
         self._heard = self._hung_up = self._stopping = False
-        self._losses = 0
+        self._restarts = Restarts(config.limits)
+        self._start_at: float | None = 0.0
         self._crash: str | None = None
         self._board = Switchboard()
         self._wake_lock = threading.RLock()  # so that no thread writes to a closed descriptor
@@ -87,10 +90,10 @@ class Pump:
     def _run(self) -> None:
         try:
             processes.yield_to_running_work()
-            self._start_supervisor()
             while not self._stopping:
                 self._attend_to_lanes()
-                self._board.wait(_WAIT_SECONDS)
+                pause = math.inf if self._start_at is None else self._start_at - self._clock()
+                self._board.wait(min(max(pause, 0.0), _WAIT_SECONDS))
                 self._check_supervisor()
         except BaseException as error:  # a consumer must never be left waiting
             logger.exception("the thread that receives batches has failed")
@@ -108,7 +111,9 @@ class Pump:
             inbox.fail(functools.partial(LoaderError, message))
 
     def _attend_to_lanes(self) -> None:
-        while self._newcomers and self._supervisor is None:
+        if self._supervisor is None and self._start_at is None and self._newcomers:
+            self._start_at = 0.0
+        if self._start_at is not None and self._clock() >= self._start_at:
             self._start_supervisor()
         if self._supervisor is None:
             return
@@ -127,12 +132,14 @@ class Pump:
                 self._board.post(channel, inbox.opening(lane), inbox.depot.fd, owner=inbox.depot)
 
     def _start_supervisor(self) -> None:
-        self._launched_at = self._clock()
+        self._launched_at, self._start_at = self._clock(), None
         self._deadline = self._launched_at + self._config.limits.startup_timeout
         try:
             self._supervisor = supervisor = self._launch()
         except OSError as error:
-            self._lost(f"could not be started ({error})")
+            self._lost(
+                f"could not be started ({error}){processes.limit_advice(error)}", started=False
+            )
             return
         self._board.connect(supervisor.channel, self._hear, self._note_hangup)
         self._board.post(supervisor.channel, self._config)
@@ -144,6 +151,8 @@ class Pump:
         now, limits = self._clock(), self._config.limits
         if self._heard:
             self._heard, self._deadline = False, now + limits.patience
+            if self._restarts.failures and not self._newcomers and self._owes_nothing():
+                self._restarts.worked()
         if self._supervisor is None or self._stopping:
             return
         if self._hung_up:
@@ -151,10 +160,9 @@ class Pump:
         elif now > self._deadline:
             self._end_supervisor(0.0)
             self._lost("stopped answering")
-        else:
-            return
-        if self._losses:
-            self._start_supervisor()
+
+    def _owes_nothing(self) -> bool:
+        return all(inbox.running.pid and not inbox.credit for inbox in self._lanes.values())
 
     def _end_supervisor(self, grace_seconds: float) -> str:
         supervisor, self._supervisor, self._hung_up = self._supervisor, None, False
@@ -166,17 +174,20 @@ class Pump:
         self._board.disconnect(supervisor.channel)
         return supervisor.end(grace_seconds)
 
-    def _lost(self, cause: str) -> None:
+    def _lost(self, cause: str, *, started: bool = True) -> None:
         """Queue every lane to be opened again or, if that has been tried enough, fail them."""
-        healthy = self._clock() - self._launched_at > _HEALTHY_SECONDS
-        self._losses = 1 if healthy else self._losses + 1
+        now, restarts = self._clock(), self._restarts
+        if now - self._launched_at > _HEALTHY_SECONDS:
+            restarts.failures = 0
         self._newcomers.extendleft(reversed(self._lanes.values()))
         self._lanes.clear()
-        trouble = p.Trouble(FaultKind.SUPERVISOR, cause, attempt=self._losses)
-        if self._losses < self._config.limits.max_attempts:
+        delay = restarts.failed(now, started=started)
+        trouble = p.Trouble(FaultKind.SUPERVISOR, cause, attempt=restarts.failures)
+        if delay is not None:
+            self._start_at = now + delay
             self._reporter.trouble(trouble, None)
             return
-        self._losses = 0
+        restarts.failures = 0
         while self._newcomers:
             inbox = self._newcomers.popleft()
             if inbox.wants_batches:
@@ -207,7 +218,7 @@ class Pump:
                     self._replay_lost_batch(lane, inbox, mapping)
                 else:
                     inbox.receive(news, mapping)
-                    self._losses = 0
+                    self._restarts.worked()
             case p.Ended():
                 inbox.running = p.Running(None)
                 inbox.arrive(Arrival(news.position))
@@ -234,4 +245,4 @@ class Pump:
 
     def _fail(self, inbox: Inbox, failed: p.Failed) -> None:
         step = inbox.step_of(failed.trouble.batches)
-        inbox.fail(functools.partial(wording.failure, failed, inbox.name, step))
+        inbox.fail(functools.partial(wording.failure, failed, inbox.name, step, inbox.could_skip))

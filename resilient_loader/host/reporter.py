@@ -3,10 +3,12 @@
 import dataclasses
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable
 
 from resilient_loader import protocol as p
+from resilient_loader.errors import LoaderError
 from resilient_loader.events import Event, FastForward, Fault, FaultKind, Recovered, Skipped
 from resilient_loader.host import wording
 from resilient_loader.host.inbox import Inbox
@@ -40,6 +42,7 @@ class Reporter:
         self.restarts = 0
         self.inexact_recoveries = 0
         self._on_event = on_event
+        self._calling: set[int] = set()
         self._allowances: dict[object, _Allowance] = {}
         self._last_causes: dict[str, tuple[str, float]] = {}
         self._shared_memory_failed = False
@@ -74,7 +77,9 @@ class Reporter:
             logger.debug(message)
         else:
             self.inexact_recoveries += 1
-            message = wording.divergence(inbox.name, step)
+            message = (wording.unchecked if news.unchecked else wording.divergence)(
+                inbox.name, step
+            )
             self._log(logging.WARNING, "inexact", 1, message)
         worker = inbox.assignment.number
         self._emit(
@@ -125,7 +130,19 @@ class Reporter:
     def _emit(self, event: Event) -> None:
         if self._on_event is None:
             return
+        thread = threading.get_ident()
         try:
+            self._calling.add(thread)
             self._on_event(event)
         except (Exception, SystemExit) as error:
             self._log(logging.ERROR, "on_event", 1, f"on_event raised {error!r}; going on.")
+        finally:
+            self._calling.discard(thread)
+
+    def refuse_within_callback(self, method: str) -> None:
+        """The thread that runs `on_event` is the one that such a call would wait for."""
+        if self._calling and threading.get_ident() in self._calling:
+            raise LoaderError(
+                f"{method} cannot be called from on_event; set a flag there, and call it from "
+                "the training loop"
+            )

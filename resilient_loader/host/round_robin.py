@@ -36,6 +36,8 @@ class RoundRobin:
         self._drops_none = origin.geometry.layout == "counter"
         shard = origin.plan.identity["shard"]
         several = " of " in shard and "," not in shard and shard != "0 of 1"
+        self._limit = session.options.recovery.max_skipped_records
+        could_skip = not self._limit and origin.plan.why_not_skippable() is None
         self._inboxes = [
             Inbox(
                 parcel.depot,
@@ -44,6 +46,7 @@ class RoundRobin:
                 history=histories[number],
                 window=max(origin.plan.buffer_size, 1) + _EXTRA_BATCHES,
                 name=f"worker {number}" + (f" (shard {shard})" if several else ""),
+                could_skip=could_skip,
                 step_of=functools.partial(_step_of, self._cursor, number),
             )
             for number, position in enumerate(origin.lanes)
@@ -72,8 +75,8 @@ class RoundRobin:
             batch = arrival.batch
             delivered = batch is not END and not (batch is None and self._drops_none)
             after = cursor.after(arrival.position, delivered=delivered)
-            if arrival.position.skipped:
-                self._check_skips(cursor, after)
+            if error := wording.too_many_skips(cursor, after, self._limit):
+                raise self._failed(error)
             if delivered:
                 self._head = cursor, Item(batch, after)
                 return self._head[1]
@@ -124,12 +127,6 @@ class RoundRobin:
                 raise self._failed(failure())
             elif not inbox.closed:
                 inbox.bell.wait()
-
-    def _check_skips(self, before: Cursor, after: Cursor) -> None:
-        turn, limit = before.turn, self._session.options.recovery.max_skipped_records
-        grew = len(after.lanes[turn].skipped) > len(before.lanes[turn].skipped)
-        if grew and after.skipped > max(limit, before.skipped):
-            raise self._failed(wording.too_many_skips(list(after.skips.values()), limit))
 
     def _failed(self, error: BaseException) -> BaseException:
         self.has_failed = True

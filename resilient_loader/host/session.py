@@ -120,7 +120,7 @@ def _worker_stats(inbox: Inbox) -> WorkerStats:
     pid, inherited_bytes = inbox.running
     cpu_seconds, cpu_fraction, private_bytes = 0.0, 0.0, 0
     if pid is not None:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(OSError, psutil.Error):
             process = psutil.Process(pid)
             times = process.cpu_times()
             cpu_seconds = times.user + times.system

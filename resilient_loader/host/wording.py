@@ -6,9 +6,11 @@ import sysconfig
 
 import grain
 
+from resilient_loader import processes
 from resilient_loader import protocol as p
 from resilient_loader.errors import LoaderError, WorkerFailedError
 from resilient_loader.events import FaultKind
+from resilient_loader.feed import Mark
 from resilient_loader.transport import exceptions
 
 _FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)
@@ -66,8 +68,9 @@ def of_host(trouble: p.Trouble) -> str:
     return f"the {trouble.kind.value} {trouble.cause}; starting another."
 
 
-def failure(failed: p.Failed, worker: str, step: int) -> BaseException:
+def failure(failed: p.Failed, worker: str, step: int, could_skip: bool) -> BaseException:
     trouble = failed.trouble
+    skip_advice = f" {_SKIP_ADVICE}" if could_skip and failed.at_a_record else ""
     times = f" {trouble.attempt} times" if trouble.attempt > 1 else ""
     if failed.report is not None:
         error = exceptions.unpack(failed.report)
@@ -76,17 +79,19 @@ def failure(failed: p.Failed, worker: str, step: int) -> BaseException:
         if isinstance(error, LoaderError) and len(error.args) == 1:
             error.args = (f"{worker}, {_place(trouble, step)}: {error}",)
         else:
-            error.add_note(f"Raised{times} in {worker} {_place(trouble, step)}.")
+            limit = processes.limit_advice(error)
+            advice = skip_advice if trouble.record and not limit else ""
+            error.add_note(f"Raised{times} in {worker} {_place(trouble, step)}{limit}.{advice}")
         return error
     if trouble.kind in (FaultKind.TEMPLATE, FaultKind.SUPERVISOR):
         return WorkerFailedError(
             f"the {trouble.kind.value} {trouble.cause}{times}, so {worker} cannot run at step "
             f"{step}. Standard error may say why; check the memory and process limits."
         )
-    advice = _STALL_ADVICE + " " if trouble.kind is FaultKind.STALLED else ""
+    advice = f" {_STALL_ADVICE}" if trouble.kind is FaultKind.STALLED else ""
     return WorkerFailedError(
         f"{worker} {trouble.cause}{times} {_place(trouble, step)}, and max_attempts is used up."
-        f"{last_stack(trouble.stack)} {advice}{_SKIP_ADVICE}"
+        f"{last_stack(trouble.stack)}{advice}{skip_advice}"
     )
 
 
@@ -98,7 +103,18 @@ def divergence(worker: str, step: int) -> str:
     )
 
 
-def too_many_skips(skips: list[p.Skip], limit: int) -> WorkerFailedError:
+def unchecked(worker: str, step: int) -> str:
+    return (
+        f"{worker} is back at step {step}, but the replay is unchecked and counts as inexact: its "
+        "last batch holds an object whose contents cannot be read. Return arrays and plain values."
+    )
+
+
+def too_many_skips(before: Mark, after: Mark, limit: int) -> WorkerFailedError | None:
+    """The error to raise, if moving on to `after` drops more records than allowed."""
+    skips = after.skips
+    if len(skips) <= limit or len(skips) <= len(before.skips):
+        return None
     listed = "; ".join(f"record {skip.key} {skip.cause}" for skip in skips)
     return WorkerFailedError(
         f"{len(skips)} records always fail, and max_skipped_records is {limit}: {listed}. "

@@ -9,7 +9,8 @@ import grain
 import jax
 import numpy as np
 
-from resilient_loader.pipeline import fast, graph
+from resilient_loader.errors import ConfigError
+from resilient_loader.pipeline import fast, graph, user_code
 from resilient_loader.pipeline import internals as g
 from resilient_loader.pipeline.tuning import Tuning
 from resilient_loader.protocol import Geometry
@@ -57,6 +58,20 @@ def enter_worker(number: int, total: int) -> None:
             "grain_py_traceback_filtering": "off",
         }
     )
+    start_process = g.process_prefetch.ProcessPrefetchIterDataset.__iter__
+
+    def unless_nested(worker: Any) -> Any:
+        # This process passes for one of grain's workers, so grain would slice the data twice.
+        context = getattr(worker._parent, "_mp_context", None)
+        if context is not None and context.process_count > 1:
+            raise ConfigError(
+                "an mp_prefetch, or a DataLoader with workers, is hidden inside another stage or "
+                "made on demand, and would start workers within a worker; remove it, and call "
+                "mp_prefetch once, on the whole pipeline"
+            )
+        return start_process(worker)
+
+    g.process_prefetch.ProcessPrefetchIterDataset.__iter__ = unless_nested
 
 
 def known_to_be_indexed(source: Any) -> bool:
@@ -89,6 +104,7 @@ class Blueprint:
         options: The `DatasetOptions` of the whole pipeline.
         elastic: The batch size, shard options and read options of an `ElasticIterator`.
         parallel: Whether grain itself would have used worker processes.
+        split_by_us: Whether it has several lanes only because of `workers=`.
     """
 
     loader: dict[str, Any] | None = None
@@ -96,6 +112,7 @@ class Blueprint:
     options: Any = None
     elastic: tuple[int, Any, Any] | None = None
     parallel: bool = False
+    split_by_us: bool = False
 
     def stages(self) -> list[tuple[str, Any]]:
         """Its parts by name, each after those that it holds, to find one that does not pickle."""
@@ -118,6 +135,18 @@ class Blueprint:
         source = self.loader["data_source"]
         return graph.sources(source) if isinstance(source, grain.MapDataset) else [source]
 
+    def sliced_sources(self) -> list[Any]:
+        """The sources of which every lane reads a part."""
+        if self.loader is not None:
+            return self.sources()
+        nodes = graph.sliced_nodes(self.dataset)
+        return [
+            s
+            for n in nodes
+            if not n.parents and not graph.is_interleave(n)
+            for s in graph.sources(n)
+        ]
+
     @property
     def may_hold_records_back(self) -> bool:
         """Whether it has a legacy operation that may buffer records, which grain's state omits."""
@@ -135,9 +164,9 @@ class Blueprint:
     def open(self, geometry: Geometry, tuning: Tuning) -> LaneIterator:
         """Build one lane. This changes the pipeline, so each process may do it once."""
         if self.loader is None:
-            lane = self._unsliced(geometry)
+            lane = user_code.guard_dataset(self._unsliced(geometry))
         else:
-            loader = grain.DataLoader(**self.loader, worker_count=0)
+            loader = user_code.guard_loader(grain.DataLoader(**self.loader, worker_count=0))
             if (direct := fast.direct(loader, tuning)) is not None:
                 return direct
             lane = loader_lane(loader)
@@ -167,7 +196,8 @@ class Blueprint:
         if geometry.layout != "counter":
             return self.dataset.to_iter_dataset()
         # Filtered elements keep their turn, so that the order is that of a single reader.
-        return self.dataset[geometry.base :].to_iter_dataset(allow_nones=True)
+        rest = g.slicing.SliceMapDataset(self.dataset, slice(geometry.base, None))
+        return rest.to_iter_dataset(allow_nones=True)
 
 
 def _distinct(leaf: Any) -> Any:
@@ -190,3 +220,5 @@ def _stop_using_named_memory(node: Any) -> None:
     stack = getattr(node, "_batch_fn", None)
     if isinstance(stack, functools.partial) and stack.func is g.batch.make_batch:
         node._batch_fn = g.batch.make_batch
+    elif isinstance(stack, g.batch._MakeBatchParallel):
+        stack._output_to_shared_memory = False

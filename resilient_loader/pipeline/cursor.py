@@ -35,27 +35,20 @@ class Cursor(NamedTuple):
     turn: int
     lanes: tuple[Position, ...]
     step: int
+    skips: tuple[Skip, ...] = ()
 
     @classmethod
     def at_start(cls, plan: Plan, geometry: Geometry) -> "Cursor":
         return cls(plan, geometry, 0, (Position(),) * geometry.lanes, 0)
 
-    @property
-    def skips(self) -> dict[str, Skip]:
-        """By key, so that a record counts once however many epochs meet it."""
-        return {skip.key: skip for lane in self.lanes for skip in lane.skipped}
-
-    @property
-    def skipped(self) -> int:
-        return len(self.skips)
-
     def after(self, position: Position, *, delivered: bool) -> "Cursor":
         """The cursor once the lane whose turn it is has moved to `position`."""
         turn, lanes = self.turn, self.lanes
         lanes = (*lanes[:turn], position, *lanes[turn + 1 :])
-        return Cursor(
-            self.plan, self.geometry, (turn + 1) % len(lanes), lanes, self.step + delivered
-        )
+        unchanged = len(position.skipped) == len(self.lanes[turn].skipped)
+        skips = self.skips if unchanged else _distinct_skips(lanes)
+        turn, step = (turn + 1) % len(lanes), self.step + delivered
+        return Cursor(self.plan, self.geometry, turn, lanes, step, skips)
 
     def state(self) -> dict[str, Any]:
         plan, geometry = self.plan, self.geometry
@@ -81,6 +74,11 @@ class Cursor(NamedTuple):
             "checksum": "",
         }
         return states.seal(state)
+
+
+def _distinct_skips(lanes: tuple[Position, ...]) -> tuple[Skip, ...]:
+    """A record counts once, however many lanes meet it."""
+    return tuple({skip.key: skip for lane in lanes for skip in lane.skipped}.values())
 
 
 def _cut(plan: Plan) -> str:
@@ -242,7 +240,7 @@ def _of_ours(plan: Plan, lanes: layouts.Lanes, ours: dict[str, Any]) -> Cursor:
         )
     positions = tuple(map(_read_lane, saved, lane_states))
     turn = count(ours, "turn", most=geometry.lanes - 1)
-    return Cursor(plan, geometry, turn, positions, count(ours, "step"))
+    return Cursor(plan, geometry, turn, positions, count(ours, "step"), _distinct_skips(positions))
 
 
 def _of_plain(plan: Plan, lanes: layouts.Lanes, *, step: int) -> Cursor:

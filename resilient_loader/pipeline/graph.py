@@ -1,6 +1,8 @@
 """Walking a graph of grain datasets, and copying it with one node replaced."""
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import grain
@@ -52,7 +54,9 @@ def below_annotations(node: Any) -> Any:
     return node
 
 
-def with_replaced(root: Any, old: Any, new: Any) -> Any:
+def with_replaced(
+    root: Any, old: Any, new: Any, on_copy: Callable[[Any], None] = lambda twin: None
+) -> Any:
     """Copy the nodes from `root` down to `old`, with `new` in its place. Nothing is changed."""
     copies = {id(old): new}
 
@@ -66,13 +70,36 @@ def with_replaced(root: Any, old: Any, new: Any) -> Any:
             twin = copy.copy(node)
             # Every attribute, since a user's stage may keep its parent under a name of its own.
             vars(twin).update({name: swapped(value) for name, value in vars(node).items()})
+            on_copy(twin)
             copies[id(node)] = twin
     return copies[id(root)]
 
 
+def user_init_fn(worker: Any) -> Any:
+    """The `worker_init_fn` that `mp_prefetch` was given, from the dataset of one of its workers."""
+    # grain lists its own set-up first, then the user's, bound to the worker's index and count.
+    _, *bound = worker._worker_init_fn.args[0]
+    if not bound:
+        return None
+    # Nested partials are flattened, so any arguments before the last two are the user's own.
+    return functools.partial(bound[0].func, *bound[0].args[:-2], **bound[0].keywords)
+
+
+def sliced_nodes(root: Any) -> list[Any]:
+    """The nodes that workers divide. An interleave hands each of its datasets whole to one."""
+    found = [root]
+    for node in found:  # it grows
+        found += node.parents
+    return found
+
+
+def is_interleave(node: Any) -> bool:
+    return isinstance(node, interleave.InterleaveIterDataset)
+
+
 def makes_datasets(node: Any) -> bool:
     """Whether this is an interleave whose datasets exist only once user code has made them."""
-    return isinstance(node, interleave.InterleaveIterDataset) and not inputs(node)
+    return is_interleave(node) and not inputs(node)
 
 
 def sources(root: Any, *, make_datasets: bool = False) -> list[Any]:

@@ -145,6 +145,7 @@ def _read_loader(plan: Plan, state: dict[str, Any], *, strict: bool) -> Lanes:
             f"the state has 'worker_count' {geometry.workers}, but 'last_seen_indices' for "
             f"workers {brief(list(seen))}"
         )
+    plan.validate_as_subclass(state)
     shard, shards = plan.loader_shard
     states: list[Any] = []
     for i in range(total):

@@ -3,13 +3,13 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import grain
 
-from resilient_loader.errors import ConfigError
-from resilient_loader.pipeline import fast, graph, identity
+from resilient_loader.errors import ConfigError, StateError
+from resilient_loader.pipeline import fast, graph, identity, user_code
 from resilient_loader.pipeline import internals as g
 from resilient_loader.pipeline.blueprint import Blueprint, loader_lane, worker_dataset
 from resilient_loader.protocol import Geometry, LayoutKind
@@ -64,6 +64,14 @@ class Plan:
             "data_source": g.data_loader._source_repr(self.loader._data_source),
         }
 
+    def validate_as_subclass(self, state: dict[str, Any]) -> None:
+        """Run the check of a `DataLoader` that brings its own."""
+        if type(self.loader)._validate_state is not grain.DataLoader._validate_state:
+            try:
+                self.loader._validate_state(state)
+            except ValueError as error:
+                raise StateError(f"{type(self.loader).__name__} refused it: {error}") from error
+
     @property
     def loader_shard(self) -> tuple[int, int]:
         shard = self.loader._shard_options
@@ -86,18 +94,15 @@ class Plan:
 
     def why_not_skippable(self) -> str | None:
         if self.blueprint.elastic is not None:
-            return "an ElasticIterator cannot drop a record"
+            return "an ElasticIterator cannot drop a record; catch the error in your own transform"
         if isinstance(self.lane, grain.MapDataset):
             return fast.why_not_skippable(self.lane.to_iter_dataset())
         return fast.why_not_skippable(self.lane if self.loader is None else self.loader)
 
     def known_loss(self) -> str | None:
         """A way in which grain itself is known to lose or repeat rows of this pipeline."""
-        lanes, nodes = self.geometry.lanes, [self.lane]
-        # By `parents`, not `graph.walk`: an interleave hands each dataset whole to one worker.
-        while nodes and lanes > 1:
-            node = nodes.pop()
-            nodes += node.parents
+        lanes = self.geometry.lanes
+        for node in graph.sliced_nodes(self.lane) if lanes > 1 else ():
             if type(node).__name__ != "HFIterDataset":
                 continue
             harm = f"cannot shard this HFIterDataset, so each of {lanes} workers repeats every row"
@@ -138,13 +143,22 @@ def _worker_count(own: int, workers: int | None) -> int:
     return own or (int(workers) if workers and workers > 1 else 0)
 
 
-def _of_loader(loader: Any, workers: int | None) -> Plan:
-    for method in ("__iter__", "_create_dataset"):
-        if getattr(type(loader), method) is not getattr(grain.DataLoader, method):
+def _refuse_overrides(pipeline: Any, base: type, methods: Iterable[str], fix: str) -> None:
+    """Workers run the parts of the pipeline, so its own versions of `methods` would be ignored."""
+    for name in methods:
+        module = getattr(getattr(pipeline, name, None), "__module__", "grain.")
+        if not module.startswith("grain."):
             raise ConfigError(
-                f"{type(loader).__name__} overrides DataLoader.{method}, so its stream cannot be "
-                "reproduced in workers; wrap a plain DataLoader, and adapt the ResilientLoader"
+                f"{type(pipeline).__name__} overrides {base.__name__}.{name}, which workers would "
+                f"not call; {fix}"
             )
+
+
+def _of_loader(loader: Any, workers: int | None) -> Plan:
+    fix = "wrap a plain DataLoader, and make your change around the ResilientLoader"
+    _refuse_overrides(loader, grain.DataLoader, ("__iter__", "_create_dataset"), fix)
+    if type(loader._dataset) is not g.data_loader._DataLoaderPipelineMarkerIterDataset:
+        raise ConfigError(f"{type(loader).__name__} has replaced its own dataset; {fix}")
     options = loader.multiprocessing_options
     count = _worker_count(options.num_workers, workers)
     layout: LayoutKind = "loader"
@@ -159,7 +173,9 @@ def _of_loader(loader: Any, workers: int | None) -> Plan:
         "read_options": loader._read_options,
     }
     return Plan(
-        blueprint=Blueprint(loader=arguments, parallel=count > 0),
+        blueprint=Blueprint(
+            loader=arguments, parallel=count > 0, split_by_us=count > options.num_workers
+        ),
         geometry=Geometry(layout, count),
         identity=identity.of_loader(loader),
         lane=loader_lane(loader),
@@ -169,6 +185,12 @@ def _of_loader(loader: Any, workers: int | None) -> Plan:
 
 
 def _of_elastic(elastic: Any, workers: int | None) -> Plan:
+    _refuse_overrides(
+        elastic,
+        g.elastic_iterator.ElasticIterator,
+        ("__iter__", "__next__", "get_state", "set_state"),
+        "wrap a plain ElasticIterator, and make your change around the ResilientLoader",
+    )
     if not isinstance(elastic._ds, grain.MapDataset):
         raise ConfigError("an ElasticIterator can be wrapped only if it is over a MapDataset")
     shard, options = elastic._shard_options, elastic._multiprocessing_options
@@ -186,6 +208,7 @@ def _of_elastic(elastic: Any, workers: int | None) -> Plan:
             dataset=elastic._ds,
             elastic=(batch_size, shard, elastic._read_options),
             parallel=own > 0,
+            split_by_us=_worker_count(own, workers) > own,
         ),
         geometry=Geometry("elastic", _worker_count(own, workers), base=base),
         identity=identity.of_dataset(graph.walk(elastic._ds)),
@@ -207,8 +230,16 @@ def _of_dataset(pipeline: Any, workers: int | None) -> Plan:
         return _of_mp_prefetch(pipeline, found[0], workers, facts)
     count = _worker_count(0, workers)
     layout: LayoutKind = "counter" if isinstance(pipeline, grain.MapDataset) else "interleave"
+    if layout == "counter":
+        methods = ("__iter__", "to_iter_dataset") if count else ("__iter__",)
+        _refuse_overrides(pipeline, grain.MapDataset, methods, "wrap the IterDataset that it makes")
+    if count and any(type(n).__name__ == "HFIterDataset" for n in graph.sliced_nodes(pipeline)):
+        raise ConfigError(
+            f"with workers={workers}, an HFIterDataset would lose or repeat rows, as it does under "
+            "mp_prefetch; leave workers= out, or interleave one HFIterDataset for each shard"
+        )
     return Plan(
-        blueprint=Blueprint(dataset=pipeline),
+        blueprint=Blueprint(dataset=pipeline, split_by_us=count > 0),
         geometry=Geometry(layout if count else "bare", count),
         identity=facts,
         lane=pipeline,
@@ -218,16 +249,17 @@ def _of_dataset(pipeline: Any, workers: int | None) -> Plan:
 def _of_mp_prefetch(pipeline: Any, node: Any, workers: int | None, facts: dict[str, str]) -> Plan:
     first, lane = node._datasets[0], worker_dataset(node)
     sequential = getattr(first._parent._parent, "_sequential_slice", False)
-    # grain's own first, then the user's, bound to a worker's index and the worker count.
-    init_fns = first._worker_init_fn.args[0]
     at_the_end = graph.below_annotations(pipeline) is node
     options = g.prefetch.get_dataset_options(pipeline)
+    later_stages = functools.partial(
+        graph.with_replaced, pipeline, node, on_copy=user_code.guard_stage
+    )
     return Plan(
         blueprint=Blueprint(dataset=lane, options=options, parallel=True),
         geometry=Geometry("interleave", _worker_count(len(node._datasets), workers), sequential),
         identity=facts,
         lane=lane,
         buffer_size=first._buffer_size,
-        worker_init_fn=init_fns[1].func if len(init_fns) > 1 else None,
-        downstream=None if at_the_end else functools.partial(graph.with_replaced, pipeline, node),
+        worker_init_fn=graph.user_init_fn(first),
+        downstream=None if at_the_end else later_stages,
     )

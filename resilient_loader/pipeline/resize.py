@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 from typing import Any
 
 import grain
@@ -60,15 +59,8 @@ def _prefetch_again(worker: Any, count: int) -> Any:
     body, sequential = worker._parent._parent, False
     if type(body) is process_prefetch._LazyWorkerSliceIterDataset:
         body, sequential = body._parent, body._sequential_slice
-    # grain lists its own set-up first, then the user's, bound to the worker's index and count.
-    _, *own = worker._worker_init_fn.args[0]
     return body.mp_prefetch(
         _Options(num_workers=count, per_worker_buffer_size=worker._buffer_size),
-        worker_init_fn=_unbound(own[0]) if own else None,
+        worker_init_fn=graph.user_init_fn(worker),
         sequential_slice=sequential,
     )
-
-
-def _unbound(bound: "functools.partial[None]") -> "functools.partial[None]":
-    # Nested partials are flattened, so any arguments before the last two are the user's own.
-    return functools.partial(bound.func, *bound.args[:-2], **bound.keywords)

@@ -1,7 +1,7 @@
 """What the reader of a lane is told about how it may read."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 
@@ -14,6 +14,7 @@ class Watch:
 
     Attributes:
         skipped: Indices that are never read. They are dropped as a `Filter` would drop them.
+        skipped_keys: Keys that are dropped too, each from the index given here onward.
         report: While it is set, it is called with the index and the source's key just before each
             record that is read on the calling thread, and records are read singly, not in runs.
             It is called with None before records are batched, as a failure is then no one
@@ -23,6 +24,7 @@ class Watch:
     """
 
     skipped: frozenset[int] = frozenset()
+    skipped_keys: Mapping[str, int] = dataclasses.field(default_factory=dict)
     report: Callable[[int | None, str], None] | None = None
     alone: bool = False
 
@@ -30,8 +32,8 @@ class Watch:
         """A batch function that does what `combine` does, and tells `report` first."""
 
         def tell_and_combine(values: Any) -> Any:
-            if self.report:
-                self.report(None, "")
+            if report := self.report:  # read once, since another thread may clear it
+                report(None, "")
             return combine(values)
 
         return tell_and_combine if self.report else combine

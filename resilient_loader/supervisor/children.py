@@ -49,7 +49,8 @@ class Children:
                 command = processes.command("resilient_loader.worker.template", theirs.fileno())
                 self._template_pid = os.posix_spawn(command[0], command, os.environ)
         except OSError as error:
-            self._policy.template_lost(f"could not be started ({error})", self._clock())
+            cause = f"could not be started ({error})"
+            self._policy.template_lost(cause, self._clock(), started=False)
             return
         self._template = Channel(ours, blocking=False)
         self._board.connect(self._template, self._from_template, self._kill_template)
@@ -65,7 +66,7 @@ class Children:
                 if self._template is not None:
                     self._board.post(self._template, p.Fork(worker), theirs.fileno())
         except OSError as error:
-            self.exited(p.Exited(worker, f"could not be started ({error})"))
+            self.exited(p.Exited(worker, f"could not be started ({error})", started=False))
             return
         self._board.connect(
             channel,

@@ -51,6 +51,7 @@ class Lane:
         self._pool = Pool(segment_ids, out, enabled=not request.inline)
         self._retries = Retries(limits, proven=request.proven)
         self._proven = request.proven
+        self._indexed = self._at_a_record = False
         self._careful = False
         self._trial = False
         self._record: p.Reading | None = None
@@ -124,14 +125,14 @@ class Lane:
                 self._pool.resize(self.worker, message.nbytes)
                 self._expect_progress(now)
             case p.Loaded():
-                self.phase = Phase.REPLAYING
+                self.phase, self._indexed = Phase.REPLAYING, message.source == "indexed"
                 self._expect_progress(now)
             case p.Forwarding():
                 self._forwarding(message, now)
             case p.Resumed():
                 self._resumed(message, now)
             case p.Reading():
-                self._record = None if message.place is None else message
+                self._record = message if message.key else None
                 if self._limits.skipping:  # records are then read one by one, which is slower
                     self._expect_progress(now)
             case p.Rerouted():
@@ -165,7 +166,8 @@ class Lane:
             self._tell(trouble._replace(batches=self._position.batches))
             self._retry(backoff(self._idle_deaths), now)
         else:
-            self._failed(p.Failed(trouble), retryable=False, now=now)
+            failure = Failure(kind, self._record, retryable=not message.started)
+            self._failed(p.Failed(trouble), failure, now)
 
     def finish(self, news: p.Ended | p.Failed | None) -> None:
         self._dismiss()
@@ -193,7 +195,7 @@ class Lane:
 
     def _made(self, message: p.Made, now: float) -> None:
         self._pool.deliver(message.segment, message.nbytes)
-        self._position = message.position
+        self._position = message.position.with_skips_of(self._position)
         self._credit -= 1
         self._trial = False
         self._tell(message)
@@ -214,33 +216,32 @@ class Lane:
         if not self._retries.suspects:
             if self._down_since is not None:
                 seconds, self._down_since = now - self._down_since, None
-                self._tell(p.Replayed(self._position.batches, seconds, message.exact))
-            self.phase = Phase.WORKING
+                self._tell(p.Replayed(self._position.batches, seconds, *message))
+            self.phase, self._at_a_record = Phase.WORKING, self._indexed
             self._grant()
             if self._idle:  # it has done all that it can, and may now wait for hours
                 self._retries = Retries(self._limits, proven=self._proven)
         self._expect_progress(now)
 
     def _raised(self, message: p.Raised, now: float) -> None:
-        failed = p.Failed(
-            p.Trouble(FaultKind.RAISED, f"raised {message.report.summary}"), message.report
-        )
+        kind, cause = FaultKind.RAISED, f"raised {message.report.summary}"
+        failed = p.Failed(p.Trouble(kind, cause, record=message.record), message.report)
         if message.final:
             self.finish(failed)
         else:
-            self._failed(failed, retryable=message.retryable, now=now)
+            self._failed(failed, Failure(kind, self._record, message.retryable, message.short), now)
 
-    def _failed(self, failed: p.Failed, *, retryable: bool, now: float) -> None:
+    def _failed(self, failed: p.Failed, failure: Failure, now: float) -> None:
         on_trial = bool(self._retries.suspects) and self._record is not None
-        retry = self._retries.failed(Failure(failed.trouble.kind, self._record, retryable), now)
+        retry = self._retries.failed(failure, now)
         self._careful = True
         if not on_trial:
             trouble = failed.trouble._replace(
-                batches=self._position.batches,
-                attempt=self._retries.attempts,
-                record=self._record.key if self._record else "",
+                batches=self._position.batches, attempt=self._retries.attempts
             )
-            self._last_failure = failed._replace(trouble=trouble)
+            if self._record and not failed.report:  # an exception knows its own record
+                trouble = trouble._replace(record=self._record.key)
+            self._last_failure = p.Failed(trouble, failed.report, self._at_a_record)
             if retry is not None and retry.skip is None:
                 self._tell(trouble)
         self._follow(retry, now)
@@ -251,7 +252,7 @@ class Lane:
             self.finish(self._last_failure)
             return
         if retry.skip is not None and retry.skip.place is not None:
-            skip = p.Skip(retry.skip.place, retry.skip.key, self._last_failure.trouble.cause)
+            skip = p.Skip(retry.skip.place, retry.skip.key, self._last_failure.trouble.cause, True)
             self._position = self._position._replace(skipped=(*self._position.skipped, skip))
             self._retries = Retries(self._limits, proven=self._proven)
         self._retry(retry.delay_seconds, now)
@@ -267,4 +268,5 @@ class Lane:
             self._out.append(a.Dismiss(self.worker))
             self._tell(p.Running(None))
         self.worker, self._record, self._stall, self._was_idle = None, None, "", False
+        self._at_a_record = False
         self._pool.revoke()

@@ -113,6 +113,7 @@ class Supervisor:
                 if not self._short_of_memory:
                     self._short_of_memory = True
                     cause = f"a segment of {action.nbytes} bytes could not be created ({error})"
+                    cause += processes.limit_advice(error)
                     trouble = p.Trouble(FaultKind.SHARED_MEMORY, cause)
                     self._board.post(self._trainer, p.News(None, trouble))
         self._board.post(channel, p.Grant(segment, action.resized))

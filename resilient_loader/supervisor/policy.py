@@ -11,11 +11,13 @@ from resilient_loader import protocol as p
 from resilient_loader.events import FaultKind
 from resilient_loader.supervisor import actions as a
 from resilient_loader.supervisor.lane import Lane, Phase
+from resilient_loader.supervisor.retries import Restarts
 
 
 class _Template(enum.Enum):
     STARTING = enum.auto()
     READY = enum.auto()
+    WAITING = enum.auto()  # between tries
     DOWN = enum.auto()
 
 
@@ -26,8 +28,8 @@ class Policy:
         self._lanes: dict[int, Lane] = {}
         self._segment_ids = itertools.count()
         self._worker_ids = itertools.count()
-        self._template_failures = 0
-        self._template_deadline = math.inf
+        self._template_restarts = Restarts(limits)
+        self._template = _Template.DOWN
         self._start_template(now)
 
     @property
@@ -36,7 +38,9 @@ class Policy:
         return min([self._template_deadline, *[lane.deadline for lane in self._lanes.values()]])
 
     def tick(self, now: float) -> None:
-        if now >= self._template_deadline:
+        if now >= self._template_deadline and self._template is _Template.WAITING:
+            self._restart_template(now)
+        elif now >= self._template_deadline:
             starting = self._template is _Template.STARTING
             seconds = self._limits.startup_timeout if starting else self._limits.patience
             self.template_lost(f"stalled for {seconds:g} s{' at start-up' * starting}", now)
@@ -84,26 +88,33 @@ class Policy:
             trouble = p.Trouble(FaultKind.TEMPLATE, f"raised {message.report.summary}")
             self._give_up_template(p.Failed(trouble, message.report))
             return
-        self._template = _Template.READY
-        if isinstance(message, p.Forked):
-            self._template_failures = 0
-            if lane := self._lane_of(message.worker):
-                lane.forked(message, now)
+        if self._template is not _Template.WAITING:  # or these are its last words
+            self._template = _Template.READY
+        if isinstance(message, p.Forked) or not self._forking():
+            self._template_restarts.worked()
+        if isinstance(message, p.Forked) and (lane := self._lane_of(message.worker)):
+            lane.forked(message, now)
         self._template_answered(now)
 
-    def template_lost(self, cause: str, now: float) -> None:
+    def template_lost(self, cause: str, now: float, *, started: bool = True) -> None:
         """Its workers live on, as the supervisor's own children."""
         if self._template is _Template.DOWN:
             return
-        waiting = self._forking()
-        self._template_failures += bool(waiting) or self._template is _Template.STARTING
-        trouble = p.Trouble(FaultKind.TEMPLATE, cause, attempt=max(self._template_failures, 1))
-        if self._template_failures >= self._limits.max_attempts:
+        restarts = self._template_restarts
+        was_idle = self._template is _Template.READY and not self._forking()
+        delay = 0.0 if was_idle else restarts.failed(now, started=started)
+        trouble = p.Trouble(FaultKind.TEMPLATE, cause, attempt=max(restarts.failures, 1))
+        if delay is None:
             self._give_up_template(p.Failed(trouble))
             return
         self.actions.append(p.News(None, trouble))
+        self._template, self._template_deadline = _Template.WAITING, now + delay
+        if not delay:
+            self._restart_template(now)
+
+    def _restart_template(self, now: float) -> None:
         self._start_template(now)
-        for lane in waiting:
+        for lane in self._forking():
             lane.start(now)
 
     def _lane_of(self, worker: int) -> Lane | None:
@@ -118,7 +129,7 @@ class Policy:
     def _spawn(self, now: float) -> int:
         if self._template is _Template.DOWN:
             self._start_template(now)
-        elif self._template_deadline == math.inf:
+        elif self._template is _Template.READY and self._template_deadline == math.inf:
             self._template_deadline = now + self._limits.patience
         worker = next(self._worker_ids)
         self.actions.append(a.Spawn(worker))
@@ -135,6 +146,6 @@ class Policy:
 
     def _give_up_template(self, failed: p.Failed) -> None:
         self._template, self._template_deadline = _Template.DOWN, math.inf
-        self._template_failures = 0
+        self._template_restarts.failures = 0
         for lane in self._forking():
             lane.finish(failed)

@@ -5,6 +5,7 @@ batch, and it fails once more after that. An outage fails the trial, or passes t
 A failure that is not the record's counts on its own, so a stray fault does not undo the search.
 """
 
+import math
 from typing import NamedTuple
 
 from resilient_loader.events import FaultKind
@@ -17,12 +18,15 @@ _LONGEST_DELAY_SECONDS = 10.0
 _LONGEST_BAD_RUN = 16
 _LONGEST_HANGING_RUN = 3
 _MOST_SUSPECTS = 64  # in one batch
+# Data that keeps ending early, with no error, has more likely shrunk than gone away for a while.
+_LONGEST_SHORT_SECONDS = 30.0
 
 
 class Failure(NamedTuple):
     kind: FaultKind
     record: Reading | None
     retryable: bool = False
+    short: bool = False
 
 
 class Retry(NamedTuple):
@@ -35,6 +39,30 @@ def backoff(failures: int, longest: float = _LONGEST_DELAY_SECONDS) -> float:
     if failures < 2:
         return 0.0
     return min(_FIRST_DELAY_SECONDS * 2.0 ** min(failures - 2, 30), longest)
+
+
+class Restarts:
+    """The tries at a supervisor or a template since one last did its work."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._has_worked = False
+        self._first_at = 0.0
+        self.failures = 0
+
+    def worked(self) -> None:
+        self._has_worked, self.failures = True, 0
+
+    def failed(self, now: float, *, started: bool) -> float | None:
+        """Return the seconds to wait before the next try, or None to give up."""
+        if not self.failures:
+            self._first_at = now
+        self.failures += 1
+        # A machine that is out of processes or descriptors is waited out, as an outage is.
+        waits = not started and self._has_worked and now - self._first_at < self._limits.retry_for
+        return (
+            backoff(self.failures) if waits or self.failures < self._limits.max_attempts else None
+        )
 
 
 class Retries:
@@ -133,16 +161,17 @@ class Retries:
     def _within_limits(self, failure: Failure, now: float) -> Retry | None:
         limits = self._limits
         self._count(failure)
+        if failure.retryable and self._proven:
+            if self._first_error_at is None:
+                self._first_error_at = now
+            seconds = min(limits.retry_for, _LONGEST_SHORT_SECONDS if failure.short else math.inf)
+            if (left := self._first_error_at + seconds - now) > 0:
+                return Retry(min(backoff(self._errors), left))
         if failure.kind is not FaultKind.RAISED:
             again = self._crashes < limits.max_attempts
             return Retry(backoff(self._crashes, _QUICK_DELAY_SECONDS)) if again else None
         if not failure.retryable or (self._proven and not limits.retry_for):
             return None
-        if self._proven:
-            if self._first_error_at is None:
-                self._first_error_at = now
-            if (left := self._first_error_at + limits.retry_for - now) > 0:
-                return Retry(min(backoff(self._errors), left))
         # Also when the time is up: one slow try, such as a fast-forward, may have taken all of it.
         again = self._errors < limits.max_attempts
         return Retry(backoff(self._errors, _QUICK_DELAY_SECONDS)) if again else None

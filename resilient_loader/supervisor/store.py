@@ -16,9 +16,9 @@ class Store:
     def __init__(self) -> None:
         self._fds: dict[int, int] = {}
         self._holders: dict[int, set[Channel]] = {}
-        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 16), hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
 
     def ensure(self, segment: int, nbytes: int) -> None:
         """Create the segment unless it exists. Raises `OSError` if it cannot be had."""

@@ -2,11 +2,14 @@
 
 It covers structure, dtypes, shapes and every row: all of a small array, and windows spread over
 each row of a large one. A pickle would not do, since its bytes depend on object identity.
+
+State format 1 fixed the digest, and knew some leaves only by their class. Their contents go in a
+second digest, after a "+". A "?" stands there if a leaf cannot be read at all.
 """
 
-import contextlib
 import copyreg
 import functools
+import sys
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -23,28 +26,54 @@ _MAX_DEPTH = 32
 _SCALARS = frozenset({type(None), bool, int, float, complex})
 
 
-def fingerprint(batch: Any) -> str:
-    digest = xxhash.xxh3_64()
-    _add(digest, batch, ())
-    return digest.hexdigest()
+class _Digest:
+    __slots__ = ("_hash", "extras", "is_blind", "update")
+
+    def __init__(self) -> None:
+        self._hash = xxhash.xxh3_64()
+        self.update = self._hash.update
+        self.extras: list[str] = []
+        self.is_blind = False
+
+    def text(self) -> str:
+        first = self._hash.hexdigest()
+        if self.is_blind:
+            return f"{first}+?"
+        if not self.extras:
+            return first
+        return f"{first}+{xxhash.xxh3_64_hexdigest(''.join(self.extras).encode())}"
+
+    def add_extra(self, text: str) -> None:
+        self.extras.append(text)
+        self.is_blind |= text.endswith("?")
 
 
-def _add(digest: xxhash.xxh3_64, value: Any, path: tuple[int, ...]) -> None:
+def fingerprint(batch: Any, _path: tuple[int, ...] = ()) -> str:
+    digest = _Digest()
+    _add(digest, batch, _path)
+    return digest.text()
+
+
+def _add(digest: _Digest, value: Any, path: tuple[int, ...]) -> None:
     if isinstance(value, Stack):
         _add_array(digest, value.array(), path)
     elif isinstance(value, np.ndarray | np.generic):
         _add_array(digest, np.asarray(value), path)
+        if type(value) is not np.ndarray and hasattr(value, "mask"):
+            digest.add_extra(fingerprint(value.mask))
     elif isinstance(value, str | bytes | bytearray):
         data = value.encode(errors="surrogatepass") if isinstance(value, str) else value
         digest.update(b"%d:" % len(data))
         digest.update(data)
     elif type(value) in _SCALARS:
         digest.update(f"{value!r};".encode())
-    elif len(path) < _MAX_DEPTH and id(value) not in path:
+    elif len(path) >= _MAX_DEPTH:
+        digest.is_blind = True
+    elif id(value) not in path:
         _add_container(digest, value, (*path, id(value)))
 
 
-def _add_container(digest: xxhash.xxh3_64, value: Any, path: tuple[int, ...]) -> None:
+def _add_container(digest: _Digest, value: Any, path: tuple[int, ...]) -> None:
     digest.update(b"(")
     if isinstance(value, list | tuple):
         if _SCALARS.issuperset(map(type, value)):
@@ -54,30 +83,57 @@ def _add_container(digest: xxhash.xxh3_64, value: Any, path: tuple[int, ...]) ->
                 _add(digest, child, path)
     elif isinstance(value, Mapping):
         # Sorted, as the order of a dict that was built from a set differs between processes.
-        for key in sorted(value, key=lambda key: key if type(key) is str else fingerprint(key)):
+        for key in sorted(
+            value, key=lambda key: key if type(key) is str else fingerprint(key)[:16]
+        ):
             _add(digest, key, path)
             _add(digest, value[key], path)
     elif isinstance(value, set | frozenset):
-        _add(digest, sorted(map(fingerprint, value)), path)
+        members = sorted(map(fingerprint, value))
+        _add(digest, [member[:16] for member in members], path)
+        for member in members:
+            if "+" in member:
+                digest.add_extra(member)
     else:
-        _add(digest, _contents(value), path)
+        _add(digest, _contents(digest, value, path), path)
     digest.update(b")")
 
 
-def _contents(value: Any) -> Any:
+def _contents(digest: _Digest, value: Any, path: tuple[int, ...]) -> Any:
     """What an object of some other class holds."""
     if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
         return value.__name__
-    # An object that cannot be taken apart is still known by its class.
-    with contextlib.suppress(Exception):
-        if hasattr(value, "__array__") and hasattr(value, "dtype"):
-            return np.asarray(value)
-        reducer = copyreg.dispatch_table.get(type(value))
-        parts = reducer(value) if reducer else value.__reduce_ex__(4)
-        if isinstance(parts, str):
-            return parts
-        return [*parts[1:3], *(list(items or ()) for items in parts[3:5])]
+    is_array = hasattr(value, "__array__") and hasattr(value, "dtype")
+    readers = (np.asarray, _tensor_parts, _pickled_parts) if is_array else (_pickled_parts,)
+    for read in readers:
+        try:
+            contents = read(value)
+        except (OSError, MemoryError):  # a fault, as of an image that is read only now
+            raise
+        except Exception:
+            continue
+        if read is readers[0]:
+            return contents
+        digest.add_extra(fingerprint(contents, path))
+        break
+    else:
+        digest.is_blind = True
     return type(value).__name__
+
+
+def _tensor_parts(tensor: Any) -> Any:
+    """For a torch tensor that has no NumPy form, as in bfloat16. Its pickle holds an address."""
+    dense = tensor.detach().cpu().to_dense().contiguous().reshape(-1)
+    data = dense.view(sys.modules["torch"].uint8).numpy()
+    return str(tensor.dtype), tuple(tensor.shape), xxhash.xxh3_64_digest(data)
+
+
+def _pickled_parts(value: Any) -> Any:
+    reducer = copyreg.dispatch_table.get(type(value))
+    parts = reducer(value) if reducer else value.__reduce_ex__(4)
+    if isinstance(parts, str):
+        return parts
+    return [*parts[1:3], *(list(items or ()) for items in parts[3:5])]
 
 
 @functools.lru_cache(maxsize=256)
@@ -85,7 +141,7 @@ def _label(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     return f"{dtype.name if dtype.kind == 'V' else dtype.str}{shape}".encode()
 
 
-def _add_array(digest: xxhash.xxh3_64, array: Array, path: tuple[int, ...]) -> None:
+def _add_array(digest: _Digest, array: Array, path: tuple[int, ...]) -> None:
     dtype = array.dtype
     digest.update(_label(dtype, array.shape))
     if dtype.names:  # field by field, as padding holds whatever was there before

@@ -3,6 +3,7 @@
 import collections
 import os
 import socket
+import threading
 from typing import Any
 
 from resilient_loader import protocol as p
@@ -20,7 +21,12 @@ class Link:
         self._inbox: collections.deque[tuple[Any, list[int]]] = collections.deque()
         self._grants: collections.deque[int | None] = collections.deque()
         self._mappings: dict[int | None, segments.Mapping] = {}
-        self.send = self._channel.send
+        self._sending = threading.Lock()
+
+    def send(self, message: object) -> None:
+        """Any thread may call this: a prefetching one reports the records that it reads."""
+        with self._sending:
+            self._channel.send(message)
 
     def receive(self) -> tuple[Any, list[int]]:
         while not self._inbox:

@@ -16,6 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 import xxhash
 
 from resilient_loader.errors import ClosedError, ConfigError
+from resilient_loader.processes import limit_advice
 from resilient_loader.transport import classes, segments
 from resilient_loader.transport.encoding import ALIGNMENT
 from resilient_loader.worker.pickling import SHARED_BYTES, Packer
@@ -43,7 +44,13 @@ class Depot:
         with self._lock:
             if not self._close.alive:
                 raise ClosedError
-            return self._append(parts)
+            try:
+                return self._append(parts)
+            except (OSError, MemoryError) as error:
+                raise ConfigError(
+                    f"the pipeline cannot be stored for the workers ({error!r})"
+                    f"{limit_advice(error)}"
+                ) from error
 
     def _append(self, parts: list[tuple[str, Any]]) -> "Parcel":
         with open(self.fd, "wb", closefd=False) as file:
@@ -54,6 +61,8 @@ class Depot:
                 try:
                     packer.add(part)
                 except Exception as error:
+                    if limit_advice(error):
+                        raise
                     raise ConfigError(
                         f"{name} cannot be pickled ({type(error).__name__}: {error}). Workers are "
                         "other processes: open files, connections and locks on first use"

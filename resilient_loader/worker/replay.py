@@ -24,6 +24,16 @@ class Reroute(Exception):
         self.message = p.Rerouted(position, trial)
 
 
+class CutShort(Exception):
+    """The data ended before the position, as a connection that closes cleanly makes it seem to."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "the data ended during a replay, before the last batch that had been delivered. The "
+            "source was cut off, or has shrunk since; restore it, and go on from get_state()"
+        )
+
+
 def is_milestone(batches: int) -> bool:
     return batches & (batches - 1) == 0
 
@@ -46,6 +56,7 @@ class Replay:
         self._recovery = recovery
         self._hidden_state = hidden_state or recovery.replay == "from_start"
         self._send = send
+        self.unchecked = False
         self._began = self._reported = time.monotonic()
 
     def run(self) -> tuple[p.Position, bool]:
@@ -59,7 +70,20 @@ class Replay:
                     "differ from an undisturbed one. Seed every source of randomness, and read a "
                     'streaming source with one thread; or set Recovery(on_divergence="warn").'
                 )
+        if self.unchecked and self._recovery.on_divergence == "raise":
+            raise DivergenceError(
+                "the replay is unchecked: the last batch holds an object whose contents cannot be "
+                'read. Return arrays and plain values, or set Recovery(on_divergence="warn").'
+            )
         return self._position, exact
+
+    def _matches(self, made: str | None, saved: str) -> bool:
+        if made is None:
+            return False
+        if "+" not in saved:  # format 1 knew some leaves only by their class
+            made = made.partition("+")[0]
+        self.unchecked = made == saved and made.endswith("?")
+        return made == saved
 
     def _reach_position(self) -> bool:
         position, mode = self._position, self._recovery.replay
@@ -95,7 +119,18 @@ class Replay:
                 raise
             except Exception:
                 return False  # a fast-forward needs no `set_state`
-        return self._next_fingerprint() == self._position.fingerprint
+        made, position = self._next_fingerprint(), self._position
+        if (
+            made is None
+            and (position.inexact or self._recovery.replay == "state")
+            and position.source != "indexed"
+        ):
+            raise CutShort
+        # Such a fingerprint cannot show that the state was enough.
+        partly = made is not None and "+" in made and "+" not in position.fingerprint
+        if partly and position.source != "indexed" and self._recovery.replay == "auto":
+            return False
+        return self._matches(made, position.fingerprint)
 
     def _fast_forward(self, *, strict: bool, by_state: bool) -> bool:
         """If `strict`, give up at the first batch that differs."""
@@ -111,10 +146,12 @@ class Replay:
         for done in range(1, position.batches + 1):
             checked = done == position.batches or (strict and is_milestone(done))
             made = self._next_fingerprint(needed=checked)
-            if made is None or (strict and is_milestone(done) and made != next(milestones, made)):
+            if made is None:
+                raise CutShort
+            if strict and is_milestone(done) and not self._matches(made, next(milestones, made)):
                 return False
             self._report(done, position.batches)
-        return made == position.fingerprint or not position.batches
+        return not position.batches or self._matches(made, position.fingerprint)
 
     def _forward_to_state(self) -> bool:
         """Plain grain's state has no count of batches, so go on until the states are equal."""
@@ -123,9 +160,17 @@ class Replay:
         while True:
             state = self._lane.get_state()
             if not is_past(target, state) and same(state, target):
-                return self._position.fingerprint in ("", made)
-            if is_past(state, target) or (made := self._next_fingerprint()) is None:
+                return not self._position.fingerprint or self._matches(
+                    made, self._position.fingerprint
+                )
+            if is_past(state, target):
                 return False
+            if (made := self._next_fingerprint()) is None and is_past(
+                target, self._lane.get_state()
+            ):
+                raise CutShort
+            if made is None:
+                return same(self._lane.get_state(), target)
             done += 1
             self._report(done, None)
 

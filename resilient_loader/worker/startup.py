@@ -39,6 +39,7 @@ class Startup:
 
     def __init__(self, job: p.Job, parcel_fd: int) -> None:
         self._job = job
+        self.reads_by_key = False
         self._unpack = functools.partial(parcel.unpack, parcel_fd, job.assignment.parcel)
         self._parts: Iterator[Any] = self._unpack()
         self._settings: Settings = next(self._parts)
@@ -59,11 +60,19 @@ class Startup:
         if not position.source:
             connected = forks.open_descriptors() != descriptors
             position = self._probed(blueprint, position, connected=connected)
+        if position.source == "streams" and blueprint.split_by_us and blueprint.sliced_sources():
+            raise ConfigError(
+                f"the source ignores its key and streams, so with workers={geometry.lanes} each "
+                "worker would deliver the same records; leave workers= out, or interleave one "
+                "dataset for each file"
+            )
         if self._job.limits.skipping and position.source not in ("indexed", ""):
             raise ConfigError(
                 "max_skipped_records needs a source that gives the same record for a key every "
-                f"time, so that a record can be singled out; this one {_HABITS[position.source]}"
+                f"time, so that a record can be singled out; this one {_HABITS[position.source]}. "
+                "Read the source by key, and move any randomness into a random_map"
             )
+        self.reads_by_key = position.source != "streams"
         forward = position.source == "streams" or blueprint.may_hold_records_back
         return blueprint, position._replace(forward=position.forward or forward)
 

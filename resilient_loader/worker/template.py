@@ -48,7 +48,8 @@ class Template:
                 raise OSError("its socket did not arrive")
             self._channel.send(self._fork(message.worker, fds[0]))
         except OSError as error:
-            self._channel.send(p.Exited(message.worker, f"could not be started ({error})"))
+            cause = f"could not be started ({error})"
+            self._channel.send(p.Exited(message.worker, cause, started=False))
         finally:
             close_all(fds)
             self._board.touch({self._channel})

@@ -11,6 +11,10 @@ _READ_AHEAD_RECORDS = 512
 _MOST_RECORDS = 100_000
 
 
+def _names_a_key(skip: p.Skip) -> bool:
+    return skip.lasting and not skip.key.startswith("index ")
+
+
 class Witness:
     def __init__(self, job: p.Job, send: Callable[[object], None]) -> None:
         self._send = send
@@ -18,6 +22,7 @@ class Witness:
         self._reported = 0
         self.watch = Watch(
             skipped=frozenset({*(skip.place for skip in job.position.skipped), *job.suspects}),
+            skipped_keys={s.key: s.place for s in job.position.skipped if _names_a_key(s)},
             report=self._report if job.careful else None,
             alone=job.limits.skipping,
         )

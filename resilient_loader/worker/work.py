@@ -11,8 +11,10 @@ import psutil
 
 from resilient_loader import processes
 from resilient_loader import protocol as p
-from resilient_loader.errors import ConfigError, LoaderError
+from resilient_loader.errors import ConfigError, LoaderError, WorkerFailedError
+from resilient_loader.pipeline import blame
 from resilient_loader.pipeline.blueprint import Blueprint, LaneIterator
+from resilient_loader.pipeline.shapes import is_past
 from resilient_loader.pipeline.tuning import Tuning
 from resilient_loader.transport import exceptions
 from resilient_loader.transport.classes import dumps_reply
@@ -21,7 +23,7 @@ from resilient_loader.transport.fingerprint import fingerprint
 from resilient_loader.worker.forks import reseed
 from resilient_loader.worker.link import Link
 from resilient_loader.worker.parcel import UnpicklingFailed
-from resilient_loader.worker.replay import Replay, Reroute, is_milestone
+from resilient_loader.worker.replay import CutShort, Replay, Reroute, is_milestone
 from resilient_loader.worker.startup import Startup
 from resilient_loader.worker.witness import Witness
 
@@ -47,6 +49,7 @@ def _serve(link: Link) -> None:
     faulthandler.enable(stack_fd)
     faulthandler.register(processes.STACK_SIGNAL, stack_fd, chain=True)
     retry_on: tuple[type[BaseException], ...] = ()
+    startup = None
     try:
         startup = Startup(job, parcel_fd)
         retry_on = startup.orders.recovery.retry_on
@@ -56,7 +59,7 @@ def _serve(link: Link) -> None:
     except SystemExit:
         raise
     except BaseException as error:
-        link.send(_raised(error, retry_on))
+        link.send(_raised(error, retry_on, keyed=startup is not None and startup.reads_by_key))
 
 
 def _outlive_the_trainers_signals() -> None:
@@ -73,10 +76,15 @@ def _outlive_the_trainers_signals() -> None:
     os.register_at_fork(after_in_child=restore)
 
 
-def _raised(error: BaseException, retry_on: tuple[type[BaseException], ...]) -> p.Raised:
-    cause = error.__cause__
+def _raised(
+    error: BaseException, retry_on: tuple[type[BaseException], ...], *, keyed: bool
+) -> p.Raised:
+    cause, record = error.__cause__, blame.record_of(error)
+    if isinstance(error, CutShort):
+        report = exceptions.pack(WorkerFailedError(*error.args))
+        return p.Raised(report, retryable=True, final=False, short=True)
     if isinstance(error, UnpicklingFailed) and cause is not None:
-        if isinstance(cause, retry_on):
+        if isinstance(cause, retry_on) or processes.limit_advice(cause):
             cause.add_note(f"It was raised while {error} was unpickled.")
             error = cause
         else:
@@ -85,7 +93,7 @@ def _raised(error: BaseException, retry_on: tuple[type[BaseException], ...]) -> 
             )
             error.__cause__ = cause
     final = isinstance(error, LoaderError)
-    return p.Raised(exceptions.pack(error), isinstance(error, retry_on), final)
+    return p.Raised(exceptions.pack(error), isinstance(error, retry_on), final, record * keyed)
 
 
 def _run(link: Link, job: p.Job, startup: Startup) -> object:
@@ -102,14 +110,15 @@ def _run(link: Link, job: p.Job, startup: Startup) -> object:
         watch=witness.watch,
     )
     lane = blueprint.open(geometry, tuning)
-    link.send(p.Loaded())
+    link.send(p.Loaded(position.source))
     hidden_state = position.source == "streams" or blueprint.may_hold_records_back
     job = job._replace(position=position)
-    position, exact = Replay(lane, job, recovery, hidden_state=hidden_state, send=link.send).run()
+    replay = Replay(lane, job, recovery, hidden_state=hidden_state, send=link.send)
+    position, exact = replay.run()
     if exact and position.fingerprint:  # a state that has been through JSON may have lost detail
         position = position._replace(state=_pickled(lane.get_state()))
     witness.resumed()
-    link.send(p.Resumed(exact))
+    link.send(p.Resumed(exact and not replay.unchecked, replay.unchecked))
     if job.suspects:
         made = next(lane, _END) is not _END
         replay_has_read = bool(position.fingerprint) and not position.inexact
@@ -117,7 +126,8 @@ def _run(link: Link, job: p.Job, startup: Startup) -> object:
     # Replacing a lane that fast-forwards would cost more and more as the run goes on.
     exempt = position.forward or recovery.replay == "from_start"
     limit = None if exempt else recovery.worker_memory_limit
-    return _work(link, blueprint, lane, position, witness, _MemoryGauge(limit, inherited_bytes))
+    gauge = _MemoryGauge(limit, inherited_bytes)
+    return _work(link, blueprint, lane, position, witness, gauge, recovery.retry_on)
 
 
 _END = object()
@@ -143,6 +153,7 @@ def _work(
     position: p.Position,
     witness: Witness,
     gauge: _MemoryGauge,
+    retry_on: tuple[type[BaseException], ...],
 ) -> p.Ended | p.Bloated:
     layout = None
     while True:
@@ -150,23 +161,34 @@ def _work(
         try:
             batch = next(lane)
         except StopIteration:
+            if (
+                layout is None
+                and position.state
+                and is_past(pickle.loads(position.state), lane.get_state())
+            ):
+                raise CutShort from None  # within the last batch of the replay
             return p.Ended(position._replace(ended=True))
         if layout is None or not layout.refill(batch):
-            layout = _lay_out(blueprint.as_delivered(batch))
+            layout = _lay_out(blueprint.as_delivered(batch), retry_on)
         segment, inline = link.store(layout)
         # Only now, when rows that were still to be stacked have been.
         position = _after(position, fingerprint(batch), lane.get_state())
         link.send(p.Made(position, layout.skeleton, layout.nbytes, segment, inline))
+        if position.skipped:
+            position = position._replace(skipped=())
         del batch
         witness.batch_made()
         if bloated := gauge.excess():
             return bloated
 
 
-def _lay_out(batch: Any) -> Layout:
+def _lay_out(batch: Any, retry_on: tuple[type[BaseException], ...]) -> Layout:
     try:
         return Layout(batch)
     except Exception as error:
+        # Some objects read their data only when they are pickled.
+        if isinstance(error, (*retry_on, OSError, MemoryError)):
+            raise
         raise ConfigError(
             f"a batch cannot be pickled ({type(error).__name__}: {error}), so it cannot leave "
             "its worker; have the last stage return arrays and plain Python values"

@@ -18,6 +18,7 @@ from grain._src.python.dataset.transformations import filter as filtering
 from grain._src.python.dataset.transformations import map as mapping
 from grain._src.python.dataset.transformations import slice as slicing
 
+from resilient_loader.pipeline import blame
 from resilient_loader.pipeline.fast.batching import deferred_batch
 from resilient_loader.pipeline.fast.generators import KeyedGenerators, Resettable
 from resilient_loader.pipeline.fast.shuffle import Shuffle
@@ -273,8 +274,17 @@ def _batch(node: Any, parent: Chain) -> Chain:
         return [tickets[bound] for bound in bounds]
 
     def read_with(combine: Callable[[list[Any]], Any]) -> Callable[[Ticket], Any]:
-        # Not `map`, which would take a StopIteration from user code for the end of the batch.
-        return lambda tickets: combine([fetch(ticket) for ticket in tickets])
+        def read(tickets: Ticket) -> Any:
+            rows = []
+            try:
+                for ticket in tickets:
+                    rows.append(fetch(ticket))
+            except BaseException as error:
+                blame.tag(error, parent.key(ticket))
+                raise
+            return combine(rows)
+
+        return read
 
     deferred = read_with(deferred_batch) if function is batch.make_batch else None
     return Chain(locate, read_with(function), read_deferred=deferred, width=size * parent.width)

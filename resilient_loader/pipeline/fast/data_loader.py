@@ -3,6 +3,7 @@
 Each stage is an iterator that, like grain's, can go on after an exception; so none is a generator.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from grain._src.python.dataset.base import DatasetOptions
 from grain._src.python.dataset.transformations.batch import make_batch
 from grain._src.python.dataset.transformations.filter import FilterThresholdChecker
 
+from resilient_loader.pipeline import blame
 from resilient_loader.pipeline.fast.batching import deferred_batch
 from resilient_loader.pipeline.fast.chain import sampled_chain, sampler_index
 from resilient_loader.pipeline.fast.generators import KeyedGenerators
@@ -78,6 +80,7 @@ def direct(loader: Any, tuning: Tuning) -> DirectIterator | None:
     reader.skips_leave_none = False  # Here None is a record like any other.
     generators = _Generators(reader, sampled, tuning)
     elements: Iterator[Any] = reader
+    first_batch = [*kinds, transforms.Batch].index(transforms.Batch) + 1
     for number, (kind, operation) in enumerate(zip(kinds, loader._operations, strict=True), 1):
         if kind is transforms.Map:
             elements = map(operation.map, elements)
@@ -86,8 +89,28 @@ def direct(loader: Any, tuning: Tuning) -> DirectIterator | None:
         elif kind is transforms.Filter:
             elements = filter(_checked(operation), elements)
         else:
-            elements = _batches(elements, operation, tuning.watch, last=number == len(kinds))
+            take = (
+                functools.partial(_blaming, reader, take_batch)
+                if number == first_batch
+                else take_batch
+            )
+            elements = _batches(take, elements, operation, tuning.watch, last=number == len(kinds))
+    if first_batch > len(kinds):
+        elements = map(
+            _blaming, itertools.repeat(reader), itertools.repeat(next), itertools.repeat(elements)
+        )
     return DirectIterator(reader, elements)
+
+
+def _blaming(reader: Reader, take: Callable[..., Any], *arguments: Any) -> Any:
+    """Take from stages that work on one record at a time: the one that was read last."""
+    try:
+        return take(*arguments)
+    except StopIteration:
+        raise
+    except BaseException as error:
+        blame.tag(error, reader.key(reader.position - 1) if reader.position else None)
+        raise
 
 
 def kind_of(operation: Any) -> type | None:
@@ -144,10 +167,12 @@ def _checked(operation: Any) -> Callable[[Any], Any]:
     return keep
 
 
-def _batches(elements: Iterator[Any], operation: Any, watch: Watch, *, last: bool) -> Iterator[Any]:
+def _batches(
+    take: Callable[..., Any], elements: Iterator[Any], operation: Any, watch: Watch, *, last: bool
+) -> Iterator[Any]:
     combine = operation.batch_fn or make_batch
     if last and combine is make_batch:
         combine = deferred_batch
     arguments = (elements, operation.batch_size, operation.drop_remainder)
-    groups = itertools.starmap(take_batch, itertools.repeat(arguments))
+    groups = itertools.starmap(take, itertools.repeat(arguments))
     return map(watch.before_batching(combine), groups)

@@ -17,6 +17,7 @@ from typing import Any
 from grain._src.python.dataset.transformations.prefetch import PrefetchDatasetIterator
 from grain._src.python.options import ReadOptions
 
+from resilient_loader.pipeline import blame
 from resilient_loader.pipeline.fast.chain import Chain, Ticket
 from resilient_loader.pipeline.fast.pace import SLOW_SECONDS, Pace
 from resilient_loader.pipeline.tuning import Tuning, Watch
@@ -105,13 +106,14 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         watch = self._watch
         while True:
             index = self.position
-            if index < self._plain_until and watch.report is None and index not in watch.skipped:
+            plain = index < self._plain_until and watch.report is None
+            if plain and not (watch.skipped and self._is_skipped(index)):
                 tickets = self._tickets
                 began = _clock()
                 try:
                     element = self._read(tickets.run[index - tickets.start])
-                except BaseException:
-                    self._failed()
+                except BaseException as error:
+                    self._failed(error)
                     raise
                 if _clock() - began > SLOW_SECONDS:
                     self._saw_slow_read()
@@ -135,12 +137,25 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
             if self._uncounted:  # grain fails here too.
                 raise IndexError(f"The data ended after {self._uncounted} reads had raised.")
             raise StopIteration
-        if index not in self._watch.skipped:
+        if not self._is_skipped(index):
             return False
         if self._ahead:
             self._ahead.popleft()
         self.position = index + 1
         return True
+
+    def _is_skipped(self, index: int) -> bool:
+        keys = self._watch.skipped_keys
+        if keys and index >= keys.get(self.key(index) or "", index + 1):
+            return True
+        return index in self._watch.skipped
+
+    def key(self, index: int) -> str | None:
+        """The source's key of the record at `index`, if it is one record."""
+        tickets = self._tickets
+        if tickets.start <= index < tickets.stop:
+            return self._chain.key(tickets.run[index - tickets.start])
+        return self._chain.key(self._chain.locate(range(index, index + 1))[0])
 
     def _read_with_care(self, index: int) -> Any:
         self._plain_until = 0
@@ -148,8 +163,8 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         future = self._ahead.popleft() if self._ahead else None
         try:
             return future.result() if future else self._read_inline(index)
-        except BaseException:
-            self._failed()
+        except BaseException as error:
+            self._failed(error)
             raise
 
     def _read_inline(self, index: int) -> Any:
@@ -157,7 +172,8 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
             threading.current_thread().name = "grain-prefetch_0"
         ticket = self._tickets.get(index)
         if report := self._watch.report:
-            report(index, self._chain.key(ticket) or f"index {index}")
+            is_one_record = self._chain.width == 1
+            report(index, self._chain.key(ticket) or (f"index {index}" if is_one_record else ""))
         if self._pace and self._pace.studying:
             return self._pace.study(self._read, ticket)
         if not self._ahead and (self._pace or not self._threaded):
@@ -172,7 +188,8 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         if self._pace and self._pace.saw_slow_read():
             self._plain_until = 0
 
-    def _failed(self) -> None:
+    def _failed(self, error: BaseException) -> None:
+        blame.tag(error, self.key(self.position))
         if self._threaded:
             self.position += 1
             self._uncounted += 1
@@ -185,12 +202,14 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         if not self._threaded or (self._pace and not self._pace.wants_threads()):
             return
         self._plain_until = 0
+        if (report := self._watch.report) and not self._watch.alone:
+            report(None, "")  # with several being read at once, no one record is to blame
         read = self._chain.read
         if self._pace:
             read = functools.partial(self._pace.on_thread, read)
         stop = min(self.position + 1 + self._depth, self._dataset_length)
         for index in range(self.position + len(self._ahead), stop):
-            wanted = index not in self._watch.skipped
+            wanted = not self._is_skipped(index)
             future = self._executor.submit(read, self._tickets.get(index)) if wanted else None
             self._ahead.append(future)
 

@@ -34,6 +34,7 @@ _IN_ORDER = (
     packing.BestFitPackIterDataset,
     packing_concat_then_split.ConcatThenSplitIterDataset,
 )
+_CATCH = "catch the error in your own code instead"
 _LEGACY = (operations.MapOperation, operations.RandomMapOperation, operations.FilterOperation)
 
 
@@ -42,7 +43,7 @@ def why_not_skippable(pipeline: Any) -> str | None:
     if isinstance(pipeline, data_loader.DataLoader):
         for operation in pipeline._operations:
             if kind_of(operation) is None and type(operation) not in _LEGACY:
-                return f"the operation {type(operation).__name__} may hold records back"
+                return f"the operation {type(operation).__name__} may hold records back; {_CATCH}"
         return None
     stage = pipeline
     while type(stage) in _IN_ORDER:
@@ -52,19 +53,25 @@ def why_not_skippable(pipeline: Any) -> str | None:
     name = type(stage).__name__
     parents = getattr(stage, "_parents", ())
     if isinstance(stage, dataset.MapDataset):
-        return f"{name} is iterated without to_iter_dataset()"
+        return f"{name} is iterated without to_iter_dataset(); call that first"
     if not parents:
-        return f"{name} does not read its records by index"
+        return f"{name} does not read its records by index; {_CATCH}"
     if len(parents) > 1:
-        return f"{name} draws on several datasets after to_iter_dataset()"
-    return f"{name} may reorder, repeat or hold back records"
+        return f"{name} draws on several datasets after to_iter_dataset(); mix them before it"
+    return f"{name} may reorder, repeat or hold back records; do that before to_iter_dataset()"
 
 
 def _why_not_one_record(node: Any) -> str | None:
     if isinstance(node, batch.BatchMapDataset):
-        return "batch() comes before to_iter_dataset(), so an index stands for several records"
+        return (
+            "batch() comes before to_iter_dataset(), so an index stands for several records; "
+            "write .to_iter_dataset().batch(...)"
+        )
     if isinstance(node, flatmap.FlatMapMapDataset):
-        return "a flat map comes before to_iter_dataset(), so a record has several indices"
+        return (
+            "a flat map comes before to_iter_dataset(), so a record has several indices; "
+            "use FlatMapIterDataset after it"
+        )
     below = [node._source] if isinstance(node, source.SourceMapDataset) else []
     for parent in (*below, *getattr(node, "_parents", ())):
         if isinstance(parent, dataset.MapDataset) and (reason := _why_not_one_record(parent)):
