@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from resilient_loader.events import Event, FastForward, Fault, FaultKind, Recovered, Skipped
     from resilient_loader.iterator import ResilientIterator
     from resilient_loader.loader import ResilientLoader
-    from resilient_loader.merge import merge_states
     from resilient_loader.options import Recovery
-    from resilient_loader.state import plain_state
+    from resilient_loader.state.merge import merge_states
+    from resilient_loader.state.parsing import plain_state
     from resilient_loader.stats import Stats, WorkerStats
 
 __all__ = [
@@ -48,7 +48,16 @@ __all__ = [
 ]
 
 # Lightest first, so that asking for `Recovery` does not import grain.
-_MODULES = ("errors", "events", "options", "stats", "state", "merge", "iterator", "loader")
+_MODULES = (
+    "errors",
+    "events",
+    "options",
+    "stats",
+    "state.merge",
+    "state.parsing",
+    "iterator",
+    "loader",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -7,11 +7,11 @@ the same files, so either pair restores what the other saved.
 import dataclasses
 from typing import Any
 
-from resilient_loader import files
 from resilient_loader.errors import ConfigError
-from resilient_loader.host.stream import this_process
 from resilient_loader.iterator import ResilientIterator
-from resilient_loader.state import parse, to_json
+from resilient_loader.state import files
+from resilient_loader.state.parsing import parse, to_json
+from resilient_loader.trainer.opener import this_process
 
 try:
     import orbax.checkpoint as ocp

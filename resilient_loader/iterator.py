@@ -12,15 +12,15 @@ from typing import Any, Self
 import grain
 import jax
 
-from resilient_loader import files
+from resilient_loader.core.feed import END, Feed, Item, Stream
 from resilient_loader.errors import ClosedError, LoaderError
-from resilient_loader.feed import END, Feed, Item, Stream
-from resilient_loader.host.reporter import logger
-from resilient_loader.host.session import Session
-from resilient_loader.host.stream import this_process
-from resilient_loader.host.wording import too_many_skips
-from resilient_loader.state import to_json
+from resilient_loader.state import files
+from resilient_loader.state.parsing import to_json
 from resilient_loader.stats import Stats
+from resilient_loader.trainer.messages import too_many_skips
+from resilient_loader.trainer.opener import this_process
+from resilient_loader.trainer.reporter import logger
+from resilient_loader.trainer.run import Session
 
 
 class _Resources:

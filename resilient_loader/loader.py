@@ -4,16 +4,16 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
+from resilient_loader.core.feed import Stream
 from resilient_loader.devices import DeviceOptions, GlobalStream
 from resilient_loader.errors import ConfigError
 from resilient_loader.events import Event
-from resilient_loader.feed import Stream
-from resilient_loader.host.reporter import logger
-from resilient_loader.host.session import Session
-from resilient_loader.host.stream import HostStream
 from resilient_loader.iterator import ResilientDatasetIterator, ResilientIterator
 from resilient_loader.options import HostOptions, Recovery
-from resilient_loader.pipeline.plan import Plan, is_pipeline, make_plan
+from resilient_loader.pipelines.plan import Plan, is_pipeline, make_plan
+from resilient_loader.trainer.opener import HostStream
+from resilient_loader.trainer.reporter import logger
+from resilient_loader.trainer.run import Session
 
 _DEFAULT_RECOVERY = Recovery()
 

@@ -16,9 +16,9 @@ import pytest
 from grain.sharding import ShardOptions
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from resilient_loader.core.feed import END, Item
 from resilient_loader.devices import DeviceOptions, GlobalStream
-from resilient_loader.feed import END, Item
-from resilient_loader.state import count, parse
+from resilient_loader.state.parsing import count, parse
 
 NO_THREADS = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
 

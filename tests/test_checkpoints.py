@@ -34,7 +34,7 @@ from resilient_loader import (
     files,
     merge,
 )
-from resilient_loader.state import KEY, Unreadable, parse, seal
+from resilient_loader.state.parsing import KEY, Unreadable, parse, seal
 
 pytestmark = [pytest.mark.xdist_group("checkpoints"), pytest.mark.keeps_sockets]
 
@@ -387,7 +387,8 @@ CELLS = [
     """
     import asyncio, pathlib, grain, numpy as np, orbax.checkpoint as ocp
     from orbax.checkpoint import v1
-    from resilient_loader import ResilientLoader, checkpoint
+    from resilient_loader import ResilientLoader
+    from resilient_loader import checkpoint
 
     class Squares:
         def __len__(self):

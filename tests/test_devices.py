@@ -17,8 +17,8 @@ from multihost_group import Group, scenario_names
 
 from resilient_loader import ConfigError, ResilientLoader, StateError, merge_states
 from resilient_loader.devices.positions import read_shards
-from resilient_loader.merge import own_state, shards_state
-from resilient_loader.state import KEY
+from resilient_loader.state.merge import own_state, shards_state
+from resilient_loader.state.parsing import KEY
 
 SCENARIOS = scenario_names(multihost_one)
 

@@ -18,9 +18,9 @@ from grain._src.python.experimental.index_shuffle.python.index_shuffle_module im
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from resilient_loader.pipeline.fast import accelerate, direct, shuffle, why_not_skippable
-from resilient_loader.pipeline.fast.batching import deferred_batch
-from resilient_loader.pipeline.tuning import Tuning, Watch
+from resilient_loader.core.reading import Tuning, Watch
+from resilient_loader.pipelines.fast import accelerate, direct, shuffle, why_not_skippable
+from resilient_loader.pipelines.fast.batching import deferred_batch
 from resilient_loader.transport.stack import Stack
 
 INLINE = grain.ReadOptions(0, 0)

@@ -30,8 +30,8 @@ from resilient_loader import (
     merge_states,
     plain_state,
 )
-from resilient_loader.merge import shards_of
-from resilient_loader.worker.probe import probe
+from resilient_loader.replay.probe import probe
+from resilient_loader.state.merge import shards_of
 
 pytestmark = pytest.mark.keeps_sockets
 

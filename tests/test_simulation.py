@@ -14,12 +14,12 @@ import pytest
 from simulation import Violation, simulate
 from simulation.scenario import BAD_RECORDS, LURKING, SUDDEN
 
-from resilient_loader import protocol as p
+from resilient_loader.core import messages as p
 from resilient_loader.supervisor import retries
 from resilient_loader.supervisor.lane import Lane
 from resilient_loader.supervisor.policy import Policy
-from resilient_loader.supervisor.pool import Pool
 from resilient_loader.supervisor.retries import Retries, Retry
+from resilient_loader.supervisor.segment_pool import Pool
 
 SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 3000)))
 STAGES = (

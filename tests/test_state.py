@@ -13,10 +13,11 @@ import pytest
 from parts import Rows, data_loader
 from support import assert_same, plain_stream, take, wait_for, worker_pid
 
-from resilient_loader import LoaderError, ResilientLoader, StateError, files, merge_states
-from resilient_loader.merge import own_state, shards_state
-from resilient_loader.pipeline.cursor import Cursor, restore
-from resilient_loader.pipeline.plan import make_plan
+from resilient_loader import LoaderError, ResilientLoader, StateError, merge_states
+from resilient_loader.pipelines.cursor import Cursor, restore
+from resilient_loader.pipelines.plan import make_plan
+from resilient_loader.state import files
+from resilient_loader.state.merge import own_state, shards_state
 
 
 def keys_read(log):

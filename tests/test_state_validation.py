@@ -17,10 +17,10 @@ from parts import INLINE, Rows, data_loader, prefetched
 from support import assert_same, loader_warnings, plain_stream, take
 
 from resilient_loader import ResilientLoader, StateError, plain_state
-from resilient_loader import state as states
-from resilient_loader.pipeline import cursor
-from resilient_loader.pipeline.plan import make_plan
-from resilient_loader.state import KEY
+from resilient_loader.pipelines import cursor
+from resilient_loader.pipelines.plan import make_plan
+from resilient_loader.state import parsing as states
+from resilient_loader.state.parsing import KEY
 
 pytestmark = pytest.mark.xdist_group("state_validation")
 

@@ -10,11 +10,11 @@ import dataclasses
 import json
 from typing import Any
 
-from resilient_loader import files, merge
 from resilient_loader.cli.arguments import UsageError
 from resilient_loader.errors import StateError
-from resilient_loader.merge import State
-from resilient_loader.state import (
+from resilient_loader.state import files, merge
+from resilient_loader.state.merge import State
+from resilient_loader.state.parsing import (
     CYCLE_KEY,
     ELASTIC_KEY,
     KEY,

@@ -16,11 +16,11 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from resilient_loader.core import exits
 from resilient_loader.devices import liveness
 from resilient_loader.devices.ballot import Verdict, Vote, decide, is_last
 from resilient_loader.devices.coordination import Store
 from resilient_loader.errors import HostError
-from resilient_loader.host import exits
 
 # The longest that a close waits behind a request; the coordinator cannot be asked to cancel one.
 _WAIT_SECONDS = 1.0

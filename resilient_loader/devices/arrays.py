@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from resilient_loader.devices import leaves
 from resilient_loader.devices.rows import Shards, for_rank, host_with_other_rows, tiling
 from resilient_loader.errors import ConfigError
-from resilient_loader.state import brief
+from resilient_loader.state.parsing import brief
 
 FIX_SHORT = "If this is a short last batch, batch with drop_remainder=True or set uneven='pad'"
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resilient_loader.errors import ConfigError
-from resilient_loader.state import brief
+from resilient_loader.state.parsing import brief
 
 
 def is_text(value: object) -> bool:

@@ -8,7 +8,7 @@ from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from resilient_loader.errors import ConfigError
 from resilient_loader.options import check_choice, check_count
-from resilient_loader.state import brief
+from resilient_loader.state.parsing import brief
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

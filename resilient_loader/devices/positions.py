@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from resilient_loader import merge
+from resilient_loader.core.feed import Mark
+from resilient_loader.core.messages import Skip
 from resilient_loader.errors import StateError
-from resilient_loader.feed import Mark
-from resilient_loader.merge import State
-from resilient_loader.protocol import Skip
-from resilient_loader.state import KEY, check_seal, count, field, our_node, seal
+from resilient_loader.state import merge
+from resilient_loader.state.merge import State
+from resilient_loader.state.parsing import KEY, check_seal, count, field, our_node, seal
 
 # Far above any real count. It keeps a damaged state from making us lay out billions.
 MAX_SHARDS = 1 << 20

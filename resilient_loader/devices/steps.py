@@ -7,14 +7,14 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from resilient_loader.core import exits
+from resilient_loader.core.feed import END, Feed, Item
 from resilient_loader.devices import padding
 from resilient_loader.devices.agreement import Agreement
 from resilient_loader.devices.arrays import Placed, Placer
 from resilient_loader.devices.ballot import Verdict, Vote
 from resilient_loader.devices.positions import Position
 from resilient_loader.errors import ClosedError, ConfigError, HostError
-from resilient_loader.feed import END, Feed, Item
-from resilient_loader.host import exits
 
 _log = logging.getLogger("resilient_loader")
 _MESSAGE_CHARACTERS = 4000

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from resilient_loader.protocol import Job, News
+from resilient_loader.core.messages import Job, News
 
 
 class StartTemplate(NamedTuple):

@@ -7,12 +7,12 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from resilient_loader import processes
-from resilient_loader import protocol as p
+from resilient_loader.core import messages as p
 from resilient_loader.supervisor.policy import Policy
+from resilient_loader.system import processes
+from resilient_loader.system.segments import anonymous_file
 from resilient_loader.transport.channel import Channel
-from resilient_loader.transport.segments import anonymous_file
-from resilient_loader.transport.switchboard import Switchboard
+from resilient_loader.transport.poller import Switchboard
 
 _STACK_BYTES = 1 << 18
 

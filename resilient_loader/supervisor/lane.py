@@ -9,11 +9,11 @@ import enum
 import math
 from collections.abc import Callable, Iterator
 
-from resilient_loader import protocol as p
+from resilient_loader.core import messages as p
 from resilient_loader.events import FaultKind
 from resilient_loader.supervisor import actions as a
-from resilient_loader.supervisor.pool import Pool
 from resilient_loader.supervisor.retries import Failure, Retries, Retry, backoff
+from resilient_loader.supervisor.segment_pool import Pool
 
 _DYING_SECONDS = 1.0
 

@@ -6,15 +6,15 @@ import signal
 import socket
 from typing import Any
 
-from resilient_loader import processes
-from resilient_loader import protocol as p
+from resilient_loader.core import messages as p
 from resilient_loader.events import FaultKind
 from resilient_loader.supervisor import actions as a
 from resilient_loader.supervisor.children import Children
 from resilient_loader.supervisor.policy import Policy
-from resilient_loader.supervisor.store import Store
+from resilient_loader.supervisor.segment_files import Store
+from resilient_loader.system import processes
 from resilient_loader.transport.channel import Channel, close_all
-from resilient_loader.transport.switchboard import Switchboard
+from resilient_loader.transport.poller import Switchboard
 
 
 class _TrainerGone(Exception):

@@ -7,7 +7,7 @@ import enum
 import itertools
 import math
 
-from resilient_loader import protocol as p
+from resilient_loader.core import messages as p
 from resilient_loader.events import FaultKind
 from resilient_loader.supervisor import actions as a
 from resilient_loader.supervisor.lane import Lane, Phase

@@ -8,8 +8,8 @@ A failure that is not the record's counts on its own, so a stray fault does not 
 import math
 from typing import NamedTuple
 
+from resilient_loader.core.messages import Limits, Reading
 from resilient_loader.events import FaultKind
-from resilient_loader.protocol import Limits, Reading
 
 _FIRST_DELAY_SECONDS = 0.05
 _QUICK_DELAY_SECONDS = 0.2

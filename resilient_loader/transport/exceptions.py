@@ -4,8 +4,8 @@ import pickle
 import traceback
 from typing import Any
 
+from resilient_loader.core.messages import ErrorReport
 from resilient_loader.errors import WorkerFailedError
-from resilient_loader.protocol import ErrorReport
 from resilient_loader.transport.classes import dumps_reply
 
 

@@ -6,9 +6,9 @@ import socket
 import threading
 from typing import Any
 
-from resilient_loader import protocol as p
+from resilient_loader.core import messages as p
 from resilient_loader.events import FaultKind
-from resilient_loader.transport import segments
+from resilient_loader.system import segments
 from resilient_loader.transport.channel import Channel
 from resilient_loader.transport.encoding import Layout
 

@@ -8,12 +8,12 @@ import pickle
 import time
 from collections.abc import Callable
 
-from resilient_loader import protocol as p
+from resilient_loader.core import messages as p
 from resilient_loader.errors import DivergenceError, WorkerFailedError
 from resilient_loader.options import Recovery
-from resilient_loader.pipeline.blueprint import LaneIterator
-from resilient_loader.pipeline.shapes import is_past
-from resilient_loader.state import same
+from resilient_loader.pipelines.blueprint import LaneIterator
+from resilient_loader.state.parsing import same
+from resilient_loader.state.shapes import is_past
 from resilient_loader.transport.fingerprint import fingerprint
 
 

@@ -5,14 +5,16 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from resilient_loader import protocol as p
+from resilient_loader.core import messages as p
 from resilient_loader.errors import ConfigError
 from resilient_loader.options import Recovery
-from resilient_loader.pipeline.blueprint import Blueprint, enter_worker, known_to_be_indexed
-from resilient_loader.pipeline.plan import Plan
-from resilient_loader.worker import forks, parcel, probe
+from resilient_loader.pipelines.blueprint import Blueprint, enter_worker, known_to_be_indexed
+from resilient_loader.pipelines.plan import Plan
+from resilient_loader.replay import probe
+from resilient_loader.shipping import pipeline_file as parcel
+from resilient_loader.shipping.settings import Settings
+from resilient_loader.worker import forks
 from resilient_loader.worker.replay import Reroute
-from resilient_loader.worker.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)

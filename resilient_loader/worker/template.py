@@ -14,12 +14,12 @@ from typing import Any, NoReturn
 
 import psutil
 
-from resilient_loader import processes
-from resilient_loader import protocol as p
+from resilient_loader.core import messages as p
 from resilient_loader.errors import ConfigError
+from resilient_loader.system import processes
 from resilient_loader.transport import exceptions
 from resilient_loader.transport.channel import Channel, close_all
-from resilient_loader.transport.switchboard import Switchboard
+from resilient_loader.transport.poller import Switchboard
 from resilient_loader.worker.forks import quiet_fork
 
 _WORKER_MODULE = "resilient_loader.worker.work"

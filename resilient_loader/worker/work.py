@@ -9,23 +9,23 @@ from typing import Any, NoReturn
 
 import psutil
 
-from resilient_loader import processes
-from resilient_loader import protocol as p
+from resilient_loader.core import messages as p
+from resilient_loader.core.reading import Tuning
 from resilient_loader.errors import ConfigError, LoaderError, WorkerFailedError
-from resilient_loader.pipeline import blame
-from resilient_loader.pipeline.blueprint import Blueprint, LaneIterator
-from resilient_loader.pipeline.shapes import is_past
-from resilient_loader.pipeline.tuning import Tuning
+from resilient_loader.pipelines import blame
+from resilient_loader.pipelines.blueprint import Blueprint, LaneIterator
+from resilient_loader.shipping.pipeline_file import UnpicklingFailed
+from resilient_loader.state.shapes import is_past
+from resilient_loader.system import processes
 from resilient_loader.transport import exceptions
 from resilient_loader.transport.classes import dumps_reply
 from resilient_loader.transport.encoding import Layout
 from resilient_loader.transport.fingerprint import fingerprint
 from resilient_loader.worker.forks import reseed
 from resilient_loader.worker.link import Link
-from resilient_loader.worker.parcel import UnpicklingFailed
+from resilient_loader.worker.observer import Witness
 from resilient_loader.worker.replay import CutShort, Replay, Reroute, is_milestone
 from resilient_loader.worker.startup import Startup
-from resilient_loader.worker.witness import Witness
 
 
 def main(fd: int) -> NoReturn:

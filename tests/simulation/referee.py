@@ -2,7 +2,7 @@
 
 import collections
 
-from resilient_loader import protocol as p
+from resilient_loader.core import messages as p
 from resilient_loader.events import FaultKind
 from simulation.world import Violation
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from resilient_loader.protocol import Limits
+from resilient_loader.core.messages import Limits
 
 # These strike at once, wherever their victim happens to be.
 SUDDEN = (

@@ -3,7 +3,7 @@
 import functools
 import math
 
-from resilient_loader import protocol as p
+from resilient_loader.core import messages as p
 from resilient_loader.supervisor import actions as a
 from resilient_loader.supervisor.policy import Policy
 from simulation.referee import Referee

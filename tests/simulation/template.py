@@ -1,6 +1,6 @@
 """The template, and the line to each worker that it is asked to fork."""
 
-from resilient_loader import protocol as p
+from resilient_loader.core import messages as p
 from simulation.worker import Blow, Worker
 from simulation.world import HANG_UP, Process, Wire
 

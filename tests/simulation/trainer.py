@@ -3,7 +3,7 @@
 import collections
 import itertools
 
-from resilient_loader import protocol as p
+from resilient_loader.core import messages as p
 from simulation.supervisor import Supervisor
 from simulation.world import Violation
 

@@ -8,9 +8,9 @@ import contextlib
 import math
 from typing import NamedTuple
 
-from resilient_loader import protocol as p
+from resilient_loader.core import messages as p
 from resilient_loader.events import FaultKind
-from resilient_loader.worker.witness import Witness
+from resilient_loader.worker.observer import Witness
 from simulation.world import HANG_UP, Process, Violation
 
 # An outage of nothing but a lane's last few records is just what bad records look like.

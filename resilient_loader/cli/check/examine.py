@@ -10,7 +10,7 @@ from resilient_loader.cli.check.reference import Reference
 from resilient_loader.cli.check.report import QUESTIONS, Answer, Answers, finding, ok, unknown
 from resilient_loader.cli.check.rig import Rig, Sample
 from resilient_loader.errors import ConfigError
-from resilient_loader.pipeline.plan import Plan, make_plan
+from resilient_loader.pipelines.plan import Plan, make_plan
 
 _LEAST_BATCHES = 200
 

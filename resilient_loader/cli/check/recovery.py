@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from resilient_loader import state as states
 from resilient_loader.cli.check.reference import Reference
 from resilient_loader.cli.check.report import Answer, duration, finding, ok, unknown
 from resilient_loader.cli.check.rig import Sample
 from resilient_loader.events import FastForward, Recovered
+from resilient_loader.state import parsing as states
 
 _NO_REFERENCE = unknown(
     "Its stream does not repeat, so there is nothing to compare with.",

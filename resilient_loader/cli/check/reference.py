@@ -4,10 +4,10 @@ import dataclasses
 import functools
 from typing import Any
 
-from resilient_loader import state as states
+from resilient_loader.cli.check import taps as audit
 from resilient_loader.cli.check.rig import Rig, Sample
-from resilient_loader.pipeline import audit
-from resilient_loader.pipeline.plan import Plan
+from resilient_loader.pipelines.plan import Plan
+from resilient_loader.state import parsing as states
 
 
 @dataclasses.dataclass(frozen=True)

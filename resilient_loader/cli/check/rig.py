@@ -16,15 +16,15 @@ import jax
 import numpy as np
 import xxhash
 
+from resilient_loader.core.feed import END, Feed, Mark
 from resilient_loader.errors import ClosedError
 from resilient_loader.events import Event
-from resilient_loader.feed import END, Feed, Mark
-from resilient_loader.host.session import Session
-from resilient_loader.host.stream import HostStream
 from resilient_loader.options import HostOptions, Recovery
-from resilient_loader.pipeline.plan import Plan
+from resilient_loader.pipelines.plan import Plan
+from resilient_loader.shipping.pipeline_file import Depot
+from resilient_loader.trainer.opener import HostStream
+from resilient_loader.trainer.run import Session
 from resilient_loader.transport.fingerprint import fingerprint
-from resilient_loader.worker.parcel import Depot
 
 _REPEAT_ALLOWANCE = 3  # a repeat may have to fast-forward, and must not fail for being a bit slower
 

@@ -8,12 +8,12 @@ import os
 from collections import Counter
 from typing import Any
 
+from resilient_loader.cli.check import taps as audit
 from resilient_loader.cli.check.reference import Reference
 from resilient_loader.cli.check.report import Answer, Status, finding, ok, unknown
 from resilient_loader.cli.check.rig import Sample
-from resilient_loader.pipeline import audit
-from resilient_loader.pipeline.plan import make_plan
-from resilient_loader.state import brief
+from resilient_loader.pipelines.plan import make_plan
+from resilient_loader.state.parsing import brief
 from resilient_loader.transport.fingerprint import fingerprint
 
 _MOST_TAPS = 8

@@ -1,0 +1,1 @@
+"""Messages, positions, and the interfaces between the parts of the loader."""

@@ -1,0 +1,10 @@
+"""Runs a lane with less work than grain's own stages, and with the same batches and states.
+
+Only exact types are recognised. Anything else, subclasses included, runs through grain.
+"""
+
+from resilient_loader.pipelines.fast.data_loader import direct
+from resilient_loader.pipelines.fast.stages import accelerate
+from resilient_loader.pipelines.skippable import why_not_skippable
+
+__all__ = ["accelerate", "direct", "why_not_skippable"]

@@ -1,0 +1,338 @@
+"""Compiles a `MapDataset` into two steps: finding records, many at once, and reading one.
+
+Finding is arithmetic and runs no user code. Reading does, one record at a time, so that an
+exception arrives at its own record.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from grain._src.python import data_loader, record, samplers
+from grain._src.python.dataset import dataset
+from grain._src.python.dataset.transformations import batch, mix, repeat, shuffle, source
+from grain._src.python.dataset.transformations import filter as filtering
+from grain._src.python.dataset.transformations import map as mapping
+from grain._src.python.dataset.transformations import slice as slicing
+
+from resilient_loader.pipelines import blame
+from resilient_loader.pipelines.fast.batching import deferred_batch
+from resilient_loader.pipelines.fast.generators import KeyedGenerators, Resettable
+from resilient_loader.pipelines.fast.shuffle import Shuffle
+from resilient_loader.pipelines.fast.versions import random_mapping
+
+Ticket = Any
+Indices = Sequence[int]  # A `range` stays one for as long as it can, which costs nothing.
+IndexMap = Callable[[Indices], Indices]
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    """A `MapDataset`, such that `read(locate([i])[0])` is its element `i`.
+
+    Attributes:
+        locate: Gives a ticket for each index: all that is needed to read that element.
+        read: Gives a ticket's element. It may be called on any thread.
+        key: Names the record of the source that a ticket stands for, if that is known.
+        read_deferred: Like `read`, with `Stack` leaves, if the last thing done is default batching.
+        width: About how many records make one element.
+    """
+
+    locate: Callable[[Indices], Sequence[Ticket]]
+    read: Callable[[Ticket], Any]
+    key: Callable[[Ticket], str | None] = lambda ticket: None
+    read_deferred: Callable[[Ticket], Any] | None = None
+    width: int = 1
+
+
+def compile_chain(node: Any) -> Chain:
+    """The chain of a `MapDataset`."""
+    return _compile(node, [])
+
+
+def uncompiled_chain(node: Any) -> Chain:
+    """A chain that reads through grain's own stages, and only names the records itself."""
+    return _with_index(compile_chain(node), lambda ticket: node[ticket[0]])
+
+
+def sampled_chain(node: Any, lane: slice) -> Chain | None:
+    """The chain of a slice of a `_SamplerMapDataset`, giving bare data instead of `Record`s."""
+    if not _is_standard(node._sampler):
+        return None
+    data = _reindexed(_compile(node._parent, []), _sampler_keys(node))
+    return _reindexed(data, _slice_indices(node.slice(lane)))
+
+
+def sampler_index(node: Any, index: int) -> int:
+    """The index that a `_SamplerMapDataset` asks its sampler for."""
+    shard = node._shard_options
+    return int(index * shard.shard_count + shard.shard_index)
+
+
+def _compile(node: Any, sources: list[Any]) -> Chain:
+    kind = type(node)
+    if kind in _INDEX_MAPS:
+        return _reindexed(_compile(node._parent, sources), _INDEX_MAPS[kind](node))
+    if kind in _TRANSFORMS:
+        return _TRANSFORMS[kind](node, _compile(node._parent, sources))
+    if kind is source.SourceMapDataset:
+        return _source(node._source, sources)
+    if kind is source.RangeMapDataset:
+        return _range(node, sources)
+    if kind is data_loader._SamplerMapDataset and _is_standard(node._sampler):
+        return _records(node, _compile(node._parent, sources))
+    if kind in _MIXES and type(node._selection_map) in _SELECTIONS:
+        return _mix(node._selection_map, [_compile(parent, sources) for parent in node.parents])
+    sources.append(node)
+    return Chain(_unchanged, functools.partial(operator.getitem, node))
+
+
+def _namer(origin: Any, sources: list[Any]) -> Callable[[Ticket], str]:
+    number = len(sources)
+    sources.append(origin)
+    return lambda key: f"{key} of source {number}" if len(sources) > 1 else str(key)
+
+
+def _source(data: Any, sources: list[Any]) -> Chain:
+    def wrap(indices: Indices) -> Indices:
+        try:
+            length = len(data)
+        except TypeError:  # A DataLoader's source needs no length.
+            return indices
+        return [index % length for index in indices]
+
+    if isinstance(data, dataset.MapDataset) and type(data).__module__.startswith("grain."):
+        return _reindexed(_compile(data, sources), wrap)
+    return Chain(wrap, functools.partial(operator.getitem, data), _namer(data, sources))
+
+
+def _range(node: Any, sources: list[Any]) -> Chain:
+    start, length, step = node.start, len(node), node.step
+    plain = type(start) is type(step) is int and (start, step) == (0, 1)
+
+    def values(indices: Indices) -> Indices:
+        offsets = [index % length for index in indices]
+        return offsets if plain else [start + offset * step for offset in offsets]
+
+    return Chain(values, _unchanged, _namer(node, sources))
+
+
+def _mix(selection: Any, parents: list[Chain]) -> Chain:
+    def locate(indices: Indices) -> list[Ticket]:
+        choices = [selection[index] for index in indices]
+        wanted: dict[int, list[int]] = {}
+        for number, index in choices:
+            wanted.setdefault(number, []).append(index)
+        found = {number: iter(parents[number].locate(own)) for number, own in wanted.items()}
+        return [(number, next(found[number])) for number, _ in choices]
+
+    def read(ticket: Ticket) -> Any:
+        try:
+            return parents[ticket[0]].read(ticket[1])
+        except Exception as error:
+            error.add_note(f"It was raised in dataset {ticket[0]} of a mix.")
+            raise
+
+    width = max(parent.width for parent in parents)
+    return Chain(locate, read, lambda ticket: parents[ticket[0]].key(ticket[1]), width=width)
+
+
+# Stages that only choose which element is read.
+
+
+def _reindexed(parent: Chain, index_map: IndexMap) -> Chain:
+    return dataclasses.replace(parent, locate=lambda indices: parent.locate(index_map(indices)))
+
+
+def _slice_indices(node: Any) -> IndexMap:
+    start, step, length = node._start, node._step, len(node)
+    epoch = 0 if getattr(node, "_wrap_around", False) else node._parent_length
+
+    def sliced(indices: Indices) -> Indices:
+        if type(indices) is range and max(indices[0], indices[-1]) < length:
+            return _scaled(indices, step, start)
+        return [start + i % length * step + i // length * epoch for i in indices]
+
+    return sliced
+
+
+def _scaled(indices: Indices, factor: int, offset: int) -> Indices:
+    if type(indices) is range:
+        start, stop = indices.start * factor + offset, indices.stop * factor + offset
+        return range(start, stop, indices.step * factor)
+    return [index * factor + offset for index in indices]
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _shard_indices(node: Any) -> IndexMap:
+    start, length, epoch = node._start, len(node), len(node._parent)
+    return lambda indices: [start + i % length + i // length * epoch for i in indices]
+
+
+def _repeat_indices(node: Any) -> IndexMap:
+    length = node._parent_length
+    return _unchanged if node._reseed_each_epoch else lambda indices: [i % length for i in indices]
+
+
+_INDEX_MAPS: dict[type, Callable[[Any], IndexMap]] = {
+    slicing.SliceMapDataset: _slice_indices,
+    samplers._ShardMapDataset: _shard_indices,
+    repeat.RepeatMapDataset: _repeat_indices,
+    shuffle.ShuffleMapDataset: lambda node: Shuffle(len(node), node._seed),
+    dataset._WithSeedMapDataset: lambda node: _unchanged,
+}
+_MIXES = (mix.MixedMapDataset, mix.ConcatenateMapDataset)
+_SELECTIONS = (mix.SelectionWithProportionsMap, mix._ConcatSelectionMap)
+
+
+# Stages that change elements. None stands for an element that was filtered out.
+
+
+def _with_read(parent: Chain, read: Callable[[Ticket], Any]) -> Chain:
+    return dataclasses.replace(parent, read=read, read_deferred=None)
+
+
+def _with_index(parent: Chain, read: Callable[[Ticket], Any]) -> Chain:
+    """A chain whose tickets are pairs of an index and the parent's ticket."""
+    return Chain(
+        lambda indices: list(zip(indices, parent.locate(indices), strict=True)),
+        read,
+        lambda ticket: parent.key(ticket[1]),
+        width=parent.width,
+    )
+
+
+def _map(node: Any, parent: Chain) -> Chain:
+    fetch, function = parent.read, node._map_fn
+
+    def read(ticket: Ticket) -> Any:
+        element = fetch(ticket)
+        return None if element is None else function(element)
+
+    return _with_read(parent, read)
+
+
+def _filter(node: Any, parent: Chain) -> Chain:
+    fetch, keep = parent.read, node._filter_fn
+
+    def read(ticket: Ticket) -> Any:
+        element = fetch(ticket)
+        return element if element is not None and keep(element) else None
+
+    return _with_read(parent, read)
+
+
+def _map_with_index(node: Any, parent: Chain) -> Chain:
+    fetch, function = parent.read, node._map_fn
+
+    def read(ticket: Ticket) -> Any:
+        element = fetch(ticket[1])
+        return None if element is None else function(ticket[0], element)
+
+    return _with_index(parent, read)
+
+
+def _random_map(node: Any, parent: Chain) -> Chain:
+    fetch, function, seed = parent.read, node._map_fn, node._rng_pool._seed
+    idle: list[Resettable] = []  # grain, too, hands these generators out again.
+
+    def read(ticket: Ticket) -> Any:
+        element = fetch(ticket[1])
+        if element is None:
+            return None
+        try:
+            random = idle.pop()
+        except IndexError:
+            random = Resettable(np.random.Philox(seed))
+        random.counter[3] = ticket[0]
+        element = function(element, random.reset())
+        idle.append(random)
+        return element
+
+    return _with_index(parent, read)
+
+
+def _batch(node: Any, parent: Chain) -> Chain:
+    fetch, function = parent.read, node._batch_fn
+    size, length, records = node._batch_size, len(node), len(node._parent)
+
+    def locate(indices: Indices) -> list[Ticket]:
+        members: list[int] = []
+        bounds = []
+        for index in indices:
+            epoch, offset = divmod(index, length)
+            start, count = epoch * records + offset * size, min(size, records - offset * size)
+            bounds.append(slice(len(members), len(members) + count))
+            members.extend(range(start, start + count))
+        tickets = parent.locate(members)
+        return [tickets[bound] for bound in bounds]
+
+    def read_with(combine: Callable[[list[Any]], Any]) -> Callable[[Ticket], Any]:
+        def read(tickets: Ticket) -> Any:
+            rows = []
+            try:
+                for ticket in tickets:
+                    rows.append(fetch(ticket))
+            except BaseException as error:
+                blame.tag(error, parent.key(ticket))
+                raise
+            return combine(rows)
+
+        return read
+
+    deferred = read_with(deferred_batch) if function is batch.make_batch else None
+    return Chain(locate, read_with(function), read_deferred=deferred, width=size * parent.width)
+
+
+_TRANSFORMS: dict[type, Callable[[Any, Chain], Chain]] = {
+    mapping.MapMapDataset: _map,
+    mapping.MapWithIndexMapDataset: _map_with_index,
+    random_mapping.RandomMapMapDataset: _random_map,
+    filtering.FilterMapDataset: _filter,
+    batch.BatchMapDataset: _batch,
+}
+
+
+# A DataLoader's sampler.
+
+
+def _is_standard(sampler: Any) -> bool:
+    if type(sampler) not in (samplers.IndexSampler, samplers.SequentialSampler):
+        return False
+    seed = sampler._seed
+    return seed is None or (type(seed) is int and 0 <= seed < 1 << 64)
+
+
+def _records(node: Any, data: Chain) -> Chain:
+    fetch, seed, generators = data.read, node._sampler._seed, KeyedGenerators()
+    record_keys = _sampler_keys(node)
+
+    def locate(indices: Indices) -> list[Ticket]:
+        keys = record_keys(indices)
+        asked = [sampler_index(node, index) for index in indices]
+        return list(zip(asked, keys, data.locate(keys), strict=True))
+
+    def read(ticket: Ticket) -> Any:
+        index, key, inner = ticket
+        rng = None if seed is None else generators.get(seed + index)
+        return record.Record(record.RecordMetadata(index, key, rng), fetch(inner))
+
+    return Chain(locate, read, lambda ticket: data.key(ticket[2]), width=data.width)
+
+
+def _sampler_keys(node: Any) -> IndexMap:
+    sampler = node._sampler
+    count, offset = int(node._shard_options.shard_count), int(node._shard_options.shard_index)
+    if type(sampler) is samplers.SequentialSampler:
+        return lambda indices: _scaled(indices, count, offset)
+    # The keys are a shuffled shard of a range, whose tickets are its elements.
+    locate, shards = compile_chain(sampler._record_keys).locate, sampler._shard_options.shard_count
+    if count % shards == 0:
+        return lambda indices: locate(_scaled(indices, count // shards, offset // shards))
+    return lambda indices: locate([(index * count + offset) // shards for index in indices])

@@ -1,0 +1,236 @@
+"""Stands in for the iterator of `to_iter_dataset`: reads a chain in order, inline or on threads.
+
+Where a record is read never shows in the stream or the state. In particular, what follows an
+exception depends on the user's read options alone, as in grain: without threads the same record is
+tried again, and with threads it is passed, and not counted in the state.
+"""
+
+import collections
+import functools
+import operator
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from grain._src.python.dataset.transformations.prefetch import PrefetchDatasetIterator
+from grain._src.python.options import ReadOptions
+
+from resilient_loader.core.reading import Tuning, Watch
+from resilient_loader.pipelines import blame
+from resilient_loader.pipelines.fast.compiled import Chain, Ticket
+from resilient_loader.pipelines.fast.threading_policy import SLOW_SECONDS, Pace
+
+_FIRST_RUN, _LONGEST_RUN = 64, 4096  # In records. A short first run keeps a restore cheap.
+_RUN_SECONDS = 0.004
+_clock = time.perf_counter
+
+
+def uses_threads(options: Any) -> bool:
+    """Whether grain would read on threads with these `ReadOptions`."""
+    return bool(options.num_threads > 0 and options.prefetch_buffer_size > 0)
+
+
+def can_read(options: Any, tuning: Tuning) -> bool:
+    """Whether a `Reader` may stand in. A source that streams needs grain's own use of threads."""
+    return tuning.indexed or not uses_threads(options)
+
+
+class Tickets:
+    """The tickets of a chain by index, found in runs."""
+
+    __slots__ = ("_chain", "_length", "_run_records", "run", "start", "stop")
+
+    def __init__(self, chain: Chain, length: int) -> None:
+        self._chain = chain
+        self._length = length
+        self._run_records = _FIRST_RUN
+        self.run: Sequence[Ticket] = ()
+        self.start = self.stop = 0
+
+    def get(self, index: int) -> Ticket:
+        """The ticket for `index`, which is cheap for the indices that follow."""
+        if not self.start <= index < self.stop:
+            if index != self.stop:
+                self._run_records = _FIRST_RUN
+            stop = min(index + max(1, self._run_records // self._chain.width), self._length)
+            began = time.thread_time()
+            self.run = self._chain.locate(range(index, stop))
+            self.start, self.stop = index, stop
+            if time.thread_time() - began < _RUN_SECONDS:
+                self._run_records = min(4 * self._run_records, _LONGEST_RUN)
+        return self.run[index - self.start]
+
+
+class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
+    """Yields the elements of `chain`, which stands for the `MapDataset` `parent`.
+
+    Attributes:
+        position: The index after the one that was read last.
+        skips_leave_none: Whether a skipped record yields None, as a filtered one does with
+            `allow_nones`.
+    """
+
+    def __init__(
+        self,
+        parent: Any,
+        chain: Chain,
+        *,
+        options: Any,
+        allow_nones: bool,
+        tuning: Tuning,
+        last: bool = False,
+    ) -> None:
+        # The reads of `position` and the indices after it; None for one that is skipped.
+        self._ahead: collections.deque[Future[Any] | None] = collections.deque()
+        super().__init__(parent, options, allow_nones)
+        self.position = 0
+        self.skips_leave_none = allow_nones
+        self._uncounted = 0
+        self._chain = chain
+        self._read = (last and chain.read_deferred) or chain.read
+        self._tickets = Tickets(chain, self._dataset_length)
+        self._watch = tuning.watch if tuning.indexed else Watch()
+        self._threaded = uses_threads(options)
+        self._depth: int = options.prefetch_buffer_size
+        self._pace: Pace | None = None
+        if tuning.fast and tuning.indexed and options == ReadOptions():
+            # Where an element is a whole batch, grain's 500 of them could take gigabytes.
+            self._depth = max(self._depth // chain.width, 2 * options.num_threads)
+            self._pace = Pace(lanes=tuning.count, width=chain.width, depth=self._depth)
+        # Up to here, records are located, and are read inline with no further ado.
+        self._plain_until = 0
+
+    def __next__(self) -> Any:
+        watch = self._watch
+        while True:
+            index = self.position
+            plain = index < self._plain_until and watch.report is None
+            if plain and not (watch.skipped and self._is_skipped(index)):
+                tickets = self._tickets
+                began = _clock()
+                try:
+                    element = self._read(tickets.run[index - tickets.start])
+                except BaseException as error:
+                    self._failed(error)
+                    raise
+                if _clock() - began > SLOW_SECONDS:
+                    self._saw_slow_read()
+            elif self._skips(index):
+                if self.skips_leave_none:
+                    return None
+                continue
+            else:
+                element = self._read_with_care(index)
+            self.position = index + 1
+            if self._allow_nones:
+                return element
+            self._threshold_checker.check(element is not None)
+            if element is not None:
+                return element
+
+    def _skips(self, index: int) -> bool:
+        """Step over `index` if it is to be left out. Raises at the end of the data."""
+        self._assert_not_closed()
+        if index == self._dataset_length:
+            if self._uncounted:  # grain fails here too.
+                raise IndexError(f"The data ended after {self._uncounted} reads had raised.")
+            raise StopIteration
+        if not self._is_skipped(index):
+            return False
+        if self._ahead:
+            self._ahead.popleft()
+        self.position = index + 1
+        return True
+
+    def _is_skipped(self, index: int) -> bool:
+        keys = self._watch.skipped_keys
+        if keys and index >= keys.get(self.key(index) or "", index + 1):
+            return True
+        return index in self._watch.skipped
+
+    def key(self, index: int) -> str | None:
+        """The source's key of the record at `index`, if it is one record."""
+        tickets = self._tickets
+        if tickets.start <= index < tickets.stop:
+            return self._chain.key(tickets.run[index - tickets.start])
+        return self._chain.key(self._chain.locate(range(index, index + 1))[0])
+
+    def _read_with_care(self, index: int) -> Any:
+        self._plain_until = 0
+        self.start_prefetch()
+        future = self._ahead.popleft() if self._ahead else None
+        try:
+            return future.result() if future else self._read_inline(index)
+        except BaseException as error:
+            self._failed(error)
+            raise
+
+    def _read_inline(self, index: int) -> Any:
+        if self._threaded:  # It stands in for them, and user code may pick a handle by the name.
+            threading.current_thread().name = "grain-prefetch_0"
+        ticket = self._tickets.get(index)
+        if report := self._watch.report:
+            is_one_record = self._chain.width == 1
+            report(index, self._chain.key(ticket) or (f"index {index}" if is_one_record else ""))
+        if self._pace and self._pace.studying:
+            return self._pace.study(self._read, ticket)
+        if not self._ahead and (self._pace or not self._threaded):
+            self._plain_until = self._tickets.stop
+        began = _clock()
+        element = self._read(ticket)
+        if _clock() - began > SLOW_SECONDS:
+            self._saw_slow_read()
+        return element
+
+    def _saw_slow_read(self) -> None:
+        if self._pace and self._pace.saw_slow_read():
+            self._plain_until = 0
+
+    def _failed(self, error: BaseException) -> None:
+        blame.tag(error, self.key(self.position))
+        if self._threaded:
+            self.position += 1
+            self._uncounted += 1
+
+    def start_prefetch(self) -> None:
+        """Hand reads to threads, as far as that is allowed and worth it."""
+        if self._watch.alone and self._watch.report:
+            self._drop_ahead()
+            return
+        if not self._threaded or (self._pace and not self._pace.wants_threads()):
+            return
+        self._plain_until = 0
+        if (report := self._watch.report) and not self._watch.alone:
+            report(None, "")  # with several being read at once, no one record is to blame
+        read = self._chain.read
+        if self._pace:
+            read = functools.partial(self._pace.on_thread, read)
+        stop = min(self.position + 1 + self._depth, self._dataset_length)
+        for index in range(self.position + len(self._ahead), stop):
+            wanted = not self._is_skipped(index)
+            future = self._executor.submit(read, self._tickets.get(index)) if wanted else None
+            self._ahead.append(future)
+
+    def _drop_ahead(self) -> None:
+        self._plain_until = 0
+        while self._ahead:
+            if future := self._ahead.pop():
+                future.cancel()
+
+    def get_state(self) -> dict[str, int]:
+        return {"next_index": self._get_next_index()}
+
+    def _get_next_index(self) -> int:
+        return self.position - self._uncounted
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)  # It refuses an index that is out of range.
+        self._drop_ahead()
+        self.position = operator.index(state["next_index"])
+        self._uncounted = 0
+
+    def close(self) -> None:
+        super().close()
+        self._drop_ahead()

@@ -1,0 +1,72 @@
+"""The facts about a pipeline that a state records, so that another pipeline's can be refused.
+
+Saved states hold these strings: a later release may add a fact, but never reword one.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import grain
+import xxhash
+
+from resilient_loader.pipelines import graph
+from resilient_loader.pipelines import internals as g
+
+_LONGEST_FACT = 200
+
+
+def of_loader(loader: Any) -> dict[str, str]:
+    shard, source = loader._shard_options, loader._data_source
+    seeds = [getattr(loader._sampler, "_seed", None)]
+    if isinstance(source, grain.MapDataset):
+        seeds += _seeds(graph.walk(source))
+    return {
+        "shard": f"{shard.shard_index} of {shard.shard_count}",
+        "records": _fact([_length(source)]),
+        "seed": _fact(seeds),
+        "batch_size": _fact(getattr(op, "batch_size", None) for op in loader._operations),
+    }
+
+
+def of_dataset(nodes: list[Any]) -> dict[str, str]:
+    nodes = list(nodes)
+    for node in nodes:  # it grows: an interleave's list of files is sharded and shuffled too
+        if graph.makes_datasets(node) and isinstance(node._datasets, grain.MapDataset):
+            nodes += graph.walk(node._datasets)
+    slices = [node for node in nodes if isinstance(node, g.slicing.SliceMapDataset)]
+    leaves = [n for n in nodes if isinstance(n, grain.MapDataset) and not graph.inputs(n)]
+    return {
+        "shard": _shortened(", ".join(map(_describe_slice, slices))),
+        "records": _fact(map(_length, leaves)),
+        "seed": _fact(_seeds(nodes)),
+        "batch_size": _fact(
+            vars(node).get(name) for node in nodes for name in ("_batch_size", "_num_packing_bins")
+        ),
+    }
+
+
+def _describe_slice(node: Any) -> str:
+    if node._stop == node._parent_length and 0 <= node._start < node._step:
+        return f"{node._start} of {node._step}"
+    return f"[{node._start}:{node._stop}:{node._step}]"
+
+
+def _seeds(nodes: list[Any]) -> list[Any]:
+    return [vars(vars(node).get("_rng_pool", node)).get("_seed") for node in nodes]
+
+
+def _length(source: Any) -> int | None:
+    try:
+        return len(source)
+    except (TypeError, OverflowError, NotImplementedError):
+        return None
+
+
+def _fact(values: Iterable[Any]) -> str:
+    return _shortened(", ".join(str(int(v)) for v in values if hasattr(v, "__index__")))
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _LONGEST_FACT:
+        return text
+    return f"{text[:_LONGEST_FACT]}... #{xxhash.xxh3_64_hexdigest(text.encode())}"

@@ -1,0 +1,1 @@
+"""How a worker returns to a position, and what kind of source it reads."""

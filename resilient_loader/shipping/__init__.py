@@ -1,0 +1,1 @@
+"""Pickling a pipeline, and the settings that go with it, for the workers."""

@@ -1,0 +1,125 @@
+"""Pickles the parts of a pipeline, including some that cloudpickle alone would refuse or copy."""
+
+import functools
+import io
+import mmap
+import os
+import pickle
+import types
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from absl import flags
+
+from resilient_loader.shipping.settings import pytree_registration
+
+# Or the kernel refuses a writable private mapping that is larger than memory.
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+
+SHARED_BYTES = 4096
+"""Arrays of this size or more stay outside the pickle."""
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles parts one after another with one memo. `keep_in_band` is offered each array."""
+
+    def __init__(self, keep_in_band: Callable[[pickle.PickleBuffer], bool]) -> None:
+        self.pickles = io.BytesIO()
+        self.by_value: list[type] = []
+        super().__init__(self.pickles, pickle.HIGHEST_PROTOCOL, keep_in_band)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is flags.FLAGS:
+            return _global_flags, ()
+        if type(obj) is functools.cached_property:  # it holds a lock on Python 3.11
+            return _cached_property, (obj.func, obj.attrname)
+        if type(obj) is types.CodeType:
+            return _located, (*self.dispatch_table[types.CodeType](obj), obj.co_filename)
+        if type(obj) in (np.ndarray, np.memmap) and obj.nbytes >= SHARED_BYTES:
+            return _by_file(obj) or _as_bytes(obj) or NotImplemented
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and reduced is not NotImplemented and obj.__module__ != "builtins":
+            self.by_value.append(obj)
+        return reduced
+
+    def add(self, part: Any) -> None:
+        """Pickle a part, then the classes that it brought, then None."""
+        done = len(self.by_value)
+        self.dump(part)
+        while done < len(self.by_value):
+            cls, done = self.by_value[done], done + 1
+            self.dump((id(cls), cls, pytree_registration(cls)))
+        self.dump(None)
+
+
+def _global_flags() -> Any:
+    return flags.FLAGS
+
+
+def _cached_property(function: Any, name: str) -> Any:
+    descriptor = functools.cached_property(function)
+    descriptor.attrname = name
+    return descriptor
+
+
+def _located(build: Callable[..., types.CodeType], args: Any, path: str) -> types.CodeType:
+    """Code with the file name that cloudpickle drops, and a traceback needs.
+
+    The brackets keep grain from parsing the file to name a stage: it may have been edited since.
+    """
+    return build(*args).replace(co_filename=f"<{path.strip('<>')}>")
+
+
+def _as_bytes(array: Any) -> Any:
+    """For an array that NumPy would put inside the pickle."""
+    shareable = type(array) is np.ndarray and array.flags.forc and array.dtype.kind not in "VMm"
+    if shareable or array.dtype.hasobject:
+        return None
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return _from_bytes, (data, array.dtype, array.shape)
+
+
+def _from_bytes(data: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
+    return data.view(dtype).reshape(shape)
+
+
+def _by_file(array: Any) -> Any:
+    """For a view of an `np.memmap`, whose file may be far larger than memory."""
+    root = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not isinstance(root, np.memmap) or root.mode == "c" or not root.filename:
+        return None
+    path, head = os.fspath(root.filename), root.reshape(-1, order="A")[:SHARED_BYTES].tobytes()
+    try:
+        with open(path, "rb") as file:
+            status = os.fstat(file.fileno())
+            if os.pread(file.fileno(), len(head), root.offset) != head:
+                return None  # another file has taken its name
+    except OSError:
+        return None
+    offset = root.offset + array.ctypes.data - root.ctypes.data
+    return _from_file, (
+        (path, status.st_ino, array.flags.writeable),
+        array.shape,
+        array.dtype,
+        offset,
+        array.strides,
+    )
+
+
+def _from_file(
+    file: tuple[str, int, bool], shape: Any, dtype: Any, offset: int, strides: Any
+) -> Any:
+    return np.ndarray(shape, dtype, _mapped(*file), offset, strides)
+
+
+@functools.cache
+def _mapped(path: str, inode: int, writeable: bool) -> Any:
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_ino != inode:
+            raise ValueError(f"{path} has been replaced since the pipeline mapped it")
+        protection = mmap.PROT_READ | mmap.PROT_WRITE * writeable
+        return mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _MAP_NORESERVE, protection)

@@ -1,0 +1,1 @@
+"""Saved states: parsing, comparing, writing, merging, and their files."""

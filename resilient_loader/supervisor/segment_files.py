@@ -1,0 +1,50 @@
+"""The segments that exist, and which processes have been handed each."""
+
+import contextlib
+import os
+import resource
+
+from resilient_loader.core.messages import Attach, Detach
+from resilient_loader.system import segments
+from resilient_loader.transport.channel import Channel
+
+# Segments can be done without; the sockets of new workers cannot.
+_SPARE_DESCRIPTORS = 32
+
+
+class Store:
+    def __init__(self) -> None:
+        self._fds: dict[int, int] = {}
+        self._holders: dict[int, set[Channel]] = {}
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+
+    def ensure(self, segment: int, nbytes: int) -> None:
+        """Create the segment unless it exists. Raises `OSError` if it cannot be had."""
+        if segment in self._fds:
+            return
+        fd = segments.create(nbytes)
+        if fd + _SPARE_DESCRIPTORS > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+            os.close(fd)
+            raise OSError("too few descriptors are left; raise `ulimit -n`")
+        self._fds[segment], self._holders[segment] = fd, set()
+
+    def share(self, segment: int, channel: Channel) -> None:
+        if channel not in self._holders[segment]:
+            self._holders[segment].add(channel)
+            channel.post(Attach(segment), [self._fds[segment]])
+
+    def drop(self, segment: int) -> set[Channel]:
+        """Free the segment, and return the channels that now have a message to flush."""
+        if segment not in self._fds:
+            return set()
+        os.close(self._fds.pop(segment))
+        holders = self._holders.pop(segment)
+        for channel in holders:
+            channel.post(Detach(segment))
+        return holders
+
+    def forget(self, channel: Channel) -> None:
+        for holders in self._holders.values():
+            holders.discard(channel)

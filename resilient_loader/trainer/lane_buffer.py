@@ -1,0 +1,159 @@
+"""One lane as the trainer sees it: the batches that have arrived, and the segments they hold.
+
+The pump's thread alone adds arrivals and keeps the accounts. The consumer only takes arrivals
+away, and the credit that the lane is due follows from how many are left.
+"""
+
+import collections
+import dataclasses
+import functools
+import math
+import os
+import time
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from resilient_loader.core import messages as p
+from resilient_loader.core.feed import END
+from resilient_loader.core.wakeup import Bell
+from resilient_loader.errors import ConfigError
+from resilient_loader.shipping.pipeline_file import Depot
+from resilient_loader.system import segments
+from resilient_loader.transport.encoding import decode
+from resilient_loader.transport.stack import Array
+
+# Batches that the user may keep from one lane before further ones are copied out of their segments.
+_KEPT_SEGMENTS = 6
+# A lane this quick is mostly passing messages, and more credit lets it pass them in bunches.
+_QUICK_BATCH_SECONDS = 0.004
+_QUICK_EXTRA_BATCHES = 3
+_TIMED_BATCHES = 128
+
+
+class _Forks:
+    """Counts the trainer's forks: a child shares the mappings of the batches that were alive."""
+
+    count = 0
+
+    def note(self) -> None:
+        self.count += 1
+
+
+_forks = _Forks()
+os.register_at_fork(before=_forks.note, after_in_parent=_forks.note)
+
+
+@dataclasses.dataclass
+class History:
+    """What is known of a lane from before the last `set_state`."""
+
+    has_delivered: bool = False
+    source: p.SourceKind = ""
+
+
+class Arrival(NamedTuple):
+    """A batch, or `END`, and the lane's position after it."""
+
+    position: p.Position
+    batch: object = END
+
+
+class Inbox:
+    def __init__(
+        self,
+        depot: Depot,
+        assignment: p.Assignment,
+        position: p.Position,
+        *,
+        history: History,
+        window: int,
+        name: str,
+        could_skip: bool,
+        step_of: Callable[[int], int],
+    ) -> None:
+        self.depot = depot
+        self.assignment = assignment
+        self.window = self._least_window = window
+        self._timed_from = -math.inf
+        self.name = name
+        self.could_skip = could_skip
+        self.step_of = step_of
+        """Turns a count of the lane's batches into the step of the next one."""
+        self.arrivals: collections.deque[Arrival] = collections.deque()
+        self.bell = Bell()
+        self.position = position
+        self.failure: Callable[[], BaseException] | None = None
+        """Makes the error afresh, since one that is kept would keep its catcher's frames alive."""
+        self.closed = False
+        self.running = p.Running(None)
+        self.running_since = 0.0
+        self.restarts = 0
+        self.lost_segments = 0
+        self.credit = 0
+        self._history = history
+        self._leases: dict[int, tuple[weakref.ref[Array], int, int]] = {}
+        self._collected: collections.deque[weakref.ref[Array]] = collections.deque()
+
+    @property
+    def wants_batches(self) -> bool:
+        return not (self.closed or self.position.ended or self.failure)
+
+    def opening(self, lane: int) -> p.Open:
+        """Go on from the last arrival, with a supervisor that knows nothing of earlier leases."""
+        self._leases.clear()
+        self.credit = max(self.window - len(self.arrivals), 0)
+        inline = self.lost_segments > 1
+        position, proven = self.position, self._history.has_delivered
+        if not position.source:
+            position = position._replace(source=self._history.source)
+        return p.Open(lane, self.assignment, position, self.credit, proven, inline)
+
+    def receive(self, made: p.Made, mapping: segments.Mapping | None) -> None:
+        if made.segment is None or mapping is None:
+            root = np.frombuffer(made.inline, np.uint8).copy()
+        else:
+            root = np.frombuffer(memoryview(mapping), np.uint8, made.nbytes)
+            # The callback is a C function, so it cannot be interrupted, or wait for a lock.
+            lease = weakref.ref(root, self._collected.append)
+            self._leases[id(lease)] = lease, made.segment, _forks.count
+            if len(self._leases) - len(self._collected) > self.window + _KEPT_SEGMENTS:
+                root = root.copy()
+        self.credit -= 1
+        if made.position.batches % _TIMED_BATCHES == 0:
+            then, self._timed_from = self._timed_from, time.monotonic()
+            quick = self._timed_from - then < _TIMED_BATCHES * _QUICK_BATCH_SECONDS
+            self.window = self._least_window + quick * _QUICK_EXTRA_BATCHES
+        self._history.has_delivered, self._history.source = True, made.position.source
+        try:
+            batch = decode(made.skeleton, root)
+        except Exception as error:
+            problem = f"a batch of {self.name} cannot be unpickled in the trainer: {error!r}"
+            self.fail(functools.partial(ConfigError, problem))
+        else:
+            self.arrive(Arrival(made.position, batch))
+
+    def arrive(self, arrival: Arrival) -> None:
+        self.position = arrival.position.with_skips_of(self.position)
+        self.arrivals.append(Arrival(self.position, arrival.batch))
+        self.bell.ring()
+
+    def fail(self, failure: Callable[[], BaseException]) -> None:
+        self.failure, self.running = failure, p.Running(None)
+        self.bell.ring()
+
+    def returns(self, lane: int) -> p.Returned | None:
+        """The credit that is due, with the segments that nothing refers to any more."""
+        due = self.window - len(self.arrivals) - self.credit
+        if due <= 0:
+            return None
+        self.credit += due
+        free: list[int] = []
+        retired: list[int] = []
+        while self._collected:
+            if lease := self._leases.pop(id(self._collected.popleft()), None):
+                _, segment, forks = lease
+                (free if forks == _forks.count else retired).append(segment)
+        return p.Returned(lane, due, tuple(free), tuple(retired))

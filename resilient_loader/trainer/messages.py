@@ -1,0 +1,122 @@
+"""What the user is told about a fault: what happened, where, and what to do."""
+
+import os
+import re
+import sysconfig
+
+import grain
+
+from resilient_loader.core import messages as p
+from resilient_loader.core.feed import Mark
+from resilient_loader.errors import LoaderError, WorkerFailedError
+from resilient_loader.events import FaultKind
+from resilient_loader.system import processes
+from resilient_loader.transport import exceptions
+
+_FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)
+_LIBRARY = sysconfig.get_path("stdlib")
+_NOT_USER_CODE = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(grain.__file__) + os.sep,
+    *(os.path.join(_LIBRARY, name) for name in ("threading.py", "queue.py", "concurrent")),
+)
+_SHOWN_FRAMES = 6
+_SHOWN_THREADS = 3
+_SKIP_ADVICE = "To drop records that always fail, set Recovery(max_skipped_records=...)."
+_STALL_ADVICE = "If it is only slow, raise Recovery(stall_timeout=...), or startup_timeout."
+
+
+def last_stack(dump: str) -> str:
+    """faulthandler's dump on one line: the user's frames, innermost first."""
+    threads = sorted(dump.split("\n\n"), key=lambda text: "Current thread" not in text)
+    stacks: dict[str, None] = {}
+    for text in threads:
+        frames = [
+            _frame(path, line, function)
+            for path, line, function in _FRAME.findall(text)
+            if not path.startswith(_NOT_USER_CODE) and (path, function) != ("<string>", "<module>")
+        ]
+        if frames:
+            stacks[" < ".join(frames[:_SHOWN_FRAMES])] = None
+            if "Current thread" in text:
+                break
+    if not stacks and (frame := _FRAME.search(threads[0])):
+        stacks[_frame(*frame.groups())] = None
+    shown = "; in another thread: ".join(list(stacks)[:_SHOWN_THREADS])
+    return f" Its last stack: {shown}." if shown else ""
+
+
+def _frame(path: str, line: str, function: str) -> str:
+    return f"{function} ({os.path.basename(path.strip('<>'))}:{line})"
+
+
+def _place(trouble: p.Trouble, step: int) -> str:
+    return f"at step {step}" + (f" (record {trouble.record})" if trouble.record else "")
+
+
+def of_worker(trouble: p.Trouble, worker: str, step: int) -> str:
+    cause = " ".join(trouble.cause.split())
+    again = f" (try {trouble.attempt + 1})" if trouble.attempt > 1 else ""
+    return f"{worker} {cause} {_place(trouble, step)}; replaying it{again}." + last_stack(
+        trouble.stack
+    )
+
+
+def of_host(trouble: p.Trouble) -> str:
+    if trouble.kind is FaultKind.SHARED_MEMORY:
+        return f"{trouble.cause}; while shared memory fails, batches go through a socket, slower."
+    return f"the {trouble.kind.value} {trouble.cause}; starting another."
+
+
+def failure(failed: p.Failed, worker: str, step: int, could_skip: bool) -> BaseException:
+    trouble = failed.trouble
+    skip_advice = f" {_SKIP_ADVICE}" if could_skip and failed.at_a_record else ""
+    times = f" {trouble.attempt} times" if trouble.attempt > 1 else ""
+    if failed.report is not None:
+        error = exceptions.unpack(failed.report)
+        if trouble.kind is FaultKind.TEMPLATE:
+            return error
+        if isinstance(error, LoaderError) and len(error.args) == 1:
+            error.args = (f"{worker}, {_place(trouble, step)}: {error}",)
+        else:
+            limit = processes.limit_advice(error)
+            advice = skip_advice if trouble.record and not limit else ""
+            error.add_note(f"Raised{times} in {worker} {_place(trouble, step)}{limit}.{advice}")
+        return error
+    if trouble.kind in (FaultKind.TEMPLATE, FaultKind.SUPERVISOR):
+        return WorkerFailedError(
+            f"the {trouble.kind.value} {trouble.cause}{times}, so {worker} cannot run at step "
+            f"{step}. Standard error may say why; check the memory and process limits."
+        )
+    advice = f" {_STALL_ADVICE}" if trouble.kind is FaultKind.STALLED else ""
+    return WorkerFailedError(
+        f"{worker} {trouble.cause}{times} {_place(trouble, step)}, and max_attempts is used up."
+        f"{last_stack(trouble.stack)}{advice}{skip_advice}"
+    )
+
+
+def divergence(worker: str, step: int) -> str:
+    return (
+        f"{worker} could not reproduce its last batch before step {step}, so this recovery is "
+        "inexact: its batches from here on may differ from an undisturbed run's. "
+        "Unseeded randomness, or a streaming source with several reader threads, does this."
+    )
+
+
+def unchecked(worker: str, step: int) -> str:
+    return (
+        f"{worker} is back at step {step}, but the replay is unchecked and counts as inexact: its "
+        "last batch holds an object whose contents cannot be read. Return arrays and plain values."
+    )
+
+
+def too_many_skips(before: Mark, after: Mark, limit: int) -> WorkerFailedError | None:
+    """The error to raise, if moving on to `after` drops more records than allowed."""
+    skips = after.skips
+    if len(skips) <= limit or len(skips) <= len(before.skips):
+        return None
+    listed = "; ".join(f"record {skip.key} {skip.cause}" for skip in skips)
+    return WorkerFailedError(
+        f"{len(skips)} records always fail, and max_skipped_records is {limit}: {listed}. "
+        "Mend the data, or raise Recovery(max_skipped_records=...)."
+    )

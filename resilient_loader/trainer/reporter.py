@@ -1,0 +1,148 @@
+"""Turns news into counts, log lines and the user's events."""
+
+import dataclasses
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from resilient_loader.core import messages as p
+from resilient_loader.errors import LoaderError
+from resilient_loader.events import Event, FastForward, Fault, FaultKind, Recovered, Skipped
+from resilient_loader.trainer import messages as wording
+from resilient_loader.trainer.lane_buffer import Inbox
+
+logger = logging.getLogger("resilient_loader")
+
+_BURST = 10
+_QUIET_SECONDS = 30.0
+
+
+@dataclasses.dataclass
+class _Allowance:
+    """`burst` lines at once, then one every `_QUIET_SECONDS`."""
+
+    burst: int
+    spent: float = 0.0
+    at: float = -math.inf
+    held_back: int = 0
+
+    def take(self) -> bool:
+        now = time.monotonic()
+        self.spent, self.at = max(self.spent - (now - self.at) / _QUIET_SECONDS, 0.0), now
+        if self.spent + 1 > self.burst:
+            return False
+        self.spent += 1
+        return True
+
+
+class Reporter:
+    def __init__(self, on_event: Callable[[Event], object] | None) -> None:
+        self.restarts = 0
+        self.inexact_recoveries = 0
+        self._on_event = on_event
+        self._calling: set[int] = set()
+        self._allowances: dict[object, _Allowance] = {}
+        self._last_causes: dict[str, tuple[str, float]] = {}
+        self._shared_memory_failed = False
+
+    def trouble(self, trouble: p.Trouble, inbox: Inbox | None) -> None:
+        kind = trouble.kind
+        if kind is FaultKind.SHARED_MEMORY:
+            if self._shared_memory_failed:
+                return
+            self._shared_memory_failed, inbox = True, None
+        else:
+            self.restarts += 1
+        worker = step = None
+        if inbox is None:
+            message = wording.of_host(trouble)
+        else:
+            inbox.restarts += 1
+            worker, step = inbox.assignment.number, inbox.step_of(trouble.batches)
+            message = wording.of_worker(trouble, inbox.name, step)
+        if self._is_repeat(trouble, inbox.name if inbox else kind.value):
+            logger.debug(message)
+        else:
+            self._log(logging.WARNING, kind, _BURST, message)
+        self._emit(
+            Fault(message=message, worker=worker, step=step, kind=kind, attempt=trouble.attempt)
+        )
+
+    def replayed(self, news: p.Replayed, inbox: Inbox) -> None:
+        step = inbox.step_of(news.batches)
+        if news.exact:
+            message = f"{inbox.name} is back at step {step} after {news.seconds:.3f} s."
+            logger.debug(message)
+        else:
+            self.inexact_recoveries += 1
+            message = (wording.unchecked if news.unchecked else wording.divergence)(
+                inbox.name, step
+            )
+            self._log(logging.WARNING, "inexact", 1, message)
+        worker = inbox.assignment.number
+        self._emit(
+            Recovered(
+                message=message, worker=worker, step=step, seconds=news.seconds, exact=news.exact
+            )
+        )
+
+    def forwarding(self, news: p.Forwarding, inbox: Inbox) -> None:
+        of_total = f" of {news.total}" if news.total else ""
+        message = f"{inbox.name} is fast-forwarding: {news.done}{of_total} batches made again."
+        self._log(logging.INFO, ("forwarding", inbox.name), 2, message, tally=False)
+        worker, step = inbox.assignment.number, inbox.step_of(inbox.position.batches)
+        self._emit(
+            FastForward(message=message, worker=worker, step=step, done=news.done, total=news.total)
+        )
+
+    def skipped(self, skip: p.Skip, inbox: Inbox, step: int) -> None:
+        message = f"skipped record {skip.key} at step {step}: {inbox.name} {skip.cause} on it."
+        logger.warning(message)  # every one: `max_skipped_records` bounds them
+        worker = inbox.assignment.number
+        self._emit(
+            Skipped(message=message, worker=worker, step=step, key=skip.key, cause=skip.cause)
+        )
+
+    def _is_repeat(self, trouble: p.Trouble, subject: str) -> bool:
+        """Whether this is the same fault again at one position, and was logged a moment ago."""
+        cause, logged_at = self._last_causes.get(subject, ("", -math.inf))
+        now, gist = time.monotonic(), trouble.cause.partition(":")[0]
+        if trouble.attempt > 1 and gist == cause and now - logged_at < _QUIET_SECONDS:
+            return True
+        self._last_causes[subject] = gist, now
+        return False
+
+    def _log(
+        self, level: int, topic: object, burst: int, message: str, *, tally: bool = True
+    ) -> None:
+        allowance = self._allowances.setdefault(topic, _Allowance(burst))
+        if not allowance.take():
+            allowance.held_back += tally
+            logger.debug(message)
+            return
+        if allowance.held_back:
+            message += f" ({allowance.held_back} more like this were not logged.)"
+            allowance.held_back = 0
+        logger.log(level, message)
+
+    def _emit(self, event: Event) -> None:
+        if self._on_event is None:
+            return
+        thread = threading.get_ident()
+        try:
+            self._calling.add(thread)
+            self._on_event(event)
+        except (Exception, SystemExit) as error:
+            self._log(logging.ERROR, "on_event", 1, f"on_event raised {error!r}; going on.")
+        finally:
+            self._calling.discard(thread)
+
+    def refuse_within_callback(self, method: str) -> None:
+        """The thread that runs `on_event` is the one that such a call would wait for."""
+        if self._calling and threading.get_ident() in self._calling:
+            raise LoaderError(
+                f"{method} cannot be called from on_event; set a flag there, and call it from "
+                "the training loop"
+            )

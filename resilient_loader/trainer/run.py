@@ -1,0 +1,137 @@
+"""One iterator's share of the machine: its supervisor, and the lanes that run under it."""
+
+import contextlib
+import os
+import threading
+import time
+
+import psutil
+
+from resilient_loader.core import messages as p
+from resilient_loader.errors import ClosedError, ConfigError
+from resilient_loader.options import HostOptions
+from resilient_loader.shipping.pipeline_file import Depot
+from resilient_loader.stats import Stats, WorkerStats
+from resilient_loader.system import processes
+from resilient_loader.trainer import launch
+from resilient_loader.trainer.client import Pump
+from resilient_loader.trainer.lane_buffer import Inbox
+from resilient_loader.trainer.reporter import Reporter
+
+
+class Session:
+    """Its methods may be called from any thread."""
+
+    def __init__(self, options: HostOptions) -> None:
+        if processes.is_ours:
+            raise ConfigError(
+                "a loader was started inside a worker. Workers import the modules that define the "
+                'pipeline\'s stages, so in those, iterate only under `if __name__ == "__main__":`'
+            )
+        recovery = options.recovery
+        limits = p.Limits(
+            max_attempts=int(recovery.max_attempts),
+            stall_timeout=float(recovery.stall_timeout),
+            startup_timeout=float(recovery.startup_timeout),
+            retry_for=float(recovery.retry_for),
+            skipping=bool(recovery.max_skipped_records),
+        )
+        self.options = options
+        self.reporter = Reporter(options.on_event)
+        self.depot = Depot()
+        self._config = p.Configure(limits, options.preload)
+        self._env = launch.environment(options.worker_env)
+        self._directory: str | None = None
+        with contextlib.suppress(FileNotFoundError):
+            self._directory = os.getcwd()
+        self._lock = threading.RLock()
+        self._pump: Pump | None = None
+        self._inboxes: dict[Inbox, None] = {}
+        self._closed = False
+
+    def warm_up(self) -> Pump:
+        """Start the supervisor and its template, unless they are running."""
+        with self._lock:
+            if self._closed:
+                raise ClosedError
+            if self._pump is None:
+                pump = Pump(self._config, self._env, self._directory, self.reporter)
+                try:
+                    pump.start()
+                    self._pump = pump
+                except BaseException:
+                    pump.stop()
+                    raise
+            return self._pump
+
+    def open(self, inbox: Inbox) -> None:
+        """Run a lane. Doing so twice does no harm."""
+        with self._lock:
+            if not inbox.closed:
+                pump = self.warm_up()
+                self._inboxes[inbox] = None
+                pump.add(inbox)
+
+    def release(self, inbox: Inbox) -> None:
+        inbox.closed = True
+        inbox.arrivals.clear()
+        inbox.bell.ring()
+        self._inboxes.pop(inbox, None)
+        self.wake()
+
+    def wake(self) -> None:
+        if pump := self._pump:
+            pump.wake()
+
+    def rest(self) -> None:
+        """End every lane and process. The next lane that is opened starts them again."""
+        with self._lock:
+            for inbox in list(self._inboxes):
+                self.release(inbox)
+            pump, self._pump = self._pump, None
+        if pump is not None:
+            pump.stop()
+
+    def close(self) -> None:
+        self._closed = True
+        self.rest()
+        self.depot.close()
+
+    def stats(self, *, batches: int, skipped: int, wait_seconds: float, seconds: float) -> Stats:
+        pump, inboxes = self._pump, list(self._inboxes)
+        workers = tuple(map(_worker_stats, inboxes))
+        capacity = sum(inbox.window for inbox in inboxes if inbox.wants_batches or inbox.arrivals)
+        return Stats(
+            batches=batches,
+            batches_per_second=batches / seconds if seconds else 0.0,
+            wait_seconds=wait_seconds,
+            wait_fraction=min(wait_seconds / seconds, 1.0) if seconds else 0.0,
+            buffer_fill=min(sum(w.buffered for w in workers) / capacity, 1.0) if capacity else 0.0,
+            restarts=self.reporter.restarts,
+            inexact_recoveries=self.reporter.inexact_recoveries,
+            skipped_records=skipped,
+            shared_bytes=pump.shared_bytes if pump else 0,
+            supervisor_pid=pump.supervisor_pid if pump else None,
+            workers=workers,
+        )
+
+
+def _worker_stats(inbox: Inbox) -> WorkerStats:
+    pid, inherited_bytes = inbox.running
+    cpu_seconds, cpu_fraction, private_bytes = 0.0, 0.0, 0
+    if pid is not None:
+        with contextlib.suppress(OSError, psutil.Error):
+            process = psutil.Process(pid)
+            times = process.cpu_times()
+            cpu_seconds = times.user + times.system
+            cpu_fraction = cpu_seconds / max(time.monotonic() - inbox.running_since, 0.01)
+            private_bytes = max(processes.anonymous_bytes(process) - inherited_bytes, 0)
+    return WorkerStats(
+        index=inbox.assignment.number,
+        pid=pid,
+        restarts=inbox.restarts,
+        cpu_seconds=cpu_seconds,
+        cpu_fraction=cpu_fraction,
+        private_bytes=private_bytes,
+        buffered=max(len(inbox.arrivals) - inbox.position.ended, 0),
+    )
