@@ -12,7 +12,7 @@ from typing import Any, Self
 import grain
 import jax
 
-from resilient_loader.core.feed import END, Feed, Item, Stream
+from resilient_loader.core.feed import END, Feed, Item, Opener
 from resilient_loader.errors import ClosedError, LoaderError
 from resilient_loader.state import files
 from resilient_loader.state.parsing import to_json
@@ -26,11 +26,11 @@ from resilient_loader.trainer.run import Session
 class _Resources:
     """All that must be freed. Nothing here refers to the iterator, so dropping that frees it."""
 
-    def __init__(self, session: Session, stream: Stream) -> None:
+    def __init__(self, session: Session, opener: Opener) -> None:
         self.pid = os.getpid()
         self.session = session
-        self.stream: Stream | None = stream
-        self.feed: Feed | None = stream.open()
+        self.opener: Opener | None = opener
+        self.feed: Feed | None = opener.open()
 
     def replace_feed(self, feed: Feed | None) -> None:
         old, self.feed = self.feed, feed
@@ -39,7 +39,7 @@ class _Resources:
 
     def close(self) -> None:
         if os.getpid() == self.pid:  # a forked child must leave its parent's loader alone
-            self.stream = None
+            self.opener = None
             try:
                 self.replace_feed(None)
             finally:
@@ -49,12 +49,12 @@ class _Resources:
 class ResilientIterator:
     """Yields a pipeline's batches. Get one from `iter(loader)`; any thread may call its methods."""
 
-    def __init__(self, session: Session, stream: Stream) -> None:
-        self._resources = resources = _Resources(session, stream)
+    def __init__(self, session: Session, opener: Opener) -> None:
+        self._resources = resources = _Resources(session, opener)
         self._free = weakref.finalize(self, resources.close)
         assert resources.feed is not None
-        self._mark = resources.feed.origin
-        self._state_is_bytes = stream.state_is_bytes
+        self._position = resources.feed.origin
+        self._state_is_bytes = opener.state_is_bytes
         self._lock = threading.RLock()
         self._interrupted: Item | None = None  # taken from the feed, and not yet handed over
         self._error: tuple[BaseException, TracebackType | None] | None = None
@@ -75,12 +75,12 @@ class ResilientIterator:
                 item = self._take()
                 if item.batch is not END:
                     # Python runs no signal handler between these lines, as they make no call.
-                    undo = item, self._mark
+                    undo = item, self._position
                     self._interrupted, self._batches = None, self._batches + 1
-                self._mark = item.mark
+                self._position = item.position
         except BaseException:
             if undo is not None:  # Ctrl-C came as the lock was released
-                self._interrupted, self._mark = undo
+                self._interrupted, self._position = undo
                 self._batches -= 1
             raise
         if item.batch is END:
@@ -89,7 +89,7 @@ class ResilientIterator:
 
     def _take(self) -> Item:
         feed = self._resources.feed
-        if self._resources.stream is None:
+        if self._resources.opener is None:
             raise ClosedError
         if self._error is not None:
             raise self._error[0].with_traceback(self._error[1])
@@ -103,7 +103,9 @@ class ResilientIterator:
                     self._interrupted = feed.peek()
             # Each data shard has kept to the limit, which is for all of them together.
             limit = self._resources.session.options.recovery.max_skipped_records
-            if limit and (refusal := too_many_skips(self._mark, self._interrupted.mark, limit)):
+            if limit and (
+                refusal := too_many_skips(self._position, self._interrupted.position, limit)
+            ):
                 raise refusal
             feed.advance(self._interrupted)
             return self._interrupted
@@ -116,7 +118,7 @@ class ResilientIterator:
 
     def _fail(self, error: BaseException) -> None:
         """Keep an error for every later `next`."""
-        if self._resources.stream is None:
+        if self._resources.opener is None:
             return
         self._error = error, error.__traceback__
         notes = " ".join(getattr(error, "__notes__", ()))
@@ -133,7 +135,7 @@ class ResilientIterator:
 
         It is JSON bytes for a `DataLoader`, and a dict for any other pipeline, as grain's is.
         """
-        state = self._mark.state()
+        state = self._position.state()
         return to_json(state, indent=4).encode() if self._state_is_bytes else state
 
     def set_state(self, state: Any) -> None:
@@ -145,15 +147,15 @@ class ResilientIterator:
         self._check_process()
         self._resources.session.reporter.refuse_within_callback("set_state")
         with self._lock:
-            if (stream := self._resources.stream) is None:
+            if (opener := self._resources.opener) is None:
                 raise ClosedError
-            feed = stream.restore(state)
-            mark, old = feed.origin, self._resources.feed
-            self._resources.feed, self._mark = feed, mark
+            feed = opener.restore(state)
+            position, old = feed.origin, self._resources.feed
+            self._resources.feed, self._position = feed, position
             self._interrupted = self._error = None
             if old is not None:
                 old.close()
-            if self._resources.stream is None:  # closed meanwhile, from another thread
+            if self._resources.opener is None:  # closed meanwhile, from another thread
                 self._resources.replace_feed(None)
 
     def start_prefetch(self) -> None:
@@ -162,7 +164,7 @@ class ResilientIterator:
         # If the lock is taken, a `next` has started them or a `set_state` is replacing them.
         if self._lock.acquire(timeout=0.1):
             try:
-                if self._resources.stream is None:
+                if self._resources.opener is None:
                     raise ClosedError
                 if (feed := self._resources.feed) is not None:
                     feed.start()
@@ -178,14 +180,14 @@ class ResilientIterator:
         first = self._first_asked_at
         return self._resources.session.stats(
             batches=self._batches,
-            skipped=len(self._mark.skips),
+            skipped=len(self._position.skips),
             wait_seconds=self._wait_seconds,
             seconds=0.0 if first is None else time.perf_counter() - first,
         )
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """Orbax's v1 protocol: take the state now, and return what writes it."""
-        text, process = to_json(self._mark.state(), indent=4), this_process()
+        text, process = to_json(self._position.state(), indent=4), this_process()
         pending = hasattr(directory, "await_creation")
         path = None if pending else files.as_path(directory)
 
@@ -200,7 +202,7 @@ class ResilientIterator:
         path, process = files.as_path(directory), this_process()
 
         def restore() -> None:
-            self.set_state(files.read_checkpoint(path, self._mark.state(), *process))
+            self.set_state(files.read_checkpoint(path, self._position.state(), *process))
 
         # All of it off the loop, since `set_state` may wait for a `next` or for a later stage.
         return asyncio.to_thread(restore)
@@ -215,9 +217,9 @@ class ResilientIterator:
 class ResilientDatasetIterator(ResilientIterator, grain.DatasetIterator):  # type: ignore[misc]
     """The iterator of a pipeline whose state is a dict. Orbax's handlers dispatch on its base."""
 
-    def __init__(self, session: Session, stream: Stream) -> None:
+    def __init__(self, session: Session, opener: Opener) -> None:
         grain.DatasetIterator.__init__(self)
-        ResilientIterator.__init__(self, session, stream)
+        ResilientIterator.__init__(self, session, opener)
 
     def __del__(self) -> None:
         """The finalizer frees everything, also if `__init__` did not finish."""

@@ -4,14 +4,14 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
-from resilient_loader.core.feed import Stream
-from resilient_loader.devices import DeviceOptions, GlobalStream
+from resilient_loader.core.feed import Opener
+from resilient_loader.devices import DeviceOptions, GlobalOpener
 from resilient_loader.errors import ConfigError
 from resilient_loader.events import Event
 from resilient_loader.iterator import ResilientDatasetIterator, ResilientIterator
 from resilient_loader.options import HostOptions, Recovery
 from resilient_loader.pipelines.plan import Plan, is_pipeline, make_plan
-from resilient_loader.trainer.opener import HostStream
+from resilient_loader.trainer.opener import HostOpener
 from resilient_loader.trainer.reporter import logger
 from resilient_loader.trainer.run import Session
 
@@ -87,22 +87,22 @@ class ResilientLoader:
     def __iter__(self) -> ResilientIterator:
         session, host, ready_plan = Session(self._host), self._host, self._ready_plan
 
-        def host_stream(pipeline: Any) -> Stream:
-            return HostStream(ready_plan or _checked_plan(pipeline, host), session)
+        def host_opener(pipeline: Any) -> Opener:
+            return HostOpener(ready_plan or _checked_plan(pipeline, host), session)
 
         try:
-            stream: Stream
+            opener: Opener
             if self._is_factory or self._devices.sharding is not None:
-                stream = GlobalStream(
+                opener = GlobalOpener(
                     self._pipeline,
                     is_factory=self._is_factory,
                     options=self._devices,
-                    host_stream=host_stream,
+                    host_opener=host_opener,
                 )
             else:
-                stream = host_stream(self._pipeline)
-            kind = ResilientIterator if stream.state_is_bytes else ResilientDatasetIterator
-            return kind(session, stream)
+                opener = host_opener(self._pipeline)
+            kind = ResilientIterator if opener.state_is_bytes else ResilientDatasetIterator
+            return kind(session, opener)
         except BaseException:
             session.close()
             raise

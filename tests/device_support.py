@@ -17,7 +17,7 @@ from grain.sharding import ShardOptions
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from resilient_loader.core.feed import END, Item
-from resilient_loader.devices import DeviceOptions, GlobalStream
+from resilient_loader.devices import DeviceOptions, GlobalOpener
 from resilient_loader.state.parsing import count, parse
 
 NO_THREADS = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
@@ -92,15 +92,15 @@ class _GrainFeed:
     def __init__(self, iterator):
         self._iterator = iterator
         self._item = None
-        self.origin = self._mark()
+        self.origin = self._position()
 
-    def _mark(self):
+    def _position(self):
         state = self._iterator.get_state()
         return _Mark(state["next_index"], json.dumps(state))
 
     def peek(self):
         if self._item is None:
-            self._item = Item(next(self._iterator, END), self._mark())
+            self._item = Item(next(self._iterator, END), self._position())
         return self._item
 
     def advance(self, item):
@@ -129,7 +129,7 @@ class _GrainStream:
 
 
 class Inline:
-    """An iterator over the real `GlobalStream`, with plain grain beneath it."""
+    """An iterator over the real `GlobalOpener`, with plain grain beneath it."""
 
     def __init__(self, pipeline, sharding, *, data_shards=None, uneven="stop", mask_key="valid"):
         options = DeviceOptions(
@@ -139,18 +139,18 @@ class Inline:
             mask_key=mask_key,
             device_prefetch=2,
         )
-        self._stream = GlobalStream(
-            pipeline, is_factory=callable(pipeline), options=options, host_stream=_GrainStream
+        self._opener = GlobalOpener(
+            pipeline, is_factory=callable(pipeline), options=options, host_opener=_GrainStream
         )
-        self._feed = self._stream.open()
-        self._mark = self._feed.origin
+        self._feed = self._opener.open()
+        self._position = self._feed.origin
 
     def __iter__(self):
         return self
 
     def __next__(self):
         item = self._feed.peek()
-        self._mark = item.mark
+        self._position = item.position
         if item.batch is END:
             raise StopIteration
         self._feed.advance(item)
@@ -160,11 +160,11 @@ class Inline:
         self._feed.start()
 
     def get_state(self):
-        return self._mark.state()
+        return self._position.state()
 
     def set_state(self, state):
-        old, self._feed = self._feed, self._stream.restore(state)
-        self._mark = self._feed.origin
+        old, self._feed = self._feed, self._opener.restore(state)
+        self._position = self._feed.origin
         old.close()
 
     def close(self):

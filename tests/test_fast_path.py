@@ -18,7 +18,7 @@ from grain._src.python.experimental.index_shuffle.python.index_shuffle_module im
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from resilient_loader.core.reading import Tuning, Watch
+from resilient_loader.core.reading import ReaderOptions, Watch
 from resilient_loader.pipelines.fast import accelerate, direct, shuffle, why_not_skippable
 from resilient_loader.pipelines.fast.batching import deferred_batch
 from resilient_loader.transport.stack import Stack
@@ -40,7 +40,9 @@ def seeded(examples):
 
 
 def tuning(index=0, count=1, *, fast=True, indexed=True, watch=None):
-    return Tuning(index=index, count=count, fast=fast, indexed=indexed, watch=watch or Watch())
+    return ReaderOptions(
+        index=index, count=count, fast=fast, indexed=indexed, watch=watch or Watch()
+    )
 
 
 def frozen(value):

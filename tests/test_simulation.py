@@ -19,7 +19,7 @@ from resilient_loader.supervisor import retries
 from resilient_loader.supervisor.lane import Lane
 from resilient_loader.supervisor.policy import Policy
 from resilient_loader.supervisor.retries import Retries, Retry
-from resilient_loader.supervisor.segment_pool import Pool
+from resilient_loader.supervisor.segment_pool import SegmentPool
 
 SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 3000)))
 STAGES = (
@@ -101,9 +101,11 @@ def test_a_seed_makes_the_same_run_in_another_process_without_grain_or_jax():
 
 
 def test_a_template_that_fails_to_fork_for_a_closed_lane_is_not_called_stalled():
-    policy = Policy(p.Limits(4, 300.0, 600.0, 120.0, skipping=False), 0.0)
+    policy = Policy(p.SupervisorOptions(4, 300.0, 600.0, 120.0, skipping=False), 0.0)
     policy.from_template(p.TemplateReady(), 1.0)
-    policy.from_trainer(p.Open(0, p.Assignment(p.Geometry("loader", 1), 0), p.Position(), 2), 2.0)
+    policy.from_trainer(
+        p.Open(0, p.Assignment(p.LaneSpec("loader", 1), 0), p.LanePosition(), 2), 2.0
+    )
     policy.tick(2.0)
     assert policy.deadline < math.inf
     worker = policy.actions[-1].worker
@@ -117,20 +119,22 @@ def reuse_a_dead_workers_segments(patch):
         self._free += [segment for segment in self._granted if segment is not None]
         self._granted.clear()
 
-    patch(Pool, "revoke", revoke)
+    patch(SegmentPool, "revoke", revoke)
 
 
 def free_a_lent_segment(patch):
-    deliver = Pool.deliver
-    patch(Pool, "deliver", lambda self, used, n: (deliver(self, used, n), self.release(used)))
+    deliver = SegmentPool.deliver
+    patch(
+        SegmentPool, "deliver", lambda self, used, n: (deliver(self, used, n), self.release(used))
+    )
 
 
 def never_free_a_segment(patch):
-    patch(Pool, "release", lambda self, segment: None)
+    patch(SegmentPool, "release", lambda self, segment: None)
 
 
 def leave_segments_behind(patch):
-    patch(Pool, "close", lambda self: None)
+    patch(SegmentPool, "close", lambda self: None)
 
 
 def replay_from_a_stale_position(patch):

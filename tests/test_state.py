@@ -14,7 +14,7 @@ from parts import Rows, data_loader
 from support import assert_same, plain_stream, take, wait_for, worker_pid
 
 from resilient_loader import LoaderError, ResilientLoader, StateError, merge_states
-from resilient_loader.pipelines.cursor import Cursor, restore
+from resilient_loader.pipelines.cursor import PipelinePosition, restore
 from resilient_loader.pipelines.plan import make_plan
 from resilient_loader.state import files
 from resilient_loader.state.merge import own_state, shards_state
@@ -90,7 +90,7 @@ def test_threads_that_share_an_iterator_get_each_batch_once():
 
 def start_of(pipeline, workers=None):
     plan = make_plan(pipeline, workers)
-    return Cursor.at_start(plan, plan.geometry)
+    return PipelinePosition.at_start(plan, plan.spec)
 
 
 def test_the_shard_of_an_interleaves_files_is_checked():

@@ -85,7 +85,7 @@ def run(request):
 
 def start_state(pipeline):
     plan = make_plan(pipeline, None)
-    return cursor.Cursor.at_start(plan, plan.geometry).state()
+    return cursor.PipelinePosition.at_start(plan, plan.spec).state()
 
 
 def changed(state, path, value):
@@ -306,11 +306,11 @@ def interleaved(cycle=2):
 @pytest.mark.parametrize("configured", [None, 1, 2, 4])
 def test_a_stripped_state_keeps_its_layout_when_lanes_end_in_an_interleave(configured):
     own = plain_stream(interleaved(), 3)[1][-1]
-    assert restored(interleaved(), own, configured).geometry[:2] == ("bare", 0)
+    assert restored(interleaved(), own, configured).spec[:2] == ("bare", 0)
     at_start = plain_state(start_state(prefetched(interleaved(), 2)))
     for lanes in ([{}, {}], [own, {}], [own, own]):
         state = changed(at_start, ["iterators_in_use_states"], lanes)
-        assert restored(interleaved(), state, configured).geometry[:2] == ("interleave", 2)
+        assert restored(interleaved(), state, configured).spec[:2] == ("interleave", 2)
 
 
 STAGES = {

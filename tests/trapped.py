@@ -7,7 +7,7 @@ import grain
 import numpy as np
 from parts import Rows, data_loader
 
-from resilient_loader.transport.encoding import Layout
+from resilient_loader.transport.encoding import EncodedBatch
 
 
 class TrappedRows(Rows):
@@ -47,7 +47,7 @@ class TrappedBatching:
 
 def _trap_the_write(trap):
     """Spring the trap when half of a batch is in its segment. Plain grain never comes here."""
-    if "resilient_loader.worker.work" not in sys.modules or hasattr(Layout, "whole_write"):
+    if "resilient_loader.worker.work" not in sys.modules or hasattr(EncodedBatch, "whole_write"):
         return
 
     def write(self, block):
@@ -57,7 +57,7 @@ def _trap_the_write(trap):
         self._leaves = leaves
         self.whole_write(block)
 
-    Layout.whole_write, Layout.write = Layout.write, write
+    EncodedBatch.whole_write, EncodedBatch.write = EncodedBatch.write, write
 
 
 def trapped_pipeline(trap, workers=1):

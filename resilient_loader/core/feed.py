@@ -19,7 +19,7 @@ END = Ending.END
 """Stands in an `Item` for the batch after the last."""
 
 
-class Mark(Protocol):
+class Position(Protocol):
     """An immutable position in a stream: cheap to keep, and rendered only on demand."""
 
     @property
@@ -38,14 +38,14 @@ class Item(NamedTuple):
     """A batch, or `END`, and the position after it."""
 
     batch: Any
-    mark: Mark
+    position: Position
 
 
 class Feed(Protocol):
     """A run of batches from one position onward. One thread at a time takes from it."""
 
     @property
-    def origin(self) -> Mark:
+    def origin(self) -> Position:
         """The position before the first batch."""
 
     @property
@@ -65,7 +65,7 @@ class Feed(Protocol):
         """Stop, from any thread and without waiting. A blocked `peek` raises `ClosedError`."""
 
 
-class Stream(Protocol):
+class Opener(Protocol):
     """Opens feeds on one pipeline, for one iterator."""
 
     @property

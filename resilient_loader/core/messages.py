@@ -30,7 +30,7 @@ class Skip(NamedTuple):
     lasting: bool = False
 
 
-class Position(NamedTuple):
+class LanePosition(NamedTuple):
     """All that it takes to bring a fresh worker to where a lane is. States are pickled.
 
     Attributes:
@@ -59,14 +59,14 @@ class Position(NamedTuple):
     skipped: tuple[Skip, ...] = ()
     ended: bool = False
 
-    def with_skips_of(self, earlier: "Position") -> "Position":
+    def with_skips_of(self, earlier: "LanePosition") -> "LanePosition":
         """Skips change only when a worker starts, so only its first message lists them."""
         if self.skipped or not earlier.skipped:
             return self
         return self._replace(skipped=earlier.skipped)
 
 
-class Limits(NamedTuple):
+class SupervisorOptions(NamedTuple):
     """The part of `Recovery` that the supervisor applies."""
 
     max_attempts: int
@@ -92,7 +92,7 @@ class ErrorReport(NamedTuple):
     traceback: str
 
 
-class Geometry(NamedTuple):
+class LaneSpec(NamedTuple):
     """How a pipeline is cut into lanes. It fixes the stream, so it is taken from a saved state.
 
     Attributes:
@@ -115,16 +115,16 @@ class Geometry(NamedTuple):
 class Assignment(NamedTuple):
     """Lane `number` of the pipeline that lies at `parcel` in the file of pickled pipelines."""
 
-    geometry: Geometry
+    spec: LaneSpec
     number: int
-    parcel: tuple[int, int] = (0, 0)
+    pickled: tuple[int, int] = (0, 0)
 
 
 # From the trainer to the supervisor.
 
 
 class Configure(NamedTuple):
-    limits: Limits
+    limits: SupervisorOptions
     preload: tuple[str, ...]
 
 
@@ -136,13 +136,13 @@ class Open(NamedTuple):
 
     lane: int
     assignment: Assignment
-    position: Position
+    position: LanePosition
     credit: int
     proven: bool = False
     inline: bool = False
 
 
-class Returned(NamedTuple):
+class Credit(NamedTuple):
     """The lane may make `credit` more batches, and nothing refers to `segments` any more.
 
     A child that the trainer forked may still refer to the `retired` ones.
@@ -190,15 +190,15 @@ class Job(NamedTuple):
     """
 
     assignment: Assignment
-    position: Position
-    limits: Limits
+    position: LanePosition
+    limits: SupervisorOptions
     trial: bool
     careful: bool
     suspects: tuple[int, ...]
 
 
 class Grant(NamedTuple):
-    """Leave to make one batch. If `resized`, it answers `Need` and replaces the grant in use."""
+    """Leave to make one batch. If `resized`, it answers `NeedSegment` and replaces the grant in use."""
 
     segment: int | None
     resized: bool = False
@@ -228,7 +228,7 @@ class Resumed(NamedTuple):
 class Rerouted(NamedTuple):
     """This process is spent. Start a fresh one, with what it has learnt."""
 
-    position: Position
+    position: LanePosition
     trial: bool
 
 
@@ -245,16 +245,16 @@ class Neighbours(NamedTuple):
     readable: bool
 
 
-class Need(NamedTuple):
+class NeedSegment(NamedTuple):
     """The batch does not fit the segment of its grant."""
 
     nbytes: int
 
 
-class Made(NamedTuple):
+class BatchReady(NamedTuple):
     """A batch, of `nbytes` in `segment`, or in `inline` if there is no segment."""
 
-    position: Position
+    position: LanePosition
     skeleton: bytes | int
     nbytes: int
     segment: int | None
@@ -262,7 +262,7 @@ class Made(NamedTuple):
 
 
 class Ended(NamedTuple):
-    position: Position
+    position: LanePosition
 
 
 class Raised(NamedTuple):
@@ -279,7 +279,7 @@ class Raised(NamedTuple):
     short: bool = False
 
 
-class Bloated(NamedTuple):
+class OverMemory(NamedTuple):
     private_bytes: int
 
 
@@ -320,7 +320,7 @@ class Exited(NamedTuple):
 # From the supervisor to the trainer.
 
 
-class Trouble(NamedTuple):
+class FaultReport(NamedTuple):
     """A fault, met after `batches` batches of a lane. `cause` reads on from "worker 3"."""
 
     kind: FaultKind
@@ -337,7 +337,7 @@ class Failed(NamedTuple):
     `at_a_record` says that it was reading new records of an indexed source.
     """
 
-    trouble: Trouble
+    fault: FaultReport
     report: ErrorReport | None = None
     at_a_record: bool = False
 
@@ -356,14 +356,14 @@ class Running(NamedTuple):
     inherited_bytes: int = 0
 
 
-LaneNews = Made | Ended | Failed | Trouble | Replayed | Forwarding | Running
+LaneReport = BatchReady | Ended | Failed | FaultReport | Replayed | Forwarding | Running
 
 
-class News(NamedTuple):
+class LaneMessage(NamedTuple):
     """`lane` is None for trouble that is no one lane's."""
 
     lane: int | None
-    news: LaneNews
+    news: LaneReport
 
 
 class Heartbeat(NamedTuple):

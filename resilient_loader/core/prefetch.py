@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable
 
 from resilient_loader.core import exits
-from resilient_loader.core.feed import END, Item, Mark
-from resilient_loader.core.wakeup import Bell
+from resilient_loader.core.feed import END, Item, Position
+from resilient_loader.core.wakeup import Wakeup
 from resilient_loader.errors import ClosedError
 
 
@@ -15,7 +15,12 @@ class Prefetcher:
     """Calls `produce` at most `depth` items ahead. `on_close` must make a blocked call return."""
 
     def __init__(
-        self, produce: Callable[[], Item], *, origin: Mark, depth: int, on_close: Callable[[], None]
+        self,
+        produce: Callable[[], Item],
+        *,
+        origin: Position,
+        depth: int,
+        on_close: Callable[[], None],
     ) -> None:
         self.origin = origin
         self.has_failed = False
@@ -27,7 +32,7 @@ class Prefetcher:
         self._closed = False
         self._started = self._finished = False
         self._producing = threading.Lock()
-        self._filled, self._emptied = Bell(), Bell()
+        self._filled, self._emptied = Wakeup(), Wakeup()
         exits.register(self)
 
     def start(self) -> None:
@@ -41,7 +46,7 @@ class Prefetcher:
             threading.Thread(target=self._run, name="resilient-loader-feed", daemon=True).start()
         except RuntimeError as error:
             self._error = error
-            self._filled.ring()
+            self._filled.wake()
 
     def peek(self) -> Item:
         self.start()
@@ -54,19 +59,19 @@ class Prefetcher:
             if error is not None:
                 self.has_failed = True
                 raise error
-            self._emptied.ring()
+            self._emptied.wake()
             self._filled.wait()
 
     def advance(self, item: Item) -> None:
         if item.batch is not END and self._items and self._items[0] is item:
             self._items.popleft()
-        self._emptied.ring()
+        self._emptied.wake()
 
     def close(self) -> None:
         # A raised error refers to its catcher's frames, and would keep the iterator alive.
         self._closed, self._error = True, None
-        self._filled.ring()
-        self._emptied.ring()
+        self._filled.wake()
+        self._emptied.wake()
         try:
             on_close = self._on_close.pop()
         except IndexError:
@@ -92,9 +97,9 @@ class Prefetcher:
                 self._finished = item.batch is END
                 self._items.append(item)
                 del item  # or this frame would hold its segment until the next is made
-                self._filled.ring()
+                self._filled.wake()
         except BaseException as error:
             self._error, self._finished = error, True
-            self._filled.ring()
+            self._filled.wake()
         finally:
             self._producing.release()

@@ -40,7 +40,7 @@ class Watch:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Tuning:
+class ReaderOptions:
     """The facts that decide how a lane is run.
 
     Attributes:

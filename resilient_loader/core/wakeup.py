@@ -3,15 +3,15 @@
 import queue
 
 
-class Bell:
+class Wakeup:
     """The waiter checks its condition before every `wait`, so a lost or stale ring is harmless."""
 
     def __init__(self) -> None:
-        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def ring(self) -> None:
-        if self._rings.empty():
-            self._rings.put(None)
+    def wake(self) -> None:
+        if self._wakes.empty():
+            self._wakes.put(None)
 
     def wait(self) -> None:
-        self._rings.get()
+        self._wakes.get()

@@ -19,7 +19,7 @@ from typing import NamedTuple, Protocol
 from resilient_loader.core import exits
 from resilient_loader.devices import liveness
 from resilient_loader.devices.ballot import Verdict, Vote, decide, is_last
-from resilient_loader.devices.coordination import Store
+from resilient_loader.devices.coordination import KeyValues
 from resilient_loader.errors import HostError
 
 # The longest that a close waits behind a request; the coordinator cannot be asked to cancel one.
@@ -75,7 +75,7 @@ class Together:
 
     def __init__(self, name: str, host: int, hosts: tuple[int, ...]) -> None:
         self.failure: str | None = None
-        self._store = Store(name)
+        self._store = KeyValues(name)
         self._host = host
         self._hosts = hosts
         self._heart = liveness.Heart(self._store, host)

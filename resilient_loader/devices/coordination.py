@@ -32,7 +32,7 @@ def _request(method: str, *arguments: Any, tolerate: str | None = None) -> Any:
         raise HostError(f"JAX's coordination service, on host 0, failed: {error}") from None
 
 
-class Store:
+class KeyValues:
     """The keys below one prefix. Each method is one request."""
 
     def __init__(self, prefix: str) -> None:

@@ -10,7 +10,7 @@ import logging
 import time
 
 from resilient_loader.devices.ballot import SAME_ORDER
-from resilient_loader.devices.coordination import Store
+from resilient_loader.devices.coordination import KeyValues
 
 BEAT_SECONDS = 2.0
 LOOK_SECONDS = 5.0
@@ -30,7 +30,7 @@ def name_hosts(hosts: list[int]) -> str:
 class Heart:
     """This host's sign of life. It is `idle` while nobody has asked it for a first batch."""
 
-    def __init__(self, store: Store, host: int) -> None:
+    def __init__(self, store: KeyValues, host: int) -> None:
         self.idle = False
         self._store = store
         self._host = host
@@ -51,7 +51,7 @@ class Watch:
     """One host's wait for one round of votes."""
 
     def __init__(
-        self, store: Store, hosts: tuple[int, ...], round_: int, step: int, *, first: bool
+        self, store: KeyValues, hosts: tuple[int, ...], round_: int, step: int, *, first: bool
     ) -> None:
         self._store = store
         self._hosts = hosts

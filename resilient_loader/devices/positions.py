@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from resilient_loader.core.feed import Mark
+from resilient_loader.core.feed import Position
 from resilient_loader.core.messages import Skip
 from resilient_loader.errors import StateError
 from resilient_loader.state import merge
@@ -16,8 +16,8 @@ MAX_SHARDS = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
-class Position:
-    """A `Mark` over this host's pipelines, which have `marks`.
+class GlobalPosition:
+    """A `Position` over this host's pipelines, which have `marks`.
 
     Attributes:
         rows: What each pipeline's batch is padded to: the most seen so far. None if not padding.
@@ -25,23 +25,23 @@ class Position:
     """
 
     step: int
-    marks: tuple[Mark, ...]
+    parts: tuple[Position, ...]
     rows: int | None
     shards: tuple[int, ...] | None = None
     total: int = 1
 
     @property
     def skips(self) -> Sequence[Skip]:
-        return [skip for mark in self.marks for skip in mark.skips]
+        return [skip for part in self.parts for skip in part.skips]
 
     def state(self) -> dict[str, Any]:
-        states = [mark.state() for mark in self.marks]
+        states = [part.state() for part in self.parts]
         if self.shards is not None:
             shards = dict(zip(self.shards, states, strict=True))
             return merge.shards_state(self.step, self.total, self.rows or 0, shards)
         (state,) = states
         if self.rows is not None and (node := our_node(state)) is not None:
-            blank = self.step - self.marks[0].step
+            blank = self.step - self.parts[0].step
             node[KEY]["padded"] = {"steps": blank, "rows": self.rows}
             if node is state:
                 node[KEY]["step"] += blank

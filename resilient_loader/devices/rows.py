@@ -70,7 +70,7 @@ class Shards:
     shared: frozenset[int]
 
 
-class Layout:
+class HostRows:
     """The hosts that a pytree of shardings spans. Without one, this host holds every row."""
 
     def __init__(self, sharding: Any) -> None:

@@ -13,7 +13,7 @@ from resilient_loader.devices import padding
 from resilient_loader.devices.agreement import Agreement
 from resilient_loader.devices.arrays import Placed, Placer
 from resilient_loader.devices.ballot import Verdict, Vote
-from resilient_loader.devices.positions import Position
+from resilient_loader.devices.positions import GlobalPosition
 from resilient_loader.errors import ClosedError, ConfigError, HostError
 
 _log = logging.getLogger("resilient_loader")
@@ -27,7 +27,7 @@ def failure_message(host: int, doing: str, error: BaseException) -> str:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Terms:
+class StepOptions:
     """What stays the same from step to step.
 
     Attributes:
@@ -49,16 +49,16 @@ class Steps:
     def __init__(
         self,
         feeds: Sequence[Feed],
-        origin: Position,
+        origin: GlobalPosition,
         placer: Placer,
         agreement: Agreement,
-        terms: Terms,
+        options: StepOptions,
     ) -> None:
         self._feeds = feeds
         self._position = origin
         self._placer = placer
         self._agreement = agreement
-        self._terms = terms
+        self._options = options
         self._stopped = False
         self._in_jax = threading.Lock()
         exits.register(self)
@@ -86,7 +86,9 @@ class Steps:
             return self._advance(items, batch)
         except BaseException as error:
             if not (self._stopped and isinstance(error, ClosedError)):
-                self._agreement.leave(failure_message(self._terms.host, f"at batch {step}", error))
+                self._agreement.leave(
+                    failure_message(self._options.host, f"at batch {step}", error)
+                )
             elif self._agreement.failure is not None:
                 raise HostError(self._agreement.failure) from None
             raise
@@ -95,23 +97,23 @@ class Steps:
         position = self._position
         if batch is END:
             # A batch that was made but is not delivered stays ahead of the position.
-            pairs = zip(items, position.marks, strict=True)
-            marks = tuple(item.mark if item.batch is END else mark for item, mark in pairs)
-            return Item(END, dataclasses.replace(position, marks=marks))
+            pairs = zip(items, position.parts, strict=True)
+            parts = tuple(item.position if item.batch is END else part for item, part in pairs)
+            return Item(END, dataclasses.replace(position, parts=parts))
         for feed, item in zip(self._feeds, items, strict=True):
             # The batch is agreed, so it is delivered even if a later error has closed the feeds.
             with contextlib.suppress(ClosedError):
                 if item.batch is not END:
                     feed.advance(item)
-        marks = tuple(item.mark for item in items)
-        self._position = dataclasses.replace(position, step=position.step + 1, marks=marks)
+        parts = tuple(item.position for item in items)
+        self._position = dataclasses.replace(position, step=position.step + 1, parts=parts)
         return Item(batch, self._position)
 
     def _stopping(self, items: list[Item]) -> Any:
         ended = [number for number, item in enumerate(items) if item.batch is END]
         if not ended:
             return self._place_and_vote([item.batch for item in items])
-        who = f"host {self._terms.host}"
+        who = f"host {self._options.host}"
         if self._position.shards is not None:
             who = f"data shard {self._position.shards[ended[0]]}, on {who},"
         self._vote({"ended": who, "more": len(ended) < len(items)})
@@ -119,7 +121,7 @@ class Steps:
 
     def _padding(self, items: list[Item]) -> Any:
         """Two rounds: one settles the shape, and one confirms that every host has placed it."""
-        key, multiple = self._terms.mask_key, self._terms.row_multiple
+        key, multiple = self._options.mask_key, self._options.row_multiple
         real = [item.batch for item in items if item.batch is not END]
         rows = max([self._position.rows or 1, *(padding.count_rows(b, key) for b in real)])
         vote: Vote = {"rows": -(-rows // multiple) * multiple}
@@ -143,7 +145,7 @@ class Steps:
             placed = self._place(batches)
         except ConfigError as error:
             # No error if another host has run out: this batch would never be delivered.
-            unfit = failure_message(self._terms.host, f"at batch {self._position.step}", error)
+            unfit = failure_message(self._options.host, f"at batch {self._position.step}", error)
             self._vote({"unfit": unfit, "more": True}, own_error=error)
             return END
         verdict = self._vote({"shapes": placed.shapes, "digests": placed.digests, "more": True})
@@ -157,8 +159,8 @@ class Steps:
 
     def _vote(self, vote: Vote, own_error: Exception | None = None) -> Verdict:
         step = self._position.step
-        vote["setup"] = self._terms.setup
-        if self._terms.counts_steps:
+        vote["setup"] = self._options.setup
+        if self._options.counts_steps:
             vote["step"] = step
         verdict = self._agreement.vote(step, vote)
         if "error" in verdict:

@@ -9,8 +9,8 @@ import grain
 import jax
 import numpy as np
 
-from resilient_loader.core.messages import Geometry
-from resilient_loader.core.reading import Tuning
+from resilient_loader.core.messages import LaneSpec
+from resilient_loader.core.reading import ReaderOptions
 from resilient_loader.errors import ConfigError
 from resilient_loader.pipelines import fast, graph, user_code
 from resilient_loader.pipelines import internals as g
@@ -161,17 +161,17 @@ class Blueprint:
             return batch
         return jax.tree_util.tree_map(_distinct, batch)
 
-    def open(self, geometry: Geometry, tuning: Tuning) -> LaneIterator:
+    def open(self, spec: LaneSpec, tuning: ReaderOptions) -> LaneIterator:
         """Build one lane. This changes the pipeline, so each process may do it once."""
         if self.loader is None:
-            lane = user_code.guard_dataset(self._unsliced(geometry))
+            lane = user_code.guard_dataset(self._unsliced(spec))
         else:
             loader = user_code.guard_loader(grain.DataLoader(**self.loader, worker_count=0))
             if (direct := fast.direct(loader, tuning)) is not None:
                 return direct
             lane = loader_lane(loader)
         if tuning.count > 1:
-            g.set_slice(lane, slice(tuning.index, None, tuning.count), geometry.sequential)
+            g.set_slice(lane, slice(tuning.index, None, tuning.count), spec.sequential)
         lane = fast.accelerate(lane, tuning)
         for node in graph.walk(lane):
             if isinstance(node, g.batch.BatchIterDataset):
@@ -184,19 +184,19 @@ class Blueprint:
         iterator: LaneIterator = lane.__iter__()
         return iterator
 
-    def _unsliced(self, geometry: Geometry) -> Any:
+    def _unsliced(self, spec: LaneSpec) -> Any:
         for node in graph.walk(self.dataset):
             _stop_using_named_memory(node)
         if self.elastic is not None:
             batch_size, shard, read_options = self.elastic
-            rows = self.dataset[geometry.base + shard.shard_index :: shard.shard_count]
+            rows = self.dataset[spec.base + shard.shard_index :: shard.shard_count]
             return rows.batch(batch_size, drop_remainder=True).to_iter_dataset(read_options)
         if not isinstance(self.dataset, grain.MapDataset):
             return self.dataset
-        if geometry.layout != "counter":
+        if spec.layout != "counter":
             return self.dataset.to_iter_dataset()
         # Filtered elements keep their turn, so that the order is that of a single reader.
-        rest = g.slicing.SliceMapDataset(self.dataset, slice(geometry.base, None))
+        rest = g.slicing.SliceMapDataset(self.dataset, slice(spec.base, None))
         return rest.to_iter_dataset(allow_nones=True)
 
 

@@ -10,9 +10,9 @@ import cloudpickle
 
 from resilient_loader.core.messages import (
     UNKNOWN_STATE,
-    Geometry,
+    LanePosition,
+    LaneSpec,
     LayoutKind,
-    Position,
     Skip,
     SourceKind,
 )
@@ -28,56 +28,56 @@ _EXCERPT = 500
 _FACT_NAMES = {"records": "dataset length", "batch_size": "batch size"}
 
 
-class Cursor(NamedTuple):
-    """A `Mark`. `turn` is the lane that is read next."""
+class PipelinePosition(NamedTuple):
+    """A `Position`. `turn` is the lane that is read next."""
 
     plan: Plan
-    geometry: Geometry
+    spec: LaneSpec
     turn: int
-    lanes: tuple[Position, ...]
+    lanes: tuple[LanePosition, ...]
     step: int
     skips: tuple[Skip, ...] = ()
 
     @classmethod
-    def at_start(cls, plan: Plan, geometry: Geometry) -> "Cursor":
-        return cls(plan, geometry, 0, (Position(),) * geometry.lanes, 0)
+    def at_start(cls, plan: Plan, spec: LaneSpec) -> "PipelinePosition":
+        return cls(plan, spec, 0, (LanePosition(),) * spec.lanes, 0)
 
-    def after(self, position: Position, *, delivered: bool) -> "Cursor":
+    def after(self, position: LanePosition, *, delivered: bool) -> "PipelinePosition":
         """The cursor once the lane whose turn it is has moved to `position`."""
         turn, lanes = self.turn, self.lanes
         lanes = (*lanes[:turn], position, *lanes[turn + 1 :])
         unchanged = len(position.skipped) == len(self.lanes[turn].skipped)
         skips = self.skips if unchanged else _distinct_skips(lanes)
         turn, step = (turn + 1) % len(lanes), self.step + delivered
-        return Cursor(self.plan, self.geometry, turn, lanes, step, skips)
+        return PipelinePosition(self.plan, self.spec, turn, lanes, step, skips)
 
     def state(self) -> dict[str, Any]:
-        plan, geometry = self.plan, self.geometry
+        plan, spec = self.plan, self.spec
         lanes = layouts.Lanes(
-            geometry,
+            spec,
             self.turn,
             [pickle.loads(lane.state) if lane.state else None for lane in self.lanes],
             [lane.ended for lane in self.lanes],
-            geometry.base + plan.stride * sum(lane.batches for lane in self.lanes),
+            spec.base + plan.stride * sum(lane.batches for lane in self.lanes),
         )
         state = layouts.write(plan, lanes)
-        if geometry.layout == "bare" and not self.lanes[0].state:
+        if spec.layout == "bare" and not self.lanes[0].state:
             state = copy.deepcopy(state)
         state[KEY] = {
             "version": states.VERSION,
             "kind": "lanes",
-            **geometry._asdict(),
+            **spec._asdict(),
             "step": self.step,
             "turn": self.turn,
             "cut": _cut(plan),
             "pipeline": dict(plan.identity),
-            "lanes": [_write_lane(lane, geometry) for lane in self.lanes],
+            "lanes": [_write_lane(lane, spec) for lane in self.lanes],
             "checksum": "",
         }
         return states.seal(state)
 
 
-def _distinct_skips(lanes: tuple[Position, ...]) -> tuple[Skip, ...]:
+def _distinct_skips(lanes: tuple[LanePosition, ...]) -> tuple[Skip, ...]:
     """A record counts once, however many lanes meet it."""
     return tuple({skip.key: skip for lane in lanes for skip in lane.skipped}.values())
 
@@ -107,12 +107,12 @@ def _from_text(text: str) -> bytes:
     )
 
 
-def _write_lane(lane: Position, geometry: Geometry) -> dict[str, Any]:
+def _write_lane(lane: LanePosition, spec: LaneSpec) -> dict[str, Any]:
     """Only strings and numbers, so that the state has the same structure at every step."""
     return {
         "batches": lane.batches,
         "ended": lane.ended,
-        "state": _as_text(lane.state) if geometry.layout in ("counter", "elastic") else "",
+        "state": _as_text(lane.state) if spec.layout in ("counter", "elastic") else "",
         "before": _as_text(lane.before),
         "origin": _as_text(lane.origin),
         "fingerprint": lane.fingerprint,
@@ -124,7 +124,7 @@ def _write_lane(lane: Position, geometry: Geometry) -> dict[str, Any]:
     }
 
 
-def _read_lane(saved: Any, state: Any) -> Position:
+def _read_lane(saved: Any, state: Any) -> LanePosition:
     saved = states.expect("a lane", saved, dict)
     source: Any = field(saved, "source", str)
     if source not in get_args(SourceKind):
@@ -136,7 +136,7 @@ def _read_lane(saved: Any, state: Any) -> Position:
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise StateError(f"a lane in the state is damaged: {error}") from None
     batches = count(saved, "batches")
-    return Position(
+    return LanePosition(
         batches=batches,
         state=(own or cloudpickle.dumps(state or {})) if batches or origin else b"",
         before=before,
@@ -151,7 +151,7 @@ def _read_lane(saved: Any, state: Any) -> Position:
     )
 
 
-def restore(plan: Plan, state: dict[str, Any], *, allow_changes: bool) -> Cursor:
+def restore(plan: Plan, state: dict[str, Any], *, allow_changes: bool) -> PipelinePosition:
     """The cursor that a parsed state stands for. Raises `StateError` if it is not this plan's."""
     plain = {name: value for name, value in state.items() if name != KEY}
     ours = field(state, KEY, dict) if KEY in state else None
@@ -173,7 +173,7 @@ def restore(plan: Plan, state: dict[str, Any], *, allow_changes: bool) -> Cursor
         _logger.warning("restoring into a changed pipeline, unchecked: %s", "; ".join(changes))
     if changes or field(ours, "cut", str) != _cut(plan):
         if layout == "interleave":
-            lanes = lanes._replace(geometry=cursor.geometry)
+            lanes = lanes._replace(spec=cursor.spec)
         return _of_plain(plan, lanes, step=cursor.step)
     return cursor
 
@@ -187,7 +187,7 @@ def _layout(plan: Plan, ours: dict[str, Any]) -> LayoutKind:
             return layout
     raise StateError(
         f"the state is of another kind of pipeline: its layout is {brief(saved)}, and this "
-        f"pipeline's is {plan.geometry.layout!r}"
+        f"pipeline's is {plan.spec.layout!r}"
     )
 
 
@@ -199,8 +199,8 @@ def _changes(
     if ours is not None:
         saved = field(ours, "pipeline", dict)
         facts = [(n, field(saved, n, str), now) for n, now in plan.identity.items() if n in saved]
-        if layout == "interleave" and plan.geometry.lanes > 1 and count(ours, "workers") > 1:
-            pair = field(ours, "sequential", bool), plan.geometry.sequential
+        if layout == "interleave" and plan.spec.lanes > 1 and count(ours, "workers") > 1:
+            pair = field(ours, "sequential", bool), plan.spec.sequential
             facts.append(("sequential_slice", str(pair[0]), str(pair[1])))
     if layout == "loader" and all(then == now for _, then, now in facts):
         field(plain, "last_seen_indices", dict)  # the plainest sign of another kind of state
@@ -224,37 +224,39 @@ def _excerpt(text: str, other: str) -> str:
     return "..." * (start > 0) + shown + "..." * (start + _EXCERPT < len(text))
 
 
-def _of_ours(plan: Plan, lanes: layouts.Lanes, ours: dict[str, Any]) -> Cursor:
-    geometry = Geometry(
-        lanes.geometry.layout,
+def _of_ours(plan: Plan, lanes: layouts.Lanes, ours: dict[str, Any]) -> PipelinePosition:
+    spec = LaneSpec(
+        lanes.spec.layout,
         count(ours, "workers", most=layouts.MAX_WORKERS),
         field(ours, "sequential", bool),
         count(ours, "base"),
     )
     saved = field(ours, "lanes", list)
-    by_index = geometry.layout in ("counter", "elastic")
-    lane_states = [None] * geometry.lanes if by_index else lanes.states
-    if not len(saved) == len(lane_states) == geometry.lanes:
+    by_index = spec.layout in ("counter", "elastic")
+    lane_states = [None] * spec.lanes if by_index else lanes.states
+    if not len(saved) == len(lane_states) == spec.lanes:
         raise StateError(
             f"the state has {len(lane_states)} workers, but its {KEY!r} key gives "
-            f"{geometry.lanes} workers and {len(saved)} lanes"
+            f"{spec.lanes} workers and {len(saved)} lanes"
         )
     positions = tuple(map(_read_lane, saved, lane_states))
-    turn = count(ours, "turn", most=geometry.lanes - 1)
-    return Cursor(plan, geometry, turn, positions, count(ours, "step"), _distinct_skips(positions))
+    turn = count(ours, "turn", most=spec.lanes - 1)
+    return PipelinePosition(
+        plan, spec, turn, positions, count(ours, "step"), _distinct_skips(positions)
+    )
 
 
-def _of_plain(plan: Plan, lanes: layouts.Lanes, *, step: int) -> Cursor:
+def _of_plain(plan: Plan, lanes: layouts.Lanes, *, step: int) -> PipelinePosition:
     layouts.check_lane_states(plan, lanes)
     positions = []
     for state, exhausted in zip(lanes.states, lanes.ended, strict=True):
         # grain computes its step-0 state on the unsliced pipeline, and cannot always restore it.
         fresh = state is None or (
-            lanes.geometry.layout != "loader" and states.same(state, plan.start_state)
+            lanes.spec.layout != "loader" and states.same(state, plan.start_state)
         )
         pickled = b"" if fresh else cloudpickle.dumps(state)
         # Once a later stage has rewound it, grain goes on marking every worker as exhausted. A
         # lane that really has ended finds that out again at its turn.
         ended = exhausted and plan.downstream is None
-        positions.append(Position(state=pickled, origin=pickled, ended=ended))
-    return Cursor(plan, lanes.geometry, lanes.turn, tuple(positions), step)
+        positions.append(LanePosition(state=pickled, origin=pickled, ended=ended))
+    return PipelinePosition(plan, lanes.spec, lanes.turn, tuple(positions), step)

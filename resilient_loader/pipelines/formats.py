@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import grain
 
-from resilient_loader.core.messages import Geometry, LayoutKind
+from resilient_loader.core.messages import LaneSpec, LayoutKind
 from resilient_loader.errors import StateError
 from resilient_loader.pipelines.plan import Plan
 from resilient_loader.state.parsing import (
@@ -33,7 +33,7 @@ class Lanes(NamedTuple):
     `next_index` is the whole state in the layouts that are one index, and record no lane's own.
     """
 
-    geometry: Geometry
+    spec: LaneSpec
     turn: int
     states: list[Any]
     ended: list[bool]
@@ -41,7 +41,7 @@ class Lanes(NamedTuple):
 
 
 def write(plan: Plan, lanes: Lanes) -> dict[str, Any]:
-    layout, total = lanes.geometry.layout, len(lanes.states)
+    layout, total = lanes.spec.layout, len(lanes.states)
     if layout in _INDEX_KEYS:
         return {_INDEX_KEYS[layout]: lanes.next_index}
     if layout == "bare":
@@ -63,15 +63,15 @@ def write(plan: Plan, lanes: Lanes) -> dict[str, Any]:
             str(i): int(shard + (i + (n - 1) * total) * shards) for i, n in enumerate(read)
         },
         "last_worker_index": lanes.turn - 1,
-        "worker_count": lanes.geometry.workers,
+        "worker_count": lanes.spec.workers,
         **plan.loader_reprs,
     }
 
 
 def possible(plan: Plan) -> tuple[LayoutKind, ...]:
     """The layouts in which this pipeline's state could have been saved, with any worker count."""
-    if plan.geometry.layout in ("loader", "elastic"):
-        return (plan.geometry.layout,)
+    if plan.spec.layout in ("loader", "elastic"):
+        return (plan.spec.layout,)
     if isinstance(plan.lane, grain.MapDataset):
         return ("bare", "interleave", "counter")
     return ("bare", "interleave")
@@ -79,7 +79,7 @@ def possible(plan: Plan) -> tuple[LayoutKind, ...]:
 
 def recognise(plan: Plan, state: dict[str, Any]) -> LayoutKind:
     """The layout of a state that plain grain saved."""
-    own = plan.geometry.layout
+    own = plan.spec.layout
     if own in ("loader", "elastic"):
         return own
     # A lane may itself end in an interleave, whose state looks like that of `mp_prefetch`.
@@ -106,10 +106,10 @@ def read(plan: Plan, layout: LayoutKind, state: dict[str, Any], *, strict: bool)
     if layout in _INDEX_KEYS:
         most = len(plan.lane) + (plan.stride - 1)
         index = count(state, _INDEX_KEYS[layout], most=most)
-        geometry = Geometry(layout, plan.geometry.workers, base=index)
-        return Lanes(geometry, 0, [None] * geometry.lanes, [False] * geometry.lanes, index)
+        spec = LaneSpec(layout, plan.spec.workers, base=index)
+        return Lanes(spec, 0, [None] * spec.lanes, [False] * spec.lanes, index)
     if layout == "bare":
-        return Lanes(Geometry(layout, 0), 0, [state], [False])
+        return Lanes(LaneSpec(layout, 0), 0, [state], [False])
     if layout == "interleave":
         return _read_interleave(plan, state)
     return _read_loader(plan, state, strict=strict)
@@ -128,7 +128,7 @@ def _read_interleave(plan: Plan, state: dict[str, Any]) -> Lanes:
             f"have {brief(list(range(total)))}"
         )
     return Lanes(
-        Geometry("interleave", total, plan.geometry.sequential),
+        LaneSpec("interleave", total, plan.spec.sequential),
         count(state, "next_index_in_cycle", most=total - 1),
         [expect(f"worker {i}'s state", s, dict) or None for i, s in enumerate(states)],
         exhausted(state, total),
@@ -138,11 +138,11 @@ def _read_interleave(plan: Plan, state: dict[str, Any]) -> Lanes:
 def _read_loader(plan: Plan, state: dict[str, Any], *, strict: bool) -> Lanes:
     seen = field(state, "last_seen_indices", dict)
     count(state, "version", _LOADER_VERSION, _LOADER_VERSION)
-    geometry = Geometry("loader", count(state, "worker_count", most=MAX_WORKERS))
-    total = geometry.lanes
+    spec = LaneSpec("loader", count(state, "worker_count", most=MAX_WORKERS))
+    total = spec.lanes
     if set(seen) != {str(i) for i in range(total)}:
         raise StateError(
-            f"the state has 'worker_count' {geometry.workers}, but 'last_seen_indices' for "
+            f"the state has 'worker_count' {spec.workers}, but 'last_seen_indices' for "
             f"workers {brief(list(seen))}"
         )
     plan.validate_as_subclass(state)
@@ -157,7 +157,7 @@ def _read_loader(plan: Plan, state: dict[str, Any], *, strict: bool) -> Lanes:
                 f"belongs to shard {index % shards} and worker {index // shards % total}, and "
                 f"this pipeline is shard {shard} of {shards}"
             )
-        most = plan.lane_length(geometry, i) or 0
+        most = plan.lane_length(spec, i) or 0
         if not -1 <= rounds < most:
             raise StateError(
                 f"'last_seen_indices' of worker {i} in the state is {brief(index)}, which is "
@@ -165,17 +165,17 @@ def _read_loader(plan: Plan, state: dict[str, Any], *, strict: bool) -> Lanes:
             )
         states.append({"next_index": rounds + 1} if rounds >= 0 else None)
     turn = (count(state, "last_worker_index", -1, total - 1) + 1) % total
-    return Lanes(geometry, turn, states, [False] * total)
+    return Lanes(spec, turn, states, [False] * total)
 
 
 def check_lane_states(plan: Plan, lanes: Lanes) -> None:
     """Refuse lane states that are not shaped as this pipeline's, or that lie beyond its data."""
-    if lanes.geometry.layout not in ("bare", "interleave"):
+    if lanes.spec.layout not in ("bare", "interleave"):
         return
     for number, state in enumerate(lanes.states):
         if state is not None:
             check_shape(state, plan.start_state, sliced=len(lanes.states) > 1)
-            length = plan.lane_length(lanes.geometry, number)
+            length = plan.lane_length(lanes.spec, number)
             for node in nodes(state):
                 if "next_index" in node and length is not None:
                     count(node, "next_index", most=length)

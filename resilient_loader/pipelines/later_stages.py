@@ -11,7 +11,7 @@ from resilient_loader.core.feed import END, Item
 from resilient_loader.core.messages import Skip
 from resilient_loader.core.prefetch import Prefetcher
 from resilient_loader.errors import ClosedError, LoaderError, StateError
-from resilient_loader.pipelines.cursor import Cursor
+from resilient_loader.pipelines.cursor import PipelinePosition
 from resilient_loader.state.parsing import KEY, count, extras, nodes, seal
 from resilient_loader.state.shapes import check_shape
 from resilient_loader.trainer.reporter import logger
@@ -24,7 +24,10 @@ class _Lanes(grain.IterDataset):  # type: ignore[misc]
     """Stands in the pipeline where `mp_prefetch` stood."""
 
     def __init__(
-        self, start: Cursor, run: Callable[[Cursor], RoundRobin], read: Callable[[Any], Cursor]
+        self,
+        start: PipelinePosition,
+        run: Callable[[PipelinePosition], RoundRobin],
+        read: Callable[[Any], PipelinePosition],
     ) -> None:
         super().__init__()
         self.start, self.run, self.read = start, run, read
@@ -56,7 +59,7 @@ class _LanesIterator(grain.DatasetIterator):  # type: ignore[misc]
             raise ClosedError
         item = self._feed.peek()
         self._feed.advance(item)
-        self.cursor = item.mark
+        self.cursor = item.position
         if item.batch is END:
             raise StopIteration
         return item.batch
@@ -77,7 +80,7 @@ class _LanesIterator(grain.DatasetIterator):  # type: ignore[misc]
         cursor = cursor._replace(step=sum(lane.batches for lane in cursor.lanes))
         if self._was_set and not any(lane.state or lane.ended for lane in cursor.lanes):
             # A rewind for the next epoch keeps the lanes that a checkpoint has set.
-            cursor = Cursor.at_start(cursor.plan, self.cursor.geometry)
+            cursor = PipelinePosition.at_start(cursor.plan, self.cursor.spec)
         self._was_set = True
         old, self._feed, self.cursor = self._feed, self._lanes.run(cursor), cursor
         old.close()
@@ -120,11 +123,11 @@ class _Producer:
 
 
 def open_downstream(
-    start: Cursor,
+    start: PipelinePosition,
     state: dict[str, Any] | None,
     *,
-    run: Callable[[Cursor], RoundRobin],
-    read: Callable[[Any], Cursor],
+    run: Callable[[PipelinePosition], RoundRobin],
+    read: Callable[[Any], PipelinePosition],
 ) -> Prefetcher:
     """A feed of the whole pipeline. `read` makes a cursor of our node's state, and `run` a feed."""
     assert start.plan.downstream is not None

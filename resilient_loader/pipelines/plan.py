@@ -8,7 +8,7 @@ from typing import Any
 
 import grain
 
-from resilient_loader.core.messages import Geometry, LayoutKind
+from resilient_loader.core.messages import LaneSpec, LayoutKind
 from resilient_loader.errors import ConfigError, StateError
 from resilient_loader.pipelines import fast, graph, identity, user_code
 from resilient_loader.pipelines import internals as g
@@ -39,7 +39,7 @@ class Plan:
     """
 
     blueprint: Blueprint
-    geometry: Geometry
+    spec: LaneSpec
     identity: dict[str, str]
     lane: Any
     loader: Any = None
@@ -83,14 +83,14 @@ class Plan:
         elastic = self.blueprint.elastic
         return 1 if elastic is None else elastic[0] * int(elastic[1].shard_count)
 
-    def lane_length(self, geometry: Geometry, number: int) -> int | None:
+    def lane_length(self, spec: LaneSpec, number: int) -> int | None:
         """The most that `next_index` can be in a lane's state, if it reads one `MapDataset`."""
         node = self.lane
         while not isinstance(node, grain.MapDataset):
             if len(node.parents) != 1 or not type(node).__module__.startswith("grain."):
                 return None
             node = node._parent
-        return len(node) if geometry.sequential else len(range(number, len(node), geometry.lanes))
+        return len(node) if spec.sequential else len(range(number, len(node), spec.lanes))
 
     def why_not_skippable(self) -> str | None:
         if self.blueprint.elastic is not None:
@@ -101,7 +101,7 @@ class Plan:
 
     def known_loss(self) -> str | None:
         """A way in which grain itself is known to lose or repeat rows of this pipeline."""
-        lanes = self.geometry.lanes
+        lanes = self.spec.lanes
         for node in graph.sliced_nodes(self.lane) if lanes > 1 else ():
             if type(node).__name__ != "HFIterDataset":
                 continue
@@ -176,7 +176,7 @@ def _of_loader(loader: Any, workers: int | None) -> Plan:
         blueprint=Blueprint(
             loader=arguments, parallel=count > 0, split_by_us=count > options.num_workers
         ),
-        geometry=Geometry(layout, count),
+        spec=LaneSpec(layout, count),
         identity=identity.of_loader(loader),
         lane=loader_lane(loader),
         loader=loader,
@@ -210,7 +210,7 @@ def _of_elastic(elastic: Any, workers: int | None) -> Plan:
             parallel=own > 0,
             split_by_us=_worker_count(own, workers) > own,
         ),
-        geometry=Geometry("elastic", _worker_count(own, workers), base=base),
+        spec=LaneSpec("elastic", _worker_count(own, workers), base=base),
         identity=identity.of_dataset(graph.walk(elastic._ds)),
         lane=elastic._ds,
         buffer_size=options.per_worker_buffer_size if options else 1,
@@ -240,7 +240,7 @@ def _of_dataset(pipeline: Any, workers: int | None) -> Plan:
         )
     return Plan(
         blueprint=Blueprint(dataset=pipeline, split_by_us=count > 0),
-        geometry=Geometry(layout if count else "bare", count),
+        spec=LaneSpec(layout if count else "bare", count),
         identity=facts,
         lane=pipeline,
     )
@@ -256,7 +256,7 @@ def _of_mp_prefetch(pipeline: Any, node: Any, workers: int | None, facts: dict[s
     )
     return Plan(
         blueprint=Blueprint(dataset=lane, options=options, parallel=True),
-        geometry=Geometry("interleave", _worker_count(len(node._datasets), workers), sequential),
+        spec=LaneSpec("interleave", _worker_count(len(node._datasets), workers), sequential),
         identity=facts,
         lane=lane,
         buffer_size=first._buffer_size,

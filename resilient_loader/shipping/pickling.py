@@ -22,7 +22,7 @@ SHARED_BYTES = 4096
 """Arrays of this size or more stay outside the pickle."""
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class PipelinePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles parts one after another with one memo. `keep_in_band` is offered each array."""
 
     def __init__(self, keep_in_band: Callable[[pickle.PickleBuffer], bool]) -> None:

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 import xxhash
 
 from resilient_loader.errors import ClosedError, ConfigError
-from resilient_loader.shipping.pickling import SHARED_BYTES, Packer
+from resilient_loader.shipping.pickling import SHARED_BYTES, PipelinePickler
 from resilient_loader.shipping.settings import register_pytree
 from resilient_loader.system import segments
 from resilient_loader.system.processes import limit_advice
@@ -26,7 +26,7 @@ from resilient_loader.transport.encoding import ALIGNMENT
 _Span = tuple[int, int]
 
 
-class Depot:
+class PipelineFile:
     """The trainer's side of the file, which only grows. `close` closes it, as collection does."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class Depot:
         with self._lock:  # or `pack` could write to whatever file gets the descriptor's number
             self._close()
 
-    def pack(self, parts: list[tuple[str, Any]]) -> "Parcel":
+    def pack(self, parts: list[tuple[str, Any]]) -> "PickledPipeline":
         with self._lock:
             if not self._close.alive:
                 raise ClosedError
@@ -53,11 +53,11 @@ class Depot:
                     f"{limit_advice(error)}"
                 ) from error
 
-    def _append(self, parts: list[tuple[str, Any]]) -> "Parcel":
+    def _append(self, parts: list[tuple[str, Any]]) -> "PickledPipeline":
         with open(self.fd, "wb", closefd=False) as file:
             file.seek(0, os.SEEK_END)
             writer = _ArrayWriter(file, self._arrays)
-            packer = Packer(writer.keep_in_band)
+            packer = PipelinePickler(writer.keep_in_band)
             for name, part in parts:
                 try:
                     packer.add(part)
@@ -73,13 +73,13 @@ class Depot:
             index = file.write(pickle.dumps(([name for name, _ in parts], pickles, writer.spans)))
         self._classes += packer.by_value
         classes.register({id(cls): cls for cls in packer.by_value})
-        return Parcel(self, (start, index))
+        return PickledPipeline(self, (start, index))
 
 
-class Parcel(NamedTuple):
+class PickledPipeline(NamedTuple):
     """One pipeline. `span` is the offset and the size of its index."""
 
-    depot: Depot
+    file: PipelineFile
     span: _Span
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from resilient_loader.core.messages import Job, News
+from resilient_loader.core.messages import Job, LaneMessage
 
 
 class StartTemplate(NamedTuple):
@@ -52,4 +52,4 @@ class Dismiss(NamedTuple):
     worker: int
 
 
-Action = StartTemplate | Spawn | Assign | Lend | Drop | Interrupt | Abandon | Dismiss | News
+Action = StartTemplate | Spawn | Assign | Lend | Drop | Interrupt | Abandon | Dismiss | LaneMessage

@@ -12,7 +12,7 @@ from resilient_loader.supervisor.policy import Policy
 from resilient_loader.system import processes
 from resilient_loader.system.segments import anonymous_file
 from resilient_loader.transport.channel import Channel
-from resilient_loader.transport.poller import Switchboard
+from resilient_loader.transport.poller import Poller
 
 _STACK_BYTES = 1 << 18
 
@@ -28,17 +28,17 @@ class Children:
     """Turns what the children do into the policy's events."""
 
     def __init__(
-        self, policy: Policy, board: Switchboard, clock: Callable[[], float], config: p.Configure
+        self, policy: Policy, poller: Poller, clock: Callable[[], float], config: p.Configure
     ) -> None:
         self.workers: dict[int, Worker] = {}
         self._policy = policy
-        self._board = board
+        self._poller = poller
         self._clock = clock
         self._config = config
         self._template: Channel | None = None
         self._template_pid: int | None = None
         self._alarm, _ = processes.child_exit_alarm()
-        board.watch(self._alarm, self._reap)
+        poller.watch(self._alarm, self._reap)
 
     def start_template(self) -> None:
         self._end_template()
@@ -53,8 +53,8 @@ class Children:
             self._policy.template_lost(cause, self._clock(), started=False)
             return
         self._template = Channel(ours, blocking=False)
-        self._board.connect(self._template, self._from_template, self._kill_template)
-        self._board.post(self._template, self._config)
+        self._poller.connect(self._template, self._from_template, self._kill_template)
+        self._poller.post(self._template, self._config)
 
     def spawn(self, worker: int) -> None:
         try:
@@ -64,11 +64,11 @@ class Children:
                 channel = Channel(ours, blocking=False)
                 self.workers[worker] = Worker(channel, stack_fd)
                 if self._template is not None:
-                    self._board.post(self._template, p.Fork(worker), theirs.fileno())
+                    self._poller.post(self._template, p.Fork(worker), theirs.fileno())
         except OSError as error:
             self.exited(p.Exited(worker, f"could not be started ({error})", started=False))
             return
-        self._board.connect(
+        self._poller.connect(
             channel,
             lambda message, _: self._policy.from_worker(worker, message, self._clock()),
             lambda: self._policy.worker_hung_up(worker, self._clock()),
@@ -82,14 +82,14 @@ class Children:
     def dismiss(self, worker: int) -> None:
         self.signal(worker, signal.SIGKILL)
         if record := self.workers.pop(worker, None):
-            self._board.disconnect(record.channel)
+            self._poller.disconnect(record.channel)
             record.channel.hang_up()
             os.close(record.stack_fd)
 
     def exited(self, message: p.Exited) -> None:
         if record := self.workers.get(message.worker):
             # Its last words first: they may be a finished batch, or the reason for its exit.
-            self._board.drain(record.channel)
+            self._poller.drain(record.channel)
             stack = os.pread(record.stack_fd, _STACK_BYTES, 0).decode(errors="replace")
             message = message._replace(stack=stack)
         self._policy.worker_exited(message, self._clock())
@@ -114,7 +114,7 @@ class Children:
     def _end_template(self) -> None:
         self._kill_template()
         if self._template is not None:
-            self._board.disconnect(self._template)
+            self._poller.disconnect(self._template)
             self._template.close()
         self._template, self._template_pid = None, None
 
@@ -124,7 +124,7 @@ class Children:
         if self._template_pid in exits:
             cause, self._template_pid = exits[self._template_pid], None
             assert self._template is not None
-            self._board.drain(self._template)
+            self._poller.drain(self._template)
             self._end_template()
             self._policy.template_lost(cause, self._clock())
         for worker, record in list(self.workers.items()):

@@ -13,7 +13,7 @@ from resilient_loader.core import messages as p
 from resilient_loader.events import FaultKind
 from resilient_loader.supervisor import actions as a
 from resilient_loader.supervisor.retries import Failure, Retries, Retry, backoff
-from resilient_loader.supervisor.segment_pool import Pool
+from resilient_loader.supervisor.segment_pool import SegmentPool
 
 _DYING_SECONDS = 1.0
 
@@ -32,7 +32,7 @@ class Lane:
     def __init__(
         self,
         request: p.Open,
-        limits: p.Limits,
+        limits: p.SupervisorOptions,
         *,
         segment_ids: Iterator[int],
         spawn: Callable[[float], int],
@@ -48,7 +48,7 @@ class Lane:
         self._out = out
         self._position = request.position
         self._credit = request.credit  # batches that may still be made, granted ones included
-        self._pool = Pool(segment_ids, out, enabled=not request.inline)
+        self._pool = SegmentPool(segment_ids, out, enabled=not request.inline)
         self._retries = Retries(limits, proven=request.proven)
         self._proven = request.proven
         self._indexed = self._at_a_record = False
@@ -101,7 +101,7 @@ class Lane:
         self._out.append(a.Assign(message.worker, self.id, job))
         self._tell(p.Running(message.pid, message.inherited_bytes))
 
-    def returned(self, message: p.Returned, now: float) -> None:
+    def returned(self, message: p.Credit, now: float) -> None:
         for segment in message.segments:
             self._pool.release(segment)
         for segment in message.retired:
@@ -119,9 +119,9 @@ class Lane:
             return
         assert self.worker is not None
         match message:
-            case p.Made():
+            case p.BatchReady():
                 self._made(message, now)
-            case p.Need():
+            case p.NeedSegment():
                 self._pool.resize(self.worker, message.nbytes)
                 self._expect_progress(now)
             case p.Loaded():
@@ -144,11 +144,11 @@ class Lane:
                 self.finish(message)
             case p.Raised():
                 self._raised(message, now)
-            case p.Bloated():
+            case p.OverMemory():
                 cause = f"holds {message.private_bytes} private bytes, above worker_memory_limit"
-                self._tell(p.Trouble(FaultKind.MEMORY, cause, self._position.batches))
+                self._tell(p.FaultReport(FaultKind.MEMORY, cause, self._position.batches))
                 self._retry(0.0, now)
-            case p.Trouble():
+            case p.FaultReport():
                 self._tell(message)
 
     def hung_up(self, now: float) -> None:
@@ -159,22 +159,22 @@ class Lane:
     def exited(self, message: p.Exited, now: float) -> None:
         self.hung_up(now)
         kind = FaultKind.STALLED if self._stall else FaultKind.DIED
-        trouble = p.Trouble(kind, self._stall or message.cause, stack=message.stack)
+        fault = p.FaultReport(kind, self._stall or message.cause, stack=message.stack)
         if self._was_idle:
             # It was making nothing, so this says nothing against the position.
             self._idle_deaths += 1
-            self._tell(trouble._replace(batches=self._position.batches))
+            self._tell(fault._replace(batches=self._position.batches))
             self._retry(backoff(self._idle_deaths), now)
         else:
             failure = Failure(kind, self._record, retryable=not message.started)
-            self._failed(p.Failed(trouble), failure, now)
+            self._failed(p.Failed(fault), failure, now)
 
     def finish(self, news: p.Ended | p.Failed | None) -> None:
         self._dismiss()
         self._pool.close()
         self.phase, self.deadline = Phase.DONE, math.inf
         if isinstance(news, p.Failed):
-            news = news._replace(trouble=news.trouble._replace(batches=self._position.batches))
+            news = news._replace(fault=news.fault._replace(batches=self._position.batches))
         if news is not None:
             self._tell(news)
 
@@ -182,8 +182,8 @@ class Lane:
     def _idle(self) -> bool:
         return self.phase is Phase.WORKING and not self._pool.grants
 
-    def _tell(self, news: p.LaneNews) -> None:
-        self._out.append(p.News(self.id, news))
+    def _tell(self, news: p.LaneReport) -> None:
+        self._out.append(p.LaneMessage(self.id, news))
 
     def _grant(self) -> None:
         assert self.worker is not None
@@ -193,7 +193,7 @@ class Lane:
     def _expect_progress(self, now: float) -> None:
         self.deadline = math.inf if self._idle else now + self._retries.stall_timeout
 
-    def _made(self, message: p.Made, now: float) -> None:
+    def _made(self, message: p.BatchReady, now: float) -> None:
         self._pool.deliver(message.segment, message.nbytes)
         self._position = message.position.with_skips_of(self._position)
         self._credit -= 1
@@ -225,7 +225,7 @@ class Lane:
 
     def _raised(self, message: p.Raised, now: float) -> None:
         kind, cause = FaultKind.RAISED, f"raised {message.report.summary}"
-        failed = p.Failed(p.Trouble(kind, cause, record=message.record), message.report)
+        failed = p.Failed(p.FaultReport(kind, cause, record=message.record), message.report)
         if message.final:
             self.finish(failed)
         else:
@@ -236,14 +236,14 @@ class Lane:
         retry = self._retries.failed(failure, now)
         self._careful = True
         if not on_trial:
-            trouble = failed.trouble._replace(
+            fault = failed.fault._replace(
                 batches=self._position.batches, attempt=self._retries.attempts
             )
             if self._record and not failed.report:  # an exception knows its own record
-                trouble = trouble._replace(record=self._record.key)
-            self._last_failure = p.Failed(trouble, failed.report, self._at_a_record)
+                fault = fault._replace(record=self._record.key)
+            self._last_failure = p.Failed(fault, failed.report, self._at_a_record)
             if retry is not None and retry.skip is None:
-                self._tell(trouble)
+                self._tell(fault)
         self._follow(retry, now)
 
     def _follow(self, retry: Retry | None, now: float) -> None:
@@ -252,7 +252,7 @@ class Lane:
             self.finish(self._last_failure)
             return
         if retry.skip is not None and retry.skip.place is not None:
-            skip = p.Skip(retry.skip.place, retry.skip.key, self._last_failure.trouble.cause, True)
+            skip = p.Skip(retry.skip.place, retry.skip.key, self._last_failure.fault.cause, True)
             self._position = self._position._replace(skipped=(*self._position.skipped, skip))
             self._retries = Retries(self._limits, proven=self._proven)
         self._retry(retry.delay_seconds, now)

@@ -11,10 +11,10 @@ from resilient_loader.events import FaultKind
 from resilient_loader.supervisor import actions as a
 from resilient_loader.supervisor.children import Children
 from resilient_loader.supervisor.policy import Policy
-from resilient_loader.supervisor.segment_files import Store
+from resilient_loader.supervisor.segment_files import SegmentFiles
 from resilient_loader.system import processes
 from resilient_loader.transport.channel import Channel, close_all
-from resilient_loader.transport.poller import Switchboard
+from resilient_loader.transport.poller import Poller
 
 
 class _TrainerGone(Exception):
@@ -32,16 +32,16 @@ class Supervisor:
         self._beat_seconds = min(config.limits.patience / 4, 1.0)
         self._clock = processes.AwakeClock(self._beat_seconds)
         self._policy = Policy(config.limits, self._clock())
-        self._board = Switchboard()
-        self._children = Children(self._policy, self._board, self._clock, config)
-        self._store = Store()
-        self._parcels: dict[int, list[int]] = {}
+        self._poller = Poller()
+        self._children = Children(self._policy, self._poller, self._clock, config)
+        self._segments = SegmentFiles()
+        self._pipeline_fds: dict[int, list[int]] = {}
         self._short_of_memory = False
-        self._board.connect(trainer, self.from_trainer, _leave)
+        self._poller.connect(trainer, self.from_trainer, _leave)
         # A child that the trainer forks keeps the socket open, so watch the trainer itself.
         # Where there is no pidfd, each heartbeat checks who our parent is.
         with contextlib.suppress(AttributeError, OSError):
-            self._board.watch(os.pidfd_open(trainer_pid), _leave)
+            self._poller.watch(os.pidfd_open(trainer_pid), _leave)
 
     def run(self) -> None:
         next_beat = 0.0
@@ -53,8 +53,8 @@ class Supervisor:
                 if os.getppid() != self._trainer_pid:
                     return
                 if not self._trainer.backlog:
-                    self._board.post(self._trainer, p.Heartbeat())
-            self._board.wait(max(min(deadline, next_beat) - now, 0.0))
+                    self._poller.post(self._trainer, p.Heartbeat())
+            self._poller.wait(max(min(deadline, next_beat) - now, 0.0))
             if now >= deadline:  # only now, having heard all that was said in time
                 self._policy.tick(now)
 
@@ -62,9 +62,9 @@ class Supervisor:
         # First, since what is still to be done may need the parcel of a lane that now closes.
         self._act()
         if isinstance(message, p.Open):
-            self._parcels[message.lane] = fds
+            self._pipeline_fds[message.lane] = fds
         elif isinstance(message, p.Close):
-            close_all(self._parcels.pop(message.lane))
+            close_all(self._pipeline_fds.pop(message.lane))
         self._policy.from_trainer(message, self._clock())
 
     def _act(self) -> None:
@@ -76,22 +76,22 @@ class Supervisor:
     def _carry_out(self, action: a.Action) -> None:
         children = self._children
         match action:
-            case p.News():
-                if isinstance(action.news, p.Made) and action.news.segment is not None:
-                    self._store.share(action.news.segment, self._trainer)
-                self._board.post(self._trainer, action)
+            case p.LaneMessage():
+                if isinstance(action.news, p.BatchReady) and action.news.segment is not None:
+                    self._segments.share(action.news.segment, self._trainer)
+                self._poller.post(self._trainer, action)
             case a.Lend():
                 self._lend(action)
             case a.Drop():
-                self._board.touch(self._store.drop(action.segment))
+                self._poller.touch(self._segments.drop(action.segment))
             case a.StartTemplate():
                 children.start_template()
             case a.Spawn():
                 children.spawn(action.worker)
             case a.Assign():
                 worker = children.workers[action.worker]
-                fds = [*self._parcels[action.lane], worker.stack_fd]
-                self._board.post(worker.channel, action.job, *fds)
+                fds = [*self._pipeline_fds[action.lane], worker.stack_fd]
+                self._poller.post(worker.channel, action.job, *fds)
             case a.Interrupt():
                 children.signal(action.worker, processes.STACK_SIGNAL, signal.SIGCONT)
             case a.Abandon():
@@ -99,24 +99,24 @@ class Supervisor:
                 children.exited(p.Exited(action.worker, "stopped answering"))
             case a.Dismiss():
                 if action.worker in children.workers:
-                    self._store.forget(children.workers[action.worker].channel)
+                    self._segments.forget(children.workers[action.worker].channel)
                 children.dismiss(action.worker)
 
     def _lend(self, action: a.Lend) -> None:
         channel, segment = self._children.workers[action.worker].channel, action.segment
         if segment is not None:
             try:
-                self._store.ensure(segment, action.nbytes)
-                self._store.share(segment, channel)
+                self._segments.ensure(segment, action.nbytes)
+                self._segments.share(segment, channel)
             except OSError as error:
                 segment = None
                 if not self._short_of_memory:
                     self._short_of_memory = True
                     cause = f"a segment of {action.nbytes} bytes could not be created ({error})"
                     cause += processes.limit_advice(error)
-                    trouble = p.Trouble(FaultKind.SHARED_MEMORY, cause)
-                    self._board.post(self._trainer, p.News(None, trouble))
-        self._board.post(channel, p.Grant(segment, action.resized))
+                    fault = p.FaultReport(FaultKind.SHARED_MEMORY, cause)
+                    self._poller.post(self._trainer, p.LaneMessage(None, fault))
+        self._poller.post(channel, p.Grant(segment, action.resized))
 
 
 def main(fd: int) -> None:

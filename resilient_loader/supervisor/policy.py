@@ -22,7 +22,7 @@ class _Template(enum.Enum):
 
 
 class Policy:
-    def __init__(self, limits: p.Limits, now: float) -> None:
+    def __init__(self, limits: p.SupervisorOptions, now: float) -> None:
         self.actions: list[a.Action] = []
         self._limits = limits
         self._lanes: dict[int, Lane] = {}
@@ -48,8 +48,8 @@ class Policy:
             if now >= lane.deadline:
                 lane.tick(now)
 
-    def from_trainer(self, message: p.Open | p.Returned | p.Close, now: float) -> None:
-        if isinstance(message, p.Returned):
+    def from_trainer(self, message: p.Open | p.Credit | p.Close, now: float) -> None:
+        if isinstance(message, p.Credit):
             self._lanes[message.lane].returned(message, now)
         elif isinstance(message, p.Close):
             self._lanes.pop(message.lane).finish(None)
@@ -85,8 +85,8 @@ class Policy:
         self, message: p.TemplateReady | p.TemplateFailed | p.Forked, now: float
     ) -> None:
         if isinstance(message, p.TemplateFailed):
-            trouble = p.Trouble(FaultKind.TEMPLATE, f"raised {message.report.summary}")
-            self._give_up_template(p.Failed(trouble, message.report))
+            fault = p.FaultReport(FaultKind.TEMPLATE, f"raised {message.report.summary}")
+            self._give_up_template(p.Failed(fault, message.report))
             return
         if self._template is not _Template.WAITING:  # or these are its last words
             self._template = _Template.READY
@@ -103,11 +103,11 @@ class Policy:
         restarts = self._template_restarts
         was_idle = self._template is _Template.READY and not self._forking()
         delay = 0.0 if was_idle else restarts.failed(now, started=started)
-        trouble = p.Trouble(FaultKind.TEMPLATE, cause, attempt=max(restarts.failures, 1))
+        fault = p.FaultReport(FaultKind.TEMPLATE, cause, attempt=max(restarts.failures, 1))
         if delay is None:
-            self._give_up_template(p.Failed(trouble))
+            self._give_up_template(p.Failed(fault))
             return
-        self.actions.append(p.News(None, trouble))
+        self.actions.append(p.LaneMessage(None, fault))
         self._template, self._template_deadline = _Template.WAITING, now + delay
         if not delay:
             self._restart_template(now)

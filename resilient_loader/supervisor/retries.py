@@ -8,7 +8,7 @@ A failure that is not the record's counts on its own, so a stray fault does not 
 import math
 from typing import NamedTuple
 
-from resilient_loader.core.messages import Limits, Reading
+from resilient_loader.core.messages import Reading, SupervisorOptions
 from resilient_loader.events import FaultKind
 
 _FIRST_DELAY_SECONDS = 0.05
@@ -44,7 +44,7 @@ def backoff(failures: int, longest: float = _LONGEST_DELAY_SECONDS) -> float:
 class Restarts:
     """The tries at a supervisor or a template since one last did its work."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: SupervisorOptions) -> None:
         self._limits = limits
         self._has_worked = False
         self._first_at = 0.0
@@ -68,7 +68,7 @@ class Restarts:
 class Retries:
     """The failures at one position. Progress calls for a new one."""
 
-    def __init__(self, limits: Limits, *, proven: bool) -> None:
+    def __init__(self, limits: SupervisorOptions, *, proven: bool) -> None:
         self._limits = limits
         self._proven = proven
         self.attempts = 0

@@ -12,7 +12,7 @@ from resilient_loader.transport.channel import Channel
 _SPARE_DESCRIPTORS = 32
 
 
-class Store:
+class SegmentFiles:
     def __init__(self) -> None:
         self._fds: dict[int, int] = {}
         self._holders: dict[int, set[Channel]] = {}

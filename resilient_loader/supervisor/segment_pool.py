@@ -17,7 +17,7 @@ def _rounded(nbytes: int) -> int:
     return nbytes + -nbytes % _GRANULE_BYTES
 
 
-class Pool:
+class SegmentPool:
     def __init__(self, ids: Iterator[int], out: list[Action], *, enabled: bool) -> None:
         self._ids = ids
         self._out = out

@@ -20,11 +20,11 @@ from resilient_loader.errors import LoaderError
 from resilient_loader.events import FaultKind
 from resilient_loader.supervisor.retries import Restarts
 from resilient_loader.system import processes, segments
-from resilient_loader.trainer import messages as wording
-from resilient_loader.trainer.lane_buffer import Arrival, Inbox
+from resilient_loader.trainer import messages as messages
+from resilient_loader.trainer.lane_buffer import LaneBuffer, ReceivedBatch
 from resilient_loader.trainer.launch import SupervisorProcess
 from resilient_loader.trainer.reporter import Reporter, logger
-from resilient_loader.transport.poller import Switchboard
+from resilient_loader.transport.poller import Poller
 
 _WAIT_SECONDS = 1.0
 _GRACE_SECONDS = 3.0
@@ -32,15 +32,15 @@ _GRACE_SECONDS = 3.0
 _HEALTHY_SECONDS = 60.0
 
 
-class Pump:
+class SupervisorClient:
     def __init__(
         self, config: p.Configure, env: Mapping[str, str], directory: str | None, reporter: Reporter
     ) -> None:
         self._config = config
         self._launch = functools.partial(SupervisorProcess, env, directory)
         self._reporter = reporter
-        self._newcomers: collections.deque[Inbox] = collections.deque()
-        self._lanes: dict[int, Inbox] = {}
+        self._newcomers: collections.deque[LaneBuffer] = collections.deque()
+        self._lanes: dict[int, LaneBuffer] = {}
         self._lane_ids = itertools.count()
         self._mappings: dict[int, segments.Mapping | OSError] = {}
         self._supervisor: SupervisorProcess | None = None
@@ -50,10 +50,10 @@ class Pump:
         self._restarts = Restarts(config.limits)
         self._start_at: float | None = 0.0
         self._crash: str | None = None
-        self._board = Switchboard()
+        self._poller = Poller()
         self._wake_lock = threading.RLock()  # so that no thread writes to a closed descriptor
         self._wake_fd: int | None = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self._board.watch(self._wake_fd, functools.partial(os.eventfd_read, self._wake_fd))
+        self._poller.watch(self._wake_fd, functools.partial(os.eventfd_read, self._wake_fd))
         self._thread = threading.Thread(target=self._run, name="resilient-loader", daemon=True)
 
     def start(self) -> None:
@@ -68,8 +68,8 @@ class Pump:
     def shared_bytes(self) -> int:
         return sum(len(m) for m in list(self._mappings.values()) if not isinstance(m, OSError))
 
-    def add(self, inbox: Inbox) -> None:
-        self._newcomers.append(inbox)
+    def add(self, buffer: LaneBuffer) -> None:
+        self._newcomers.append(buffer)
         if self._crash is not None:
             self._fail_all(self._crash)
         self.wake()
@@ -92,7 +92,7 @@ class Pump:
             while not self._stopping:
                 self._attend_to_lanes()
                 pause = math.inf if self._start_at is None else self._start_at - self._clock()
-                self._board.wait(min(max(pause, 0.0), _WAIT_SECONDS))
+                self._poller.wait(min(max(pause, 0.0), _WAIT_SECONDS))
                 self._check_supervisor()
         except BaseException as error:  # a consumer must never be left waiting
             logger.exception("the thread that receives batches has failed")
@@ -106,8 +106,8 @@ class Pump:
                 os.close(fd or 0)
 
     def _fail_all(self, message: str) -> None:
-        for inbox in [*self._lanes.values(), *self._newcomers]:
-            inbox.fail(functools.partial(LoaderError, message))
+        for buffer in [*self._lanes.values(), *self._newcomers]:
+            buffer.fail(functools.partial(LoaderError, message))
 
     def _attend_to_lanes(self) -> None:
         if self._supervisor is None and self._start_at is None and self._newcomers:
@@ -117,18 +117,18 @@ class Pump:
         if self._supervisor is None:
             return
         channel = self._supervisor.channel
-        for lane, inbox in list(self._lanes.items()):
-            if not inbox.wants_batches:
-                self._board.post(channel, p.Close(lane))
+        for lane, buffer in list(self._lanes.items()):
+            if not buffer.wants_batches:
+                self._poller.post(channel, p.Close(lane))
                 del self._lanes[lane]
-            elif returned := inbox.returns(lane):
-                self._board.post(channel, returned)
+            elif returned := buffer.returns(lane):
+                self._poller.post(channel, returned)
         while self._newcomers:
-            inbox = self._newcomers.popleft()
-            if inbox.wants_batches and not self._stopping and inbox not in self._lanes.values():
+            buffer = self._newcomers.popleft()
+            if buffer.wants_batches and not self._stopping and buffer not in self._lanes.values():
                 lane = next(self._lane_ids)
-                self._lanes[lane] = inbox
-                self._board.post(channel, inbox.opening(lane), inbox.depot.fd, owner=inbox.depot)
+                self._lanes[lane] = buffer
+                self._poller.post(channel, buffer.opening(lane), buffer.file.fd, owner=buffer.file)
 
     def _start_supervisor(self) -> None:
         self._launched_at, self._start_at = self._clock(), None
@@ -140,8 +140,8 @@ class Pump:
                 f"could not be started ({error}){processes.limit_advice(error)}", started=False
             )
             return
-        self._board.connect(supervisor.channel, self._hear, self._note_hangup)
-        self._board.post(supervisor.channel, self._config)
+        self._poller.connect(supervisor.channel, self._hear, self._note_hangup)
+        self._poller.post(supervisor.channel, self._config)
 
     def _note_hangup(self) -> None:
         self._hung_up = True
@@ -161,16 +161,16 @@ class Pump:
             self._lost("stopped answering")
 
     def _owes_nothing(self) -> bool:
-        return all(inbox.running.pid and not inbox.credit for inbox in self._lanes.values())
+        return all(buffer.running.pid and not buffer.credit for buffer in self._lanes.values())
 
     def _end_supervisor(self, grace_seconds: float) -> str:
         supervisor, self._supervisor, self._hung_up = self._supervisor, None, False
         self._mappings.clear()
-        for inbox in self._lanes.values():
-            inbox.running = p.Running(None)
+        for buffer in self._lanes.values():
+            buffer.running = p.Running(None)
         if supervisor is None:
             return ""
-        self._board.disconnect(supervisor.channel)
+        self._poller.disconnect(supervisor.channel)
         return supervisor.end(grace_seconds)
 
     def _lost(self, cause: str, *, started: bool = True) -> None:
@@ -181,25 +181,25 @@ class Pump:
         self._newcomers.extendleft(reversed(self._lanes.values()))
         self._lanes.clear()
         delay = restarts.failed(now, started=started)
-        trouble = p.Trouble(FaultKind.SUPERVISOR, cause, attempt=restarts.failures)
+        fault = p.FaultReport(FaultKind.SUPERVISOR, cause, attempt=restarts.failures)
         if delay is not None:
             self._start_at = now + delay
-            self._reporter.trouble(trouble, None)
+            self._reporter.fault(fault, None)
             return
         restarts.failures = 0
         while self._newcomers:
-            inbox = self._newcomers.popleft()
-            if inbox.wants_batches:
-                self._fail(inbox, p.Failed(trouble._replace(batches=inbox.position.batches)))
+            buffer = self._newcomers.popleft()
+            if buffer.wants_batches:
+                self._fail(buffer, p.Failed(fault._replace(batches=buffer.position.batches)))
 
     def _hear(self, message: Any, fds: list[int]) -> None:
         self._heard = True
-        if isinstance(message, p.News):
+        if isinstance(message, p.LaneMessage):
             if message.lane is None:
-                assert isinstance(message.news, p.Trouble)
-                self._reporter.trouble(message.news, None)
-            elif (inbox := self._lanes.get(message.lane)) and inbox.wants_batches:
-                self._hear_of_lane(message.lane, inbox, message.news)
+                assert isinstance(message.news, p.FaultReport)
+                self._reporter.fault(message.news, None)
+            elif (buffer := self._lanes.get(message.lane)) and buffer.wants_batches:
+                self._hear_of_lane(message.lane, buffer, message.news)
         elif isinstance(message, p.Attach):
             try:
                 self._mappings[message.segment] = segments.attach_received(fds)
@@ -209,39 +209,41 @@ class Pump:
             with contextlib.suppress(KeyError):
                 del self._mappings[message.segment]
 
-    def _hear_of_lane(self, lane: int, inbox: Inbox, news: p.LaneNews) -> None:
-        match news:
-            case p.Made():
-                mapping = None if news.segment is None else self._mappings[news.segment]
+    def _hear_of_lane(self, lane: int, buffer: LaneBuffer, report: p.LaneReport) -> None:
+        match report:
+            case p.BatchReady():
+                mapping = None if report.segment is None else self._mappings[report.segment]
                 if isinstance(mapping, OSError):
-                    self._replay_lost_batch(lane, inbox, mapping)
+                    self._replay_lost_batch(lane, buffer, mapping)
                 else:
-                    inbox.receive(news, mapping)
+                    buffer.receive(report, mapping)
                     self._restarts.worked()
             case p.Ended():
-                inbox.running = p.Running(None)
-                inbox.arrive(Arrival(news.position))
+                buffer.running = p.Running(None)
+                buffer.arrive(ReceivedBatch(report.position))
             case p.Failed():
-                self._fail(inbox, news)
+                self._fail(buffer, report)
             case p.Running():
-                inbox.running, inbox.running_since = news, time.monotonic()
-            case p.Trouble():
-                self._reporter.trouble(news, inbox)
+                buffer.running, buffer.running_since = report, time.monotonic()
+            case p.FaultReport():
+                self._reporter.fault(report, buffer)
             case p.Replayed():
-                self._reporter.replayed(news, inbox)
+                self._reporter.replayed(report, buffer)
             case p.Forwarding():
-                self._reporter.forwarding(news, inbox)
+                self._reporter.forwarding(report, buffer)
 
-    def _replay_lost_batch(self, lane: int, inbox: Inbox, error: OSError) -> None:
+    def _replay_lost_batch(self, lane: int, buffer: LaneBuffer, error: OSError) -> None:
         assert self._supervisor is not None
-        cause = f"the trainer could not map a segment ({error}), and {inbox.name} is replayed"
-        self._reporter.trouble(p.Trouble(FaultKind.SHARED_MEMORY, cause), None)
+        cause = f"the trainer could not map a segment ({error}), and {buffer.name} is replayed"
+        self._reporter.fault(p.FaultReport(FaultKind.SHARED_MEMORY, cause), None)
         self._reporter.restarts += 1
-        inbox.restarts += 1
-        inbox.lost_segments += 1
-        self._board.post(self._supervisor.channel, p.Close(lane))
+        buffer.restarts += 1
+        buffer.lost_segments += 1
+        self._poller.post(self._supervisor.channel, p.Close(lane))
         self._newcomers.append(self._lanes.pop(lane))
 
-    def _fail(self, inbox: Inbox, failed: p.Failed) -> None:
-        step = inbox.step_of(failed.trouble.batches)
-        inbox.fail(functools.partial(wording.failure, failed, inbox.name, step, inbox.could_skip))
+    def _fail(self, buffer: LaneBuffer, failed: p.Failed) -> None:
+        step = buffer.step_of(failed.fault.batches)
+        buffer.fail(
+            functools.partial(messages.failure, failed, buffer.name, step, buffer.could_skip)
+        )

@@ -18,9 +18,9 @@ import numpy as np
 
 from resilient_loader.core import messages as p
 from resilient_loader.core.feed import END
-from resilient_loader.core.wakeup import Bell
+from resilient_loader.core.wakeup import Wakeup
 from resilient_loader.errors import ConfigError
-from resilient_loader.shipping.pipeline_file import Depot
+from resilient_loader.shipping.pipeline_file import PipelineFile
 from resilient_loader.system import segments
 from resilient_loader.transport.encoding import decode
 from resilient_loader.transport.stack import Array
@@ -54,19 +54,19 @@ class History:
     source: p.SourceKind = ""
 
 
-class Arrival(NamedTuple):
+class ReceivedBatch(NamedTuple):
     """A batch, or `END`, and the lane's position after it."""
 
-    position: p.Position
+    position: p.LanePosition
     batch: object = END
 
 
-class Inbox:
+class LaneBuffer:
     def __init__(
         self,
-        depot: Depot,
+        file: PipelineFile,
         assignment: p.Assignment,
-        position: p.Position,
+        position: p.LanePosition,
         *,
         history: History,
         window: int,
@@ -74,7 +74,7 @@ class Inbox:
         could_skip: bool,
         step_of: Callable[[int], int],
     ) -> None:
-        self.depot = depot
+        self.file = file
         self.assignment = assignment
         self.window = self._least_window = window
         self._timed_from = -math.inf
@@ -82,8 +82,8 @@ class Inbox:
         self.could_skip = could_skip
         self.step_of = step_of
         """Turns a count of the lane's batches into the step of the next one."""
-        self.arrivals: collections.deque[Arrival] = collections.deque()
-        self.bell = Bell()
+        self.received: collections.deque[ReceivedBatch] = collections.deque()
+        self.wakeup = Wakeup()
         self.position = position
         self.failure: Callable[[], BaseException] | None = None
         """Makes the error afresh, since one that is kept would keep its catcher's frames alive."""
@@ -104,14 +104,14 @@ class Inbox:
     def opening(self, lane: int) -> p.Open:
         """Go on from the last arrival, with a supervisor that knows nothing of earlier leases."""
         self._leases.clear()
-        self.credit = max(self.window - len(self.arrivals), 0)
+        self.credit = max(self.window - len(self.received), 0)
         inline = self.lost_segments > 1
         position, proven = self.position, self._history.has_delivered
         if not position.source:
             position = position._replace(source=self._history.source)
         return p.Open(lane, self.assignment, position, self.credit, proven, inline)
 
-    def receive(self, made: p.Made, mapping: segments.Mapping | None) -> None:
+    def receive(self, made: p.BatchReady, mapping: segments.Mapping | None) -> None:
         if made.segment is None or mapping is None:
             root = np.frombuffer(made.inline, np.uint8).copy()
         else:
@@ -133,20 +133,20 @@ class Inbox:
             problem = f"a batch of {self.name} cannot be unpickled in the trainer: {error!r}"
             self.fail(functools.partial(ConfigError, problem))
         else:
-            self.arrive(Arrival(made.position, batch))
+            self.arrive(ReceivedBatch(made.position, batch))
 
-    def arrive(self, arrival: Arrival) -> None:
-        self.position = arrival.position.with_skips_of(self.position)
-        self.arrivals.append(Arrival(self.position, arrival.batch))
-        self.bell.ring()
+    def arrive(self, received: ReceivedBatch) -> None:
+        self.position = received.position.with_skips_of(self.position)
+        self.received.append(ReceivedBatch(self.position, received.batch))
+        self.wakeup.wake()
 
     def fail(self, failure: Callable[[], BaseException]) -> None:
         self.failure, self.running = failure, p.Running(None)
-        self.bell.ring()
+        self.wakeup.wake()
 
-    def returns(self, lane: int) -> p.Returned | None:
+    def returns(self, lane: int) -> p.Credit | None:
         """The credit that is due, with the segments that nothing refers to any more."""
-        due = self.window - len(self.arrivals) - self.credit
+        due = self.window - len(self.received) - self.credit
         if due <= 0:
             return None
         self.credit += due
@@ -156,4 +156,4 @@ class Inbox:
             if lease := self._leases.pop(id(self._collected.popleft()), None):
                 _, segment, forks = lease
                 (free if forks == _forks.count else retired).append(segment)
-        return p.Returned(lane, due, tuple(free), tuple(retired))
+        return p.Credit(lane, due, tuple(free), tuple(retired))

@@ -7,7 +7,7 @@ import sysconfig
 import grain
 
 from resilient_loader.core import messages as p
-from resilient_loader.core.feed import Mark
+from resilient_loader.core.feed import Position
 from resilient_loader.errors import LoaderError, WorkerFailedError
 from resilient_loader.events import FaultKind
 from resilient_loader.system import processes
@@ -50,48 +50,46 @@ def _frame(path: str, line: str, function: str) -> str:
     return f"{function} ({os.path.basename(path.strip('<>'))}:{line})"
 
 
-def _place(trouble: p.Trouble, step: int) -> str:
-    return f"at step {step}" + (f" (record {trouble.record})" if trouble.record else "")
+def _place(fault: p.FaultReport, step: int) -> str:
+    return f"at step {step}" + (f" (record {fault.record})" if fault.record else "")
 
 
-def of_worker(trouble: p.Trouble, worker: str, step: int) -> str:
-    cause = " ".join(trouble.cause.split())
-    again = f" (try {trouble.attempt + 1})" if trouble.attempt > 1 else ""
-    return f"{worker} {cause} {_place(trouble, step)}; replaying it{again}." + last_stack(
-        trouble.stack
-    )
+def of_worker(fault: p.FaultReport, worker: str, step: int) -> str:
+    cause = " ".join(fault.cause.split())
+    again = f" (try {fault.attempt + 1})" if fault.attempt > 1 else ""
+    return f"{worker} {cause} {_place(fault, step)}; replaying it{again}." + last_stack(fault.stack)
 
 
-def of_host(trouble: p.Trouble) -> str:
-    if trouble.kind is FaultKind.SHARED_MEMORY:
-        return f"{trouble.cause}; while shared memory fails, batches go through a socket, slower."
-    return f"the {trouble.kind.value} {trouble.cause}; starting another."
+def of_host(fault: p.FaultReport) -> str:
+    if fault.kind is FaultKind.SHARED_MEMORY:
+        return f"{fault.cause}; while shared memory fails, batches go through a socket, slower."
+    return f"the {fault.kind.value} {fault.cause}; starting another."
 
 
 def failure(failed: p.Failed, worker: str, step: int, could_skip: bool) -> BaseException:
-    trouble = failed.trouble
+    fault = failed.fault
     skip_advice = f" {_SKIP_ADVICE}" if could_skip and failed.at_a_record else ""
-    times = f" {trouble.attempt} times" if trouble.attempt > 1 else ""
+    times = f" {fault.attempt} times" if fault.attempt > 1 else ""
     if failed.report is not None:
         error = exceptions.unpack(failed.report)
-        if trouble.kind is FaultKind.TEMPLATE:
+        if fault.kind is FaultKind.TEMPLATE:
             return error
         if isinstance(error, LoaderError) and len(error.args) == 1:
-            error.args = (f"{worker}, {_place(trouble, step)}: {error}",)
+            error.args = (f"{worker}, {_place(fault, step)}: {error}",)
         else:
             limit = processes.limit_advice(error)
-            advice = skip_advice if trouble.record and not limit else ""
-            error.add_note(f"Raised{times} in {worker} {_place(trouble, step)}{limit}.{advice}")
+            advice = skip_advice if fault.record and not limit else ""
+            error.add_note(f"Raised{times} in {worker} {_place(fault, step)}{limit}.{advice}")
         return error
-    if trouble.kind in (FaultKind.TEMPLATE, FaultKind.SUPERVISOR):
+    if fault.kind in (FaultKind.TEMPLATE, FaultKind.SUPERVISOR):
         return WorkerFailedError(
-            f"the {trouble.kind.value} {trouble.cause}{times}, so {worker} cannot run at step "
+            f"the {fault.kind.value} {fault.cause}{times}, so {worker} cannot run at step "
             f"{step}. Standard error may say why; check the memory and process limits."
         )
-    advice = f" {_STALL_ADVICE}" if trouble.kind is FaultKind.STALLED else ""
+    advice = f" {_STALL_ADVICE}" if fault.kind is FaultKind.STALLED else ""
     return WorkerFailedError(
-        f"{worker} {trouble.cause}{times} {_place(trouble, step)}, and max_attempts is used up."
-        f"{last_stack(trouble.stack)}{advice}{skip_advice}"
+        f"{worker} {fault.cause}{times} {_place(fault, step)}, and max_attempts is used up."
+        f"{last_stack(fault.stack)}{advice}{skip_advice}"
     )
 
 
@@ -110,7 +108,7 @@ def unchecked(worker: str, step: int) -> str:
     )
 
 
-def too_many_skips(before: Mark, after: Mark, limit: int) -> WorkerFailedError | None:
+def too_many_skips(before: Position, after: Position, limit: int) -> WorkerFailedError | None:
     """The error to raise, if moving on to `after` drops more records than allowed."""
     skips = after.skips
     if len(skips) <= limit or len(skips) <= len(before.skips):

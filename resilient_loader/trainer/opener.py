@@ -1,4 +1,4 @@
-"""One ready pipeline on this host, as a `Stream` of NumPy batches."""
+"""One ready pipeline on this host, as a `Opener` of NumPy batches."""
 
 import collections
 import functools
@@ -8,7 +8,7 @@ import jax
 
 from resilient_loader.core.feed import Feed
 from resilient_loader.pipelines import cursor as cursors
-from resilient_loader.pipelines.cursor import Cursor
+from resilient_loader.pipelines.cursor import PipelinePosition
 from resilient_loader.pipelines.later_stages import open_downstream
 from resilient_loader.pipelines.plan import Plan
 from resilient_loader.state import parsing as states
@@ -24,18 +24,18 @@ def this_process() -> tuple[int, int]:
     return jax.process_index(), jax.process_count()
 
 
-class HostStream:
+class HostOpener:
     def __init__(self, plan: Plan, session: Session) -> None:
         options = session.options
         self.state_is_bytes = plan.loader is not None
         self._plan = plan
         self._allow_changes = options.allow_changed_pipeline
-        self._announced = plan.geometry.lanes
-        parcel = startup.pack(
-            session.depot, plan, startup.Orders(options.recovery, options.fast_path)
+        self._announced = plan.spec.lanes
+        pickled = startup.pack(
+            session.file, plan, startup.WorkerOptions(options.recovery, options.fast_path)
         )
         histories: dict[int, History] = collections.defaultdict(History)
-        self._run = functools.partial(RoundRobin, session, parcel, histories)
+        self._run = functools.partial(RoundRobin, session, pickled, histories)
 
     def open(self) -> Feed:
         return self._feed(None)
@@ -46,15 +46,15 @@ class HostStream:
         )
 
     def _feed(self, state: dict[str, Any] | None) -> Feed:
-        start = Cursor.at_start(self._plan, self._plan.geometry)
+        start = PipelinePosition.at_start(self._plan, self._plan.spec)
         if self._plan.downstream is not None:
             return open_downstream(start, state, run=self._run, read=self._read)
         return self._run(start if state is None else self._read(state))
 
-    def _read(self, state: Any) -> Cursor:
+    def _read(self, state: Any) -> PipelinePosition:
         node = states.expect("the state of mp_prefetch", state, dict)
         cursor = cursors.restore(self._plan, node, allow_changes=self._allow_changes)
-        saved, configured = cursor.geometry.lanes, self._plan.geometry.lanes
+        saved, configured = cursor.spec.lanes, self._plan.spec.lanes
         if saved not in (configured, self._announced):
             self._announced = saved
             logger.warning(

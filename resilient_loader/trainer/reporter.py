@@ -10,8 +10,8 @@ from collections.abc import Callable
 from resilient_loader.core import messages as p
 from resilient_loader.errors import LoaderError
 from resilient_loader.events import Event, FastForward, Fault, FaultKind, Recovered, Skipped
-from resilient_loader.trainer import messages as wording
-from resilient_loader.trainer.lane_buffer import Inbox
+from resilient_loader.trainer import messages as messages
+from resilient_loader.trainer.lane_buffer import LaneBuffer
 
 logger = logging.getLogger("resilient_loader")
 
@@ -47,69 +47,75 @@ class Reporter:
         self._last_causes: dict[str, tuple[str, float]] = {}
         self._shared_memory_failed = False
 
-    def trouble(self, trouble: p.Trouble, inbox: Inbox | None) -> None:
-        kind = trouble.kind
+    def fault(self, fault: p.FaultReport, buffer: LaneBuffer | None) -> None:
+        kind = fault.kind
         if kind is FaultKind.SHARED_MEMORY:
             if self._shared_memory_failed:
                 return
-            self._shared_memory_failed, inbox = True, None
+            self._shared_memory_failed, buffer = True, None
         else:
             self.restarts += 1
         worker = step = None
-        if inbox is None:
-            message = wording.of_host(trouble)
+        if buffer is None:
+            message = messages.of_host(fault)
         else:
-            inbox.restarts += 1
-            worker, step = inbox.assignment.number, inbox.step_of(trouble.batches)
-            message = wording.of_worker(trouble, inbox.name, step)
-        if self._is_repeat(trouble, inbox.name if inbox else kind.value):
+            buffer.restarts += 1
+            worker, step = buffer.assignment.number, buffer.step_of(fault.batches)
+            message = messages.of_worker(fault, buffer.name, step)
+        if self._is_repeat(fault, buffer.name if buffer else kind.value):
             logger.debug(message)
         else:
             self._log(logging.WARNING, kind, _BURST, message)
         self._emit(
-            Fault(message=message, worker=worker, step=step, kind=kind, attempt=trouble.attempt)
+            Fault(message=message, worker=worker, step=step, kind=kind, attempt=fault.attempt)
         )
 
-    def replayed(self, news: p.Replayed, inbox: Inbox) -> None:
-        step = inbox.step_of(news.batches)
-        if news.exact:
-            message = f"{inbox.name} is back at step {step} after {news.seconds:.3f} s."
+    def replayed(self, report: p.Replayed, buffer: LaneBuffer) -> None:
+        step = buffer.step_of(report.batches)
+        if report.exact:
+            message = f"{buffer.name} is back at step {step} after {report.seconds:.3f} s."
             logger.debug(message)
         else:
             self.inexact_recoveries += 1
-            message = (wording.unchecked if news.unchecked else wording.divergence)(
-                inbox.name, step
+            message = (messages.unchecked if report.unchecked else messages.divergence)(
+                buffer.name, step
             )
             self._log(logging.WARNING, "inexact", 1, message)
-        worker = inbox.assignment.number
+        worker = buffer.assignment.number
         self._emit(
             Recovered(
-                message=message, worker=worker, step=step, seconds=news.seconds, exact=news.exact
+                message=message,
+                worker=worker,
+                step=step,
+                seconds=report.seconds,
+                exact=report.exact,
             )
         )
 
-    def forwarding(self, news: p.Forwarding, inbox: Inbox) -> None:
-        of_total = f" of {news.total}" if news.total else ""
-        message = f"{inbox.name} is fast-forwarding: {news.done}{of_total} batches made again."
-        self._log(logging.INFO, ("forwarding", inbox.name), 2, message, tally=False)
-        worker, step = inbox.assignment.number, inbox.step_of(inbox.position.batches)
+    def forwarding(self, report: p.Forwarding, buffer: LaneBuffer) -> None:
+        of_total = f" of {report.total}" if report.total else ""
+        message = f"{buffer.name} is fast-forwarding: {report.done}{of_total} batches made again."
+        self._log(logging.INFO, ("forwarding", buffer.name), 2, message, tally=False)
+        worker, step = buffer.assignment.number, buffer.step_of(buffer.position.batches)
         self._emit(
-            FastForward(message=message, worker=worker, step=step, done=news.done, total=news.total)
+            FastForward(
+                message=message, worker=worker, step=step, done=report.done, total=report.total
+            )
         )
 
-    def skipped(self, skip: p.Skip, inbox: Inbox, step: int) -> None:
-        message = f"skipped record {skip.key} at step {step}: {inbox.name} {skip.cause} on it."
+    def skipped(self, skip: p.Skip, buffer: LaneBuffer, step: int) -> None:
+        message = f"skipped record {skip.key} at step {step}: {buffer.name} {skip.cause} on it."
         logger.warning(message)  # every one: `max_skipped_records` bounds them
-        worker = inbox.assignment.number
+        worker = buffer.assignment.number
         self._emit(
             Skipped(message=message, worker=worker, step=step, key=skip.key, cause=skip.cause)
         )
 
-    def _is_repeat(self, trouble: p.Trouble, subject: str) -> bool:
+    def _is_repeat(self, fault: p.FaultReport, subject: str) -> bool:
         """Whether this is the same fault again at one position, and was logged a moment ago."""
         cause, logged_at = self._last_causes.get(subject, ("", -math.inf))
-        now, gist = time.monotonic(), trouble.cause.partition(":")[0]
-        if trouble.attempt > 1 and gist == cause and now - logged_at < _QUIET_SECONDS:
+        now, gist = time.monotonic(), fault.cause.partition(":")[0]
+        if fault.attempt > 1 and gist == cause and now - logged_at < _QUIET_SECONDS:
             return True
         self._last_causes[subject] = gist, now
         return False

@@ -43,7 +43,7 @@ class _LayoutPickler(ReplyPickler):
         return np.ndarray, (obj.shape, dtype.char if dtype.isbuiltin == 1 else dtype, _ROOT, offset)
 
 
-class Layout:
+class EncodedBatch:
     """Where each part of a batch goes.
 
     Attributes:

@@ -14,7 +14,7 @@ class _Line(NamedTuple):
     on_hangup: Callable[[], None]
 
 
-class Switchboard:
+class Poller:
     def __init__(self) -> None:
         self._poll = select.poll()
         self._handlers: dict[int, Callable[[], object]] = {}

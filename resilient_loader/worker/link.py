@@ -10,7 +10,7 @@ from resilient_loader.core import messages as p
 from resilient_loader.events import FaultKind
 from resilient_loader.system import segments
 from resilient_loader.transport.channel import Channel
-from resilient_loader.transport.encoding import Layout
+from resilient_loader.transport.encoding import EncodedBatch
 
 
 class Link:
@@ -40,22 +40,22 @@ class Link:
         while not self._grants:
             self._hear()
 
-    def store(self, layout: Layout) -> tuple[int | None, bytes]:
+    def store(self, encoded: EncodedBatch) -> tuple[int | None, bytes]:
         """Use up a grant. Returns the segment that holds the batch or, failing that, its bytes."""
-        if len(self._mappings.get(self._grants[0], b"")) < layout.nbytes:
-            self.send(p.Need(layout.nbytes))
+        if len(self._mappings.get(self._grants[0], b"")) < encoded.nbytes:
+            self.send(p.NeedSegment(encoded.nbytes))
             while not self._hear():
                 pass
         segment = self._grants.popleft()
-        if layout.nbytes and segment in self._mappings:
-            layout.write(self._mappings[segment])
+        if encoded.nbytes and segment in self._mappings:
+            encoded.write(self._mappings[segment])
             return segment, b""
-        block = bytearray(layout.nbytes)
-        layout.write(block)
+        block = bytearray(encoded.nbytes)
+        encoded.write(block)
         return None, bytes(block)
 
     def _hear(self) -> bool:
-        """Take one message, and return whether it answers a `Need`."""
+        """Take one message, and return whether it answers a `NeedSegment`."""
         message, fds = self.receive()
         if isinstance(message, p.Grant):
             if message.resized:
@@ -69,5 +69,5 @@ class Link:
                 self._mappings[message.segment] = segments.attach_received(fds)
             except OSError as error:
                 cause = f"a worker could not map a segment ({error})"
-                self.send(p.Trouble(FaultKind.SHARED_MEMORY, cause))
+                self.send(p.FaultReport(FaultKind.SHARED_MEMORY, cause))
         return False

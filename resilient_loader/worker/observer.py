@@ -15,7 +15,7 @@ def _names_a_key(skip: p.Skip) -> bool:
     return skip.lasting and not skip.key.startswith("index ")
 
 
-class Witness:
+class RecordObserver:
     def __init__(self, job: p.Job, send: Callable[[object], None]) -> None:
         self._send = send
         self._resumed = False

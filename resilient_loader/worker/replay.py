@@ -20,7 +20,7 @@ from resilient_loader.transport.fingerprint import fingerprint
 class Reroute(Exception):
     """This process has read from the pipeline, and another try needs a pristine one."""
 
-    def __init__(self, position: p.Position, *, trial: bool = False) -> None:
+    def __init__(self, position: p.LanePosition, *, trial: bool = False) -> None:
         self.message = p.Rerouted(position, trial)
 
 
@@ -59,7 +59,7 @@ class Replay:
         self.unchecked = False
         self._began = self._reported = time.monotonic()
 
-    def run(self) -> tuple[p.Position, bool]:
+    def run(self) -> tuple[p.LanePosition, bool]:
         """Return the position, with what was learnt, and whether the replay is exact."""
         exact = self._reach_position()
         if not exact:
@@ -89,7 +89,7 @@ class Replay:
         position, mode = self._position, self._recovery.replay
         if not position.state:
             # An index alone cannot say where in its stream a streaming source was.
-            return not (self._job.assignment.geometry.base and position.source == "streams")
+            return not (self._job.assignment.spec.base and position.source == "streams")
         unsure = position.source in ("", "unknown")
         must_forward = position.forward or (unsure and not position.batches)
         if mode == "from_start" or (mode == "auto" and must_forward):

@@ -11,21 +11,21 @@ from resilient_loader.options import Recovery
 from resilient_loader.pipelines.blueprint import Blueprint, enter_worker, known_to_be_indexed
 from resilient_loader.pipelines.plan import Plan
 from resilient_loader.replay import probe
-from resilient_loader.shipping import pipeline_file as parcel
+from resilient_loader.shipping import pipeline_file as pickled
 from resilient_loader.shipping.settings import Settings
 from resilient_loader.worker import forks
 from resilient_loader.worker.replay import Reroute
 
 
 @dataclasses.dataclass(frozen=True)
-class Orders:
+class WorkerOptions:
     recovery: Recovery
     fast_path: bool
 
 
-def pack(depot: parcel.Depot, plan: Plan, orders: Orders) -> parcel.Parcel:
+def pack(file: pickled.PipelineFile, plan: Plan, orders: WorkerOptions) -> pickled.PickledPipeline:
     """In the trainer. The parts stand in the order in which `Startup` takes them."""
-    return depot.pack(
+    return file.pack(
         [
             ("the script's settings", Settings.of_this_process()),
             ("Recovery.retry_on", orders),
@@ -39,23 +39,23 @@ def pack(depot: parcel.Depot, plan: Plan, orders: Orders) -> parcel.Parcel:
 class Startup:
     """Loads no user code until `load`, so that `orders` can say what to do if that fails."""
 
-    def __init__(self, job: p.Job, parcel_fd: int) -> None:
+    def __init__(self, job: p.Job, pipeline_fd: int) -> None:
         self._job = job
         self.reads_by_key = False
-        self._unpack = functools.partial(parcel.unpack, parcel_fd, job.assignment.parcel)
+        self._unpack = functools.partial(pickled.unpack, pipeline_fd, job.assignment.pickled)
         self._parts: Iterator[Any] = self._unpack()
         self._settings: Settings = next(self._parts)
         self._settings.apply()
-        self.orders: Orders = next(self._parts)
+        self.orders: WorkerOptions = next(self._parts)
 
-    def load(self) -> tuple[Blueprint, p.Position]:
+    def load(self) -> tuple[Blueprint, p.LanePosition]:
         """Return the pipeline, and the job's position with the verdict on its sources."""
-        geometry, number, _ = self._job.assignment
-        enter_worker(number, geometry.lanes)
+        spec, number, _ = self._job.assignment
+        enter_worker(number, spec.lanes)
         descriptors = forks.open_descriptors()
         init_fn: Callable[[int, int], None] | None = next(self._parts)
         if init_fn is not None:
-            init_fn(number, geometry.lanes)
+            init_fn(number, spec.lanes)
         blueprint: Blueprint = list(self._parts)[-1]
         self._settings.register_imported_pytrees()
         position = self._job.position
@@ -64,7 +64,7 @@ class Startup:
             position = self._probed(blueprint, position, connected=connected)
         if position.source == "streams" and blueprint.split_by_us and blueprint.sliced_sources():
             raise ConfigError(
-                f"the source ignores its key and streams, so with workers={geometry.lanes} each "
+                f"the source ignores its key and streams, so with workers={spec.lanes} each "
                 "worker would deliver the same records; leave workers= out, or interleave one "
                 "dataset for each file"
             )
@@ -78,7 +78,9 @@ class Startup:
         forward = position.source == "streams" or blueprint.may_hold_records_back
         return blueprint, position._replace(forward=position.forward or forward)
 
-    def _probed(self, blueprint: Blueprint, position: p.Position, *, connected: bool) -> p.Position:
+    def _probed(
+        self, blueprint: Blueprint, position: p.LanePosition, *, connected: bool
+    ) -> p.LanePosition:
         sources = blueprint.sources()
         if not blueprint.makes_datasets and all(map(known_to_be_indexed, sources)):
             return position._replace(source="indexed" if sources else "opaque")

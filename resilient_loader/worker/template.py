@@ -19,7 +19,7 @@ from resilient_loader.errors import ConfigError
 from resilient_loader.system import processes
 from resilient_loader.transport import exceptions
 from resilient_loader.transport.channel import Channel, close_all
-from resilient_loader.transport.poller import Switchboard
+from resilient_loader.transport.poller import Poller
 from resilient_loader.worker.forks import quiet_fork
 
 _WORKER_MODULE = "resilient_loader.worker.work"
@@ -29,15 +29,15 @@ _FORK_SAFE_THREADS = ("jemalloc",)
 class Template:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._board = Switchboard()
+        self._poller = Poller()
         self._workers: dict[int, int] = {}
         self._fork_is_safe = True
         self._alarm = (-1, -1)
-        self._board.connect(channel, self._hear, _leave)
+        self._poller.connect(channel, self._hear, _leave)
 
     def run(self) -> NoReturn:
         while True:
-            self._board.wait(3600.0)
+            self._poller.wait(3600.0)
 
     def _hear(self, message: Any, fds: list[int]) -> None:
         if isinstance(message, p.Configure):
@@ -52,7 +52,7 @@ class Template:
             self._channel.send(p.Exited(message.worker, cause, started=False))
         finally:
             close_all(fds)
-            self._board.touch({self._channel})
+            self._poller.touch({self._channel})
 
     def _prepare(self, preload: tuple[str, ...]) -> None:
         name = _WORKER_MODULE
@@ -73,7 +73,7 @@ class Template:
         )
         # Only now, since an imported module may take the signal or the wakeup descriptor.
         self._alarm = processes.child_exit_alarm()
-        self._board.watch(self._alarm[0], self._reap)
+        self._poller.watch(self._alarm[0], self._reap)
         gc.freeze()  # or each worker's collector would write to, and so copy, every page
         gc.enable()
         self._channel.send(p.TemplateReady())
@@ -108,7 +108,7 @@ class Template:
         os.read(self._alarm[0], 4096)
         for pid, cause in processes.reap():
             if pid in self._workers:
-                self._board.post(self._channel, p.Exited(self._workers.pop(pid), cause))
+                self._poller.post(self._channel, p.Exited(self._workers.pop(pid), cause))
 
 
 def _lasting_threads() -> int:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import psutil
 
 from resilient_loader.core import messages as p
-from resilient_loader.core.reading import Tuning
+from resilient_loader.core.reading import ReaderOptions
 from resilient_loader.errors import ConfigError, LoaderError, WorkerFailedError
 from resilient_loader.pipelines import blame
 from resilient_loader.pipelines.blueprint import Blueprint, LaneIterator
@@ -19,11 +19,11 @@ from resilient_loader.state.shapes import is_past
 from resilient_loader.system import processes
 from resilient_loader.transport import exceptions
 from resilient_loader.transport.classes import dumps_reply
-from resilient_loader.transport.encoding import Layout
+from resilient_loader.transport.encoding import EncodedBatch
 from resilient_loader.transport.fingerprint import fingerprint
 from resilient_loader.worker.forks import reseed
 from resilient_loader.worker.link import Link
-from resilient_loader.worker.observer import Witness
+from resilient_loader.worker.observer import RecordObserver
 from resilient_loader.worker.replay import CutShort, Replay, Reroute, is_milestone
 from resilient_loader.worker.startup import Startup
 
@@ -45,13 +45,13 @@ def main(fd: int) -> NoReturn:
 def _serve(link: Link) -> None:
     _outlive_the_trainers_signals()
     reseed()
-    job, (parcel_fd, stack_fd) = link.receive()
+    job, (pipeline_fd, stack_fd) = link.receive()
     faulthandler.enable(stack_fd)
     faulthandler.register(processes.STACK_SIGNAL, stack_fd, chain=True)
     retry_on: tuple[type[BaseException], ...] = ()
     startup = None
     try:
-        startup = Startup(job, parcel_fd)
+        startup = Startup(job, pipeline_fd)
         retry_on = startup.orders.recovery.retry_on
         link.send(_run(link, job, startup))
     except Reroute as reroute:
@@ -100,16 +100,16 @@ def _run(link: Link, job: p.Job, startup: Startup) -> object:
     """Return the worker's last message."""
     inherited_bytes = processes.anonymous_bytes(psutil.Process())
     blueprint, position = startup.load()
-    geometry, number, _ = job.assignment
-    recovery, witness = startup.orders.recovery, Witness(job, link.send)
-    tuning = Tuning(
+    spec, number, _ = job.assignment
+    recovery, observer = startup.orders.recovery, RecordObserver(job, link.send)
+    tuning = ReaderOptions(
         index=number,
-        count=geometry.lanes,
+        count=spec.lanes,
         fast=startup.orders.fast_path,
         indexed=position.source == "indexed",
-        watch=witness.watch,
+        watch=observer.watch,
     )
-    lane = blueprint.open(geometry, tuning)
+    lane = blueprint.open(spec, tuning)
     link.send(p.Loaded(position.source))
     hidden_state = position.source == "streams" or blueprint.may_hold_records_back
     job = job._replace(position=position)
@@ -117,17 +117,17 @@ def _run(link: Link, job: p.Job, startup: Startup) -> object:
     position, exact = replay.run()
     if exact and position.fingerprint:  # a state that has been through JSON may have lost detail
         position = position._replace(state=_pickled(lane.get_state()))
-    witness.resumed()
+    observer.resumed()
     link.send(p.Resumed(exact and not replay.unchecked, replay.unchecked))
     if job.suspects:
         made = next(lane, _END) is not _END
         replay_has_read = bool(position.fingerprint) and not position.inexact
-        return p.Neighbours(readable=made or witness.has_read or replay_has_read)
+        return p.Neighbours(readable=made or observer.has_read or replay_has_read)
     # Replacing a lane that fast-forwards would cost more and more as the run goes on.
     exempt = position.forward or recovery.replay == "from_start"
     limit = None if exempt else recovery.worker_memory_limit
     gauge = _MemoryGauge(limit, inherited_bytes)
-    return _work(link, blueprint, lane, position, witness, gauge, recovery.retry_on)
+    return _work(link, blueprint, lane, position, observer, gauge, recovery.retry_on)
 
 
 _END = object()
@@ -139,52 +139,52 @@ class _MemoryGauge:
         self._inherited_bytes = inherited_bytes
         self._process = psutil.Process()
 
-    def excess(self) -> p.Bloated | None:
+    def excess(self) -> p.OverMemory | None:
         if self._limit is None:
             return None
         private_bytes = processes.anonymous_bytes(self._process) - self._inherited_bytes
-        return p.Bloated(private_bytes) if private_bytes > self._limit else None
+        return p.OverMemory(private_bytes) if private_bytes > self._limit else None
 
 
 def _work(
     link: Link,
     blueprint: Blueprint,
     lane: LaneIterator,
-    position: p.Position,
-    witness: Witness,
+    position: p.LanePosition,
+    observer: RecordObserver,
     gauge: _MemoryGauge,
     retry_on: tuple[type[BaseException], ...],
-) -> p.Ended | p.Bloated:
-    layout = None
+) -> p.Ended | p.OverMemory:
+    encoded = None
     while True:
         link.wait_for_grant()
         try:
             batch = next(lane)
         except StopIteration:
             if (
-                layout is None
+                encoded is None
                 and position.state
                 and is_past(pickle.loads(position.state), lane.get_state())
             ):
                 raise CutShort from None  # within the last batch of the replay
             return p.Ended(position._replace(ended=True))
-        if layout is None or not layout.refill(batch):
-            layout = _lay_out(blueprint.as_delivered(batch), retry_on)
-        segment, inline = link.store(layout)
+        if encoded is None or not encoded.refill(batch):
+            encoded = _encode(blueprint.as_delivered(batch), retry_on)
+        segment, inline = link.store(encoded)
         # Only now, when rows that were still to be stacked have been.
         position = _after(position, fingerprint(batch), lane.get_state())
-        link.send(p.Made(position, layout.skeleton, layout.nbytes, segment, inline))
+        link.send(p.BatchReady(position, encoded.skeleton, encoded.nbytes, segment, inline))
         if position.skipped:
             position = position._replace(skipped=())
         del batch
-        witness.batch_made()
+        observer.batch_made()
         if bloated := gauge.excess():
             return bloated
 
 
-def _lay_out(batch: Any, retry_on: tuple[type[BaseException], ...]) -> Layout:
+def _encode(batch: Any, retry_on: tuple[type[BaseException], ...]) -> EncodedBatch:
     try:
-        return Layout(batch)
+        return EncodedBatch(batch)
     except Exception as error:
         # Some objects read their data only when they are pickled.
         if isinstance(error, (*retry_on, OSError, MemoryError)):
@@ -202,7 +202,7 @@ def _pickled(state: Any) -> bytes:
         return dumps_reply(state)
 
 
-def _after(position: p.Position, made: str, state: Any) -> p.Position:
+def _after(position: p.LanePosition, made: str, state: Any) -> p.LanePosition:
     batches = position.batches + 1
     return position._replace(
         batches=batches,

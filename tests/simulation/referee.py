@@ -62,7 +62,7 @@ class Referee:
 
     def told(self, message, template):
         lane, news = self._lanes.get(message.lane), message.news
-        if isinstance(news, p.Made):
+        if isinstance(news, p.BatchReady):
             lane.proven, lane.furthest = True, 0
             lane.tries.clear()
         elif isinstance(news, p.Forwarding) and news.done > lane.furthest:
@@ -71,14 +71,14 @@ class Referee:
         elif isinstance(news, p.Running) and news.pid is None:
             self._add_try(lane, self._dismissed)
         elif isinstance(news, p.Failed):
-            if news.trouble.kind is FaultKind.TEMPLATE:
+            if news.fault.kind is FaultKind.TEMPLATE:
                 enough = news.report or self.templates_in_vain >= self._limits.max_attempts
                 justified = enough and (template is None or template.faulty or news.report)
             else:
                 justified = self._may_give_up(lane)
             if not justified:
-                raise Violation(f"a lane was given up too soon: {news.trouble}, after {lane.tries}")
-            self._world.note(f"lane given up: {news.trouble.kind.value}")
+                raise Violation(f"a lane was given up too soon: {news.fault}, after {lane.tries}")
+            self._world.note(f"lane given up: {news.fault.kind.value}")
 
     def _add_try(self, lane, line):
         lane.dismissed_at = self._world.now

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from resilient_loader.core.messages import Limits
+from resilient_loader.core.messages import SupervisorOptions
 
 # These strike at once, wherever their victim happens to be.
 SUDDEN = (
@@ -49,7 +49,7 @@ class Scenario(NamedTuple):
         keeping: The chance that the trainer keeps a batch.
     """
 
-    limits: Limits
+    limits: SupervisorOptions
     lanes: int
     window: int
     records: int
@@ -68,7 +68,7 @@ class Scenario(NamedTuple):
 
 def draw_scenario(rng):
     replay = rng.choice(("restore", "restore", "forward", "hidden", "random"))
-    limits = Limits(
+    limits = SupervisorOptions(
         max_attempts=rng.choice((1, 2, 3, 4, 4, 4)),
         stall_timeout=rng.choice((2.0, 300.0)),
         startup_timeout=rng.choice((20.0, 600.0)),

@@ -105,9 +105,9 @@ class Supervisor:
 
     def _carry_out(self, action):
         match action:
-            case p.News():
+            case p.LaneMessage():
                 self._referee.told(action, self.template)
-                if isinstance(action.news, p.Made) and action.news.segment is not None:
+                if isinstance(action.news, p.BatchReady) and action.news.segment is not None:
                     self._share(action.news.segment, self.to_trainer)
                 self.to_trainer.send((action, None))
             case a.Lend():

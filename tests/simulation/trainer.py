@@ -21,11 +21,11 @@ class Lease:
         self.released, self.memory.lent = True, False
 
 
-class Inbox:
+class LaneBuffer:
     def __init__(self, number, position):
         self.number = number
         self.lane = None
-        self.arrivals = collections.deque()
+        self.received = collections.deque()
         self.arrived = self.delivered = position
         self.next_place = 0
         self.leases = []
@@ -37,8 +37,8 @@ class Trainer:
     def __init__(self, world):
         self._world = world
         self._scenario = scenario = world.scenario
-        start = p.Position(forward=scenario.replay == "forward")
-        self.unfinished = collections.deque(Inbox(n, start) for n in range(scenario.lanes))
+        start = p.LanePosition(forward=scenario.replay == "forward")
+        self.unfinished = collections.deque(LaneBuffer(n, start) for n in range(scenario.lanes))
         self.pause_seconds = 0.0
         self._lanes = {}
         self._lane_ids = itertools.count()
@@ -54,38 +54,38 @@ class Trainer:
         self._lanes.clear()
         self._start_supervisor()
 
-    def rewind(self, inbox):
+    def rewind(self, buffer):
         """As `set_state` does: back to the last batch delivered."""
-        self._close(inbox)
-        for _, _, lease in inbox.arrivals:
+        self._close(buffer)
+        for _, _, lease in buffer.received:
             if lease:
                 lease.release()
-        inbox.arrivals.clear()
-        inbox.arrived, inbox.failed = inbox.delivered, False
-        self._open(inbox)
+        buffer.received.clear()
+        buffer.arrived, buffer.failed = buffer.delivered, False
+        self._open(buffer)
 
     def _start_supervisor(self):
         scenario = self._scenario
         most_segments = scenario.lanes * (2 * scenario.window + _KEPT_SEGMENTS)
         self._mappings = {}
         self.supervisor = Supervisor(self._world, self._hear, most_segments)
-        for inbox in self.unfinished:
-            if not (inbox.failed or inbox.arrived.ended):
-                self._open(inbox)
+        for buffer in self.unfinished:
+            if not (buffer.failed or buffer.arrived.ended):
+                self._open(buffer)
 
-    def _open(self, inbox):
-        inbox.lane = next(self._lane_ids)
-        self._lanes[inbox.lane] = inbox
-        inbox.leases = []
-        inbox.credit = max(self._scenario.window - len(inbox.arrivals), 0)
-        where = p.Assignment(p.Geometry("loader", self._scenario.lanes), inbox.number)
-        proven, inline = inbox.arrived.batches > 0, inbox.lost_segments > 1
-        request = p.Open(inbox.lane, where, inbox.arrived, inbox.credit, proven, inline)
+    def _open(self, buffer):
+        buffer.lane = next(self._lane_ids)
+        self._lanes[buffer.lane] = buffer
+        buffer.leases = []
+        buffer.credit = max(self._scenario.window - len(buffer.received), 0)
+        where = p.Assignment(p.LaneSpec("loader", self._scenario.lanes), buffer.number)
+        proven, inline = buffer.arrived.batches > 0, buffer.lost_segments > 1
+        request = p.Open(buffer.lane, where, buffer.arrived, buffer.credit, proven, inline)
         self.supervisor.from_trainer.send(request)
 
-    def _close(self, inbox):
-        if self._lanes.pop(inbox.lane, None):
-            self.supervisor.from_trainer.send(p.Close(inbox.lane))
+    def _close(self, buffer):
+        if self._lanes.pop(buffer.lane, None):
+            self.supervisor.from_trainer.send(p.Close(buffer.lane))
 
     def _hear(self, envelope):
         message, memory = envelope
@@ -94,40 +94,40 @@ class Trainer:
             self._mappings[message.segment] = None if lost else memory
         elif isinstance(message, p.Detach):
             del self._mappings[message.segment]
-        elif inbox := self._lanes.get(message.lane):
-            news = message.news
-            if isinstance(news, p.Made):
-                self._receive(inbox, news)
-            elif isinstance(news, p.Ended):
-                self._arrive(inbox, news.position, (), None)
-                self._close(inbox)
-            elif isinstance(news, p.Failed):
-                inbox.failed = True
-                self._close(inbox)
+        elif buffer := self._lanes.get(message.lane):
+            report = message.news
+            if isinstance(report, p.BatchReady):
+                self._receive(buffer, report)
+            elif isinstance(report, p.Ended):
+                self._arrive(buffer, report.position, (), None)
+                self._close(buffer)
+            elif isinstance(report, p.Failed):
+                buffer.failed = True
+                self._close(buffer)
                 self._ring()
 
-    def _receive(self, inbox, made):
+    def _receive(self, buffer, made):
         batch, lease = made.inline, None
         if made.segment is not None:
             if (memory := self._mappings[made.segment]) is None:
-                inbox.lost_segments += 1
-                self._close(inbox)
-                self._open(inbox)
+                buffer.lost_segments += 1
+                self._close(buffer)
+                self._open(buffer)
                 return
             lease = Lease(made.segment, memory)
-            inbox.leases.append(lease)
-            if sum(not x.released for x in inbox.leases) > self._scenario.window + _KEPT_SEGMENTS:
+            buffer.leases.append(lease)
+            if sum(not x.released for x in buffer.leases) > self._scenario.window + _KEPT_SEGMENTS:
                 self._world.note("batch copied out")
                 lease.release()
                 batch, lease = memory.content, None
-        inbox.credit -= 1
-        if inbox.credit < 0:
+        buffer.credit -= 1
+        if buffer.credit < 0:
             raise Violation("a batch was made without credit")
-        self._arrive(inbox, made.position, batch, lease)
+        self._arrive(buffer, made.position, batch, lease)
 
-    def _arrive(self, inbox, position, batch, lease):
-        inbox.arrived = position
-        inbox.arrivals.append((position, batch, lease))
+    def _arrive(self, buffer, position, batch, lease):
+        buffer.arrived = position
+        buffer.received.append((position, batch, lease))
         self._ring()
 
     def _ring(self):
@@ -136,15 +136,15 @@ class Trainer:
             self._world.after(self._world.moment(), self._step)
 
     def _step(self):
-        world, inbox = self._world, self.unfinished[0]
-        if inbox.arrivals:
-            self._consume(inbox)
-        elif not inbox.failed:
+        world, buffer = self._world, self.unfinished[0]
+        if buffer.received:
+            self._consume(buffer)
+        elif not buffer.failed:
             self._waiting = True
             return
         elif self._second_chances:
             self._second_chances -= 1
-            self.rewind(inbox)
+            self.rewind(buffer)
         else:
             self.unfinished.popleft()
         if self.unfinished:
@@ -153,10 +153,10 @@ class Trainer:
             world.after(self.pause_seconds + 5 * world.moment(), self._step)
             self.pause_seconds = 0.0
 
-    def _consume(self, inbox):
-        position, batch, lease = inbox.arrivals.popleft()
-        self._check(inbox, position, lease.memory.content if lease else batch)
-        inbox.delivered = position
+    def _consume(self, buffer):
+        position, batch, lease = buffer.received.popleft()
+        self._check(buffer, position, lease.memory.content if lease else batch)
+        buffer.delivered = position
         if position.ended:
             self._world.note("lane completed")
             self.unfinished.popleft()
@@ -167,21 +167,21 @@ class Trainer:
             self._kept.append(lease)
         while self._kept and rng.random() >= self._scenario.keeping:
             self._kept.pop(rng.randrange(len(self._kept))).release()
-        due = self._scenario.window - len(inbox.arrivals) - inbox.credit
-        if due > 0 and inbox.lane in self._lanes:
-            inbox.credit += due
-            free = tuple(lease.segment for lease in inbox.leases if lease.released)
-            inbox.leases = [lease for lease in inbox.leases if not lease.released]
-            self.supervisor.from_trainer.send(p.Returned(inbox.lane, due, free))
+        due = self._scenario.window - len(buffer.received) - buffer.credit
+        if due > 0 and buffer.lane in self._lanes:
+            buffer.credit += due
+            free = tuple(lease.segment for lease in buffer.leases if lease.released)
+            buffer.leases = [lease for lease in buffer.leases if not lease.released]
+            self.supervisor.from_trainer.send(p.Credit(buffer.lane, due, free))
 
-    def _check(self, inbox, position, batch):
+    def _check(self, buffer, position, batch):
         skipped = {skip.place for skip in position.skipped}
-        left = (x for x in range(inbox.next_place, self._scenario.records) if x not in skipped)
+        left = (x for x in range(buffer.next_place, self._scenario.records) if x not in skipped)
         expected = tuple(itertools.islice(left, self._scenario.batch_size))
-        count = inbox.delivered.batches + bool(expected)
+        count = buffer.delivered.batches + bool(expected)
         if (batch, position.batches, position.ended) != (expected, count, not expected):
             raise Violation(f"wrong batch: {batch} at {position}, where {expected} was due")
-        if not skipped.issuperset(skip.place for skip in inbox.delivered.skipped):
+        if not skipped.issuperset(skip.place for skip in buffer.delivered.skipped):
             raise Violation("a skip that was delivered has been forgotten")
         if expected:
-            inbox.next_place = expected[-1] + 1
+            buffer.next_place = expected[-1] + 1

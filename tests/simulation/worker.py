@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from resilient_loader.core import messages as p
 from resilient_loader.events import FaultKind
-from resilient_loader.worker.observer import Witness
+from resilient_loader.worker.observer import RecordObserver
 from simulation.world import HANG_UP, Process, Violation
 
 # An outage of nothing but a lane's last few records is just what bad records look like.
@@ -69,25 +69,25 @@ class Worker(Process):
             yield from self._fail("hang at start-up", "hangs")
         if self.world.strikes("error at start-up"):
             yield from self._fail("error at start-up", "raises OSError")
-        self._witness = Witness(job, self._send)
+        self._observer = RecordObserver(job, self._send)
         self._send(p.Loaded())
         position = yield from self._replay(job)
-        self._witness.resumed()
+        self._observer.resumed()
         self._send(p.Resumed(not position.inexact))
         if job.suspects:
             self.stage = "on trial"
             made = yield from self._next(position)
-            readable = bool(made) or self._witness.has_read or self._has_replayed
+            readable = bool(made) or self._observer.has_read or self._has_replayed
             if not readable:
                 self.suffer("no neighbours", "fatal")
             raise _LastWords(p.Neighbours(readable))
         while True:
             position = yield from self._make(position)
-            self._witness.batch_made()
+            self._observer.batch_made()
             self.stage, self._place = "just past Made", None
             yield self.world.moment()
             if not position.forward and self.world.strikes("bloat"):
-                raise _LastWords(p.Bloated(1 << 30))
+                raise _LastWords(p.OverMemory(1 << 30))
 
     def _replay(self, job):
         position, kind = job.position, self.world.scenario.replay
@@ -129,11 +129,11 @@ class Worker(Process):
             nbytes = self.world.rng.randrange(position.batches + 2) * 50_000
         segment = yield from self._store(batch, nbytes)
         position = position._replace(batches=position.batches + 1, state=b"%d" % (batch[-1] + 1))
-        self._send(p.Made(position, b"", nbytes, segment, batch if segment is None else b""))
+        self._send(p.BatchReady(position, b"", nbytes, segment, batch if segment is None else b""))
         return position
 
     def _next(self, position):
-        scenario, watch, batch = self.world.scenario, self._witness.watch, ()
+        scenario, watch, batch = self.world.scenario, self._observer.watch, ()
         for place in range(int(position.state or 0), scenario.records):
             if place in watch.skipped:
                 continue
@@ -185,7 +185,7 @@ class Worker(Process):
             if memory:
                 self.world.note("outgrown segment")
                 memory.writer = None
-            self._send(p.Need(nbytes))
+            self._send(p.NeedSegment(nbytes))
             while not (yield from self._hear()):
                 pass
         segment = self._grants.popleft()
@@ -209,7 +209,7 @@ class Worker(Process):
         return message
 
     def _hear(self):
-        """Take one message, and return whether it answers a `Need`."""
+        """Take one message, and return whether it answers a `NeedSegment`."""
         message, memory = yield from self._take()
         if isinstance(message, p.Grant):
             with contextlib.suppress(KeyError):
@@ -221,7 +221,7 @@ class Worker(Process):
         elif isinstance(message, p.Detach):
             self._mappings.pop(message.segment, None)
         elif self.world.strikes("worker cannot map"):
-            self._send(p.Trouble(FaultKind.SHARED_MEMORY, "could not map a segment"))
+            self._send(p.FaultReport(FaultKind.SHARED_MEMORY, "could not map a segment"))
         else:
             self._mappings[message.segment] = memory
         return False

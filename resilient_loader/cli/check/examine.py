@@ -18,7 +18,7 @@ _LEAST_BATCHES = 200
 def examine(args: argparse.Namespace) -> Answers:
     plan = make_plan(load_pipeline(args.target), args.workers)
     # A killed worker is replayed only beyond its buffer, and the sample must reach that far.
-    count = args.batches or max(_LEAST_BATCHES, 4 * plan.geometry.lanes * (plan.buffer_size + 3))
+    count = args.batches or max(_LEAST_BATCHES, 4 * plan.spec.lanes * (plan.buffer_size + 3))
     with contextlib.closing(Rig(seconds=args.seconds, preload=args.preload)) as rig:
         sample = rig.run(plan, count, first=True)
         if isinstance(sample.error, ConfigError) and "pickled" in str(sample.error):

@@ -79,11 +79,11 @@ def _needs_fast_forward(
 
 def _seconds_per_step(reference: Reference) -> float | None:
     """Time a real fast-forward of all workers, less their start-up, by the slowest of them."""
-    start = reference.size - reference.sample.ended * reference.plan.geometry.lanes
+    start = reference.size - reference.sample.ended * reference.plan.spec.lanes
     if start < 2:
         return None
     # A batch from each worker, so that each is known to have arrived.
-    count, state = reference.plan.geometry.lanes, reference.state_at(start)
+    count, state = reference.plan.spec.lanes, reference.state_at(start)
     sample = reference.rig.run(reference.plan, count, state=state, replay="from_start")
     first: dict[int | None, tuple[float, int, int]] = {}
     spans = []
@@ -100,7 +100,7 @@ def check_kill(reference: Reference, *, repeatable: bool) -> Answer:
     """Kill every worker half way; or early, if they had by then made all that is compared."""
     if not repeatable:
         return _NO_REFERENCE
-    early = min(reference.plan.geometry.lanes, reference.size // 2)
+    early = min(reference.plan.spec.lanes, reference.size // 2)
     for step in dict.fromkeys((reference.size // 2, early)):
         sample = reference.repeat(kill_after=step)
         killed = f"After SIGKILL at step {step}"
@@ -133,7 +133,7 @@ def _compared_replays(reference: Reference, sample: Sample) -> list[Recovered]:
     """The recoveries after which the new worker made a batch of the sample."""
     replays = (event for _, event in sample.events if isinstance(event, Recovered))
     # An event counts what `mp_prefetch` yields, and later stages may batch that.
-    ours = next(states.extras(sample.marks[-1].state()))
+    ours = next(states.extras(sample.positions[-1].state()))
     made = (
         sum(lane["batches"] for lane in ours["lanes"])
         if reference.plan.downstream

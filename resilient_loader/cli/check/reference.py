@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import Any
 
-from resilient_loader.cli.check import taps as audit
+from resilient_loader.cli.check import taps as cuts
 from resilient_loader.cli.check.rig import Rig, Sample
 from resilient_loader.pipelines.plan import Plan
 from resilient_loader.state import parsing as states
@@ -45,11 +45,11 @@ class Reference:
     @property
     def racing_threads(self) -> int:
         """How many threads of one worker read such a source, if there are several."""
-        threads = audit.reader_threads(self.plan) if self.streams else 0
+        threads = cuts.reader_threads(self.plan) if self.streams else 0
         return threads if threads > 1 else 0
 
     def state_at(self, step: int) -> dict[str, Any]:
-        return self.sample.marks[step - 1].state()
+        return self.sample.positions[step - 1].state()
 
     def repeat(self, plan: Plan | None = None, **options: Any) -> Sample:
         """Run from the start again, as far as the sample goes."""

@@ -16,13 +16,13 @@ import jax
 import numpy as np
 import xxhash
 
-from resilient_loader.core.feed import END, Feed, Mark
+from resilient_loader.core.feed import END, Feed, Position
 from resilient_loader.errors import ClosedError
 from resilient_loader.events import Event
 from resilient_loader.options import HostOptions, Recovery
 from resilient_loader.pipelines.plan import Plan
-from resilient_loader.shipping.pipeline_file import Depot
-from resilient_loader.trainer.opener import HostStream
+from resilient_loader.shipping.pipeline_file import PipelineFile
+from resilient_loader.trainer.opener import HostOpener
 from resilient_loader.trainer.run import Session
 from resilient_loader.transport.fingerprint import fingerprint
 
@@ -59,7 +59,7 @@ class Sample:
     """
 
     items: list[Any] = dataclasses.field(default_factory=list)
-    marks: list[Mark] = dataclasses.field(default_factory=list)
+    positions: list[Position] = dataclasses.field(default_factory=list)
     events: list[tuple[float, Event]] = dataclasses.field(default_factory=list)
     ended: bool = False
     error: Exception | None = None
@@ -103,10 +103,10 @@ class Rig:
             recovery=Recovery(replay=replay, retry_for=0),
             fast_path=replay != "state",  # that mode is to show what grain itself does
         )
-        self._session.depot = Depot()  # or every run's copy of the pipeline would be kept
+        self._session.file = PipelineFile()  # or every run's copy of the pipeline would be kept
         seconds = self.seconds * (1 if first else _REPEAT_ALLOWANCE)
         try:
-            stream = HostStream(plan, self._session)
+            stream = HostOpener(plan, self._session)
             feed = stream.open() if state is None else stream.restore(state)
             timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), feed.close)
             with contextlib.ExitStack() as stack:
@@ -138,7 +138,7 @@ class Rig:
                 return
             feed.advance(item)
             sample.items.append(keep(item.batch))
-            sample.marks.append(item.mark)
+            sample.positions.append(item.position)
 
     def _kill_workers(self) -> None:
         stats = self._session.stats(batches=0, skipped=0, wait_seconds=0, seconds=0)

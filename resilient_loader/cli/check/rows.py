@@ -8,7 +8,7 @@ import os
 from collections import Counter
 from typing import Any
 
-from resilient_loader.cli.check import taps as audit
+from resilient_loader.cli.check import taps as cuts
 from resilient_loader.cli.check.reference import Reference
 from resilient_loader.cli.check.report import Answer, Status, finding, ok, unknown
 from resilient_loader.cli.check.rig import Sample
@@ -31,17 +31,17 @@ def _label(record: Any) -> tuple[int, str]:
 
 
 def check_rows(reference: Reference, *, repeatable: bool, records: int) -> Answer:
-    plan, workers = reference.plan, reference.plan.geometry.lanes
+    plan, workers = reference.plan, reference.plan.spec.lanes
     if workers == 1:
         return ok("It has one worker, so nothing is divided.")
-    taps = audit.taps(plan, _label, streams=reference.streams)
+    taps = cuts.taps(plan, _label, streams=reference.streams)
     answers = []
     for tap in taps[:_MOST_TAPS]:
         one, many = (
             reference.rig.run(make_plan(tap(n), None), records, first=n == 1, keep=lambda x: x)
             for n in (1, workers)
         )
-        answer = _Division(one, many, workers).judge(repeatable, plan.geometry.sequential)
+        answer = _Division(one, many, workers).judge(repeatable, plan.spec.sequential)
         if answer.status is Status.FINDING:
             return answer
         answers.append(answer)

@@ -41,7 +41,7 @@ def taps(plan: Plan, label: Callable[[Any], Any], *, streams: bool) -> list[Tap]
                 num_workers=count, per_worker_buffer_size=max(plan.buffer_size, 16)
             ),
             worker_init_fn=plan.worker_init_fn,
-            sequential_slice=plan.geometry.sequential,
+            sequential_slice=plan.spec.sequential,
         )
 
     return [tap(reader) for node in _cuts(_iterable(plan)) for reader in _readers(node, streams)]

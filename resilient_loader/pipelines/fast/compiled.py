@@ -30,7 +30,7 @@ IndexMap = Callable[[Indices], Indices]
 
 
 @dataclasses.dataclass(frozen=True)
-class Chain:
+class CompiledDataset:
     """A `MapDataset`, such that `read(locate([i])[0])` is its element `i`.
 
     Attributes:
@@ -48,17 +48,17 @@ class Chain:
     width: int = 1
 
 
-def compile_chain(node: Any) -> Chain:
+def compile_dataset(node: Any) -> CompiledDataset:
     """The chain of a `MapDataset`."""
     return _compile(node, [])
 
 
-def uncompiled_chain(node: Any) -> Chain:
+def through_grain(node: Any) -> CompiledDataset:
     """A chain that reads through grain's own stages, and only names the records itself."""
-    return _with_index(compile_chain(node), lambda ticket: node[ticket[0]])
+    return _with_index(compile_dataset(node), lambda ticket: node[ticket[0]])
 
 
-def sampled_chain(node: Any, lane: slice) -> Chain | None:
+def compile_sampled(node: Any, lane: slice) -> CompiledDataset | None:
     """The chain of a slice of a `_SamplerMapDataset`, giving bare data instead of `Record`s."""
     if not _is_standard(node._sampler):
         return None
@@ -72,7 +72,7 @@ def sampler_index(node: Any, index: int) -> int:
     return int(index * shard.shard_count + shard.shard_index)
 
 
-def _compile(node: Any, sources: list[Any]) -> Chain:
+def _compile(node: Any, sources: list[Any]) -> CompiledDataset:
     kind = type(node)
     if kind in _INDEX_MAPS:
         return _reindexed(_compile(node._parent, sources), _INDEX_MAPS[kind](node))
@@ -87,7 +87,7 @@ def _compile(node: Any, sources: list[Any]) -> Chain:
     if kind in _MIXES and type(node._selection_map) in _SELECTIONS:
         return _mix(node._selection_map, [_compile(parent, sources) for parent in node.parents])
     sources.append(node)
-    return Chain(_unchanged, functools.partial(operator.getitem, node))
+    return CompiledDataset(_unchanged, functools.partial(operator.getitem, node))
 
 
 def _namer(origin: Any, sources: list[Any]) -> Callable[[Ticket], str]:
@@ -96,7 +96,7 @@ def _namer(origin: Any, sources: list[Any]) -> Callable[[Ticket], str]:
     return lambda key: f"{key} of source {number}" if len(sources) > 1 else str(key)
 
 
-def _source(data: Any, sources: list[Any]) -> Chain:
+def _source(data: Any, sources: list[Any]) -> CompiledDataset:
     def wrap(indices: Indices) -> Indices:
         try:
             length = len(data)
@@ -106,10 +106,10 @@ def _source(data: Any, sources: list[Any]) -> Chain:
 
     if isinstance(data, dataset.MapDataset) and type(data).__module__.startswith("grain."):
         return _reindexed(_compile(data, sources), wrap)
-    return Chain(wrap, functools.partial(operator.getitem, data), _namer(data, sources))
+    return CompiledDataset(wrap, functools.partial(operator.getitem, data), _namer(data, sources))
 
 
-def _range(node: Any, sources: list[Any]) -> Chain:
+def _range(node: Any, sources: list[Any]) -> CompiledDataset:
     start, length, step = node.start, len(node), node.step
     plain = type(start) is type(step) is int and (start, step) == (0, 1)
 
@@ -117,10 +117,10 @@ def _range(node: Any, sources: list[Any]) -> Chain:
         offsets = [index % length for index in indices]
         return offsets if plain else [start + offset * step for offset in offsets]
 
-    return Chain(values, _unchanged, _namer(node, sources))
+    return CompiledDataset(values, _unchanged, _namer(node, sources))
 
 
-def _mix(selection: Any, parents: list[Chain]) -> Chain:
+def _mix(selection: Any, parents: list[CompiledDataset]) -> CompiledDataset:
     def locate(indices: Indices) -> list[Ticket]:
         choices = [selection[index] for index in indices]
         wanted: dict[int, list[int]] = {}
@@ -137,13 +137,15 @@ def _mix(selection: Any, parents: list[Chain]) -> Chain:
             raise
 
     width = max(parent.width for parent in parents)
-    return Chain(locate, read, lambda ticket: parents[ticket[0]].key(ticket[1]), width=width)
+    return CompiledDataset(
+        locate, read, lambda ticket: parents[ticket[0]].key(ticket[1]), width=width
+    )
 
 
 # Stages that only choose which element is read.
 
 
-def _reindexed(parent: Chain, index_map: IndexMap) -> Chain:
+def _reindexed(parent: CompiledDataset, index_map: IndexMap) -> CompiledDataset:
     return dataclasses.replace(parent, locate=lambda indices: parent.locate(index_map(indices)))
 
 
@@ -194,13 +196,13 @@ _SELECTIONS = (mix.SelectionWithProportionsMap, mix._ConcatSelectionMap)
 # Stages that change elements. None stands for an element that was filtered out.
 
 
-def _with_read(parent: Chain, read: Callable[[Ticket], Any]) -> Chain:
+def _with_read(parent: CompiledDataset, read: Callable[[Ticket], Any]) -> CompiledDataset:
     return dataclasses.replace(parent, read=read, read_deferred=None)
 
 
-def _with_index(parent: Chain, read: Callable[[Ticket], Any]) -> Chain:
+def _with_index(parent: CompiledDataset, read: Callable[[Ticket], Any]) -> CompiledDataset:
     """A chain whose tickets are pairs of an index and the parent's ticket."""
-    return Chain(
+    return CompiledDataset(
         lambda indices: list(zip(indices, parent.locate(indices), strict=True)),
         read,
         lambda ticket: parent.key(ticket[1]),
@@ -208,7 +210,7 @@ def _with_index(parent: Chain, read: Callable[[Ticket], Any]) -> Chain:
     )
 
 
-def _map(node: Any, parent: Chain) -> Chain:
+def _map(node: Any, parent: CompiledDataset) -> CompiledDataset:
     fetch, function = parent.read, node._map_fn
 
     def read(ticket: Ticket) -> Any:
@@ -218,7 +220,7 @@ def _map(node: Any, parent: Chain) -> Chain:
     return _with_read(parent, read)
 
 
-def _filter(node: Any, parent: Chain) -> Chain:
+def _filter(node: Any, parent: CompiledDataset) -> CompiledDataset:
     fetch, keep = parent.read, node._filter_fn
 
     def read(ticket: Ticket) -> Any:
@@ -228,7 +230,7 @@ def _filter(node: Any, parent: Chain) -> Chain:
     return _with_read(parent, read)
 
 
-def _map_with_index(node: Any, parent: Chain) -> Chain:
+def _map_with_index(node: Any, parent: CompiledDataset) -> CompiledDataset:
     fetch, function = parent.read, node._map_fn
 
     def read(ticket: Ticket) -> Any:
@@ -238,7 +240,7 @@ def _map_with_index(node: Any, parent: Chain) -> Chain:
     return _with_index(parent, read)
 
 
-def _random_map(node: Any, parent: Chain) -> Chain:
+def _random_map(node: Any, parent: CompiledDataset) -> CompiledDataset:
     fetch, function, seed = parent.read, node._map_fn, node._rng_pool._seed
     idle: list[Resettable] = []  # grain, too, hands these generators out again.
 
@@ -258,7 +260,7 @@ def _random_map(node: Any, parent: Chain) -> Chain:
     return _with_index(parent, read)
 
 
-def _batch(node: Any, parent: Chain) -> Chain:
+def _batch(node: Any, parent: CompiledDataset) -> CompiledDataset:
     fetch, function = parent.read, node._batch_fn
     size, length, records = node._batch_size, len(node), len(node._parent)
 
@@ -287,10 +289,12 @@ def _batch(node: Any, parent: Chain) -> Chain:
         return read
 
     deferred = read_with(deferred_batch) if function is batch.make_batch else None
-    return Chain(locate, read_with(function), read_deferred=deferred, width=size * parent.width)
+    return CompiledDataset(
+        locate, read_with(function), read_deferred=deferred, width=size * parent.width
+    )
 
 
-_TRANSFORMS: dict[type, Callable[[Any, Chain], Chain]] = {
+_TRANSFORMS: dict[type, Callable[[Any, CompiledDataset], CompiledDataset]] = {
     mapping.MapMapDataset: _map,
     mapping.MapWithIndexMapDataset: _map_with_index,
     random_mapping.RandomMapMapDataset: _random_map,
@@ -309,7 +313,7 @@ def _is_standard(sampler: Any) -> bool:
     return seed is None or (type(seed) is int and 0 <= seed < 1 << 64)
 
 
-def _records(node: Any, data: Chain) -> Chain:
+def _records(node: Any, data: CompiledDataset) -> CompiledDataset:
     fetch, seed, generators = data.read, node._sampler._seed, KeyedGenerators()
     record_keys = _sampler_keys(node)
 
@@ -323,7 +327,7 @@ def _records(node: Any, data: Chain) -> Chain:
         rng = None if seed is None else generators.get(seed + index)
         return record.Record(record.RecordMetadata(index, key, rng), fetch(inner))
 
-    return Chain(locate, read, lambda ticket: data.key(ticket[2]), width=data.width)
+    return CompiledDataset(locate, read, lambda ticket: data.key(ticket[2]), width=data.width)
 
 
 def _sampler_keys(node: Any) -> IndexMap:
@@ -332,7 +336,10 @@ def _sampler_keys(node: Any) -> IndexMap:
     if type(sampler) is samplers.SequentialSampler:
         return lambda indices: _scaled(indices, count, offset)
     # The keys are a shuffled shard of a range, whose tickets are its elements.
-    locate, shards = compile_chain(sampler._record_keys).locate, sampler._shard_options.shard_count
+    locate, shards = (
+        compile_dataset(sampler._record_keys).locate,
+        sampler._shard_options.shard_count,
+    )
     if count % shards == 0:
         return lambda indices: locate(_scaled(indices, count // shards, offset // shards))
     return lambda indices: locate([(index * count + offset) // shards for index in indices])

@@ -15,10 +15,10 @@ from grain._src.python.dataset.base import DatasetOptions
 from grain._src.python.dataset.transformations.batch import make_batch
 from grain._src.python.dataset.transformations.filter import FilterThresholdChecker
 
-from resilient_loader.core.reading import Tuning, Watch
+from resilient_loader.core.reading import ReaderOptions, Watch
 from resilient_loader.pipelines import blame
 from resilient_loader.pipelines.fast.batching import deferred_batch
-from resilient_loader.pipelines.fast.compiled import sampled_chain, sampler_index
+from resilient_loader.pipelines.fast.compiled import compile_sampled, sampler_index
 from resilient_loader.pipelines.fast.generators import KeyedGenerators
 from resilient_loader.pipelines.fast.reader import Reader, can_read
 from resilient_loader.pipelines.fast.stages import take_batch
@@ -58,7 +58,7 @@ class DirectIterator:
         self._reader.close()
 
 
-def direct(loader: Any, tuning: Tuning) -> DirectIterator | None:
+def direct(loader: Any, tuning: ReaderOptions) -> DirectIterator | None:
     """An iterator over lane `tuning.index` of `loader`, or None if it cannot be run directly.
 
     Its elements may have `Stack` leaves, as those of `accelerate` may.
@@ -72,11 +72,11 @@ def direct(loader: Any, tuning: Tuning) -> DirectIterator | None:
         loader._data_source, loader._sampler, loader._shard_options
     )
     lane = slice(tuning.index, None, tuning.count)
-    chain = sampled_chain(sampled, lane)
-    if chain is None:
+    compiled = compile_sampled(sampled, lane)
+    if compiled is None:
         return None
     options = loader._read_options
-    reader = Reader(sampled.slice(lane), chain, options=options, allow_nones=True, tuning=tuning)
+    reader = Reader(sampled.slice(lane), compiled, options=options, allow_nones=True, tuning=tuning)
     reader.skips_leave_none = False  # Here None is a record like any other.
     generators = _Generators(reader, sampled, tuning)
     elements: Iterator[Any] = reader
@@ -127,7 +127,7 @@ def _can_run(kinds: list[type | None]) -> bool:
 class _Generators:
     """The generator of the record that was read last, which all its transforms share."""
 
-    def __init__(self, reader: Reader, sampled: Any, tuning: Tuning) -> None:
+    def __init__(self, reader: Reader, sampled: Any, tuning: ReaderOptions) -> None:
         self._reader = reader
         self._seed = sampled._sampler._seed
         self._first = sampler_index(sampled, tuning.index)

@@ -17,10 +17,10 @@ from typing import Any
 from grain._src.python.dataset.transformations.prefetch import PrefetchDatasetIterator
 from grain._src.python.options import ReadOptions
 
-from resilient_loader.core.reading import Tuning, Watch
+from resilient_loader.core.reading import ReaderOptions, Watch
 from resilient_loader.pipelines import blame
-from resilient_loader.pipelines.fast.compiled import Chain, Ticket
-from resilient_loader.pipelines.fast.threading_policy import SLOW_SECONDS, Pace
+from resilient_loader.pipelines.fast.compiled import CompiledDataset, Ticket
+from resilient_loader.pipelines.fast.threading_policy import SLOW_SECONDS, ThreadingPolicy
 
 _FIRST_RUN, _LONGEST_RUN = 64, 4096  # In records. A short first run keeps a restore cheap.
 _RUN_SECONDS = 0.004
@@ -32,7 +32,7 @@ def uses_threads(options: Any) -> bool:
     return bool(options.num_threads > 0 and options.prefetch_buffer_size > 0)
 
 
-def can_read(options: Any, tuning: Tuning) -> bool:
+def can_read(options: Any, tuning: ReaderOptions) -> bool:
     """Whether a `Reader` may stand in. A source that streams needs grain's own use of threads."""
     return tuning.indexed or not uses_threads(options)
 
@@ -40,10 +40,10 @@ def can_read(options: Any, tuning: Tuning) -> bool:
 class Tickets:
     """The tickets of a chain by index, found in runs."""
 
-    __slots__ = ("_chain", "_length", "_run_records", "run", "start", "stop")
+    __slots__ = ("_compiled", "_length", "_run_records", "run", "start", "stop")
 
-    def __init__(self, chain: Chain, length: int) -> None:
-        self._chain = chain
+    def __init__(self, compiled: CompiledDataset, length: int) -> None:
+        self._compiled = compiled
         self._length = length
         self._run_records = _FIRST_RUN
         self.run: Sequence[Ticket] = ()
@@ -54,9 +54,9 @@ class Tickets:
         if not self.start <= index < self.stop:
             if index != self.stop:
                 self._run_records = _FIRST_RUN
-            stop = min(index + max(1, self._run_records // self._chain.width), self._length)
+            stop = min(index + max(1, self._run_records // self._compiled.width), self._length)
             began = time.thread_time()
-            self.run = self._chain.locate(range(index, stop))
+            self.run = self._compiled.locate(range(index, stop))
             self.start, self.stop = index, stop
             if time.thread_time() - began < _RUN_SECONDS:
                 self._run_records = min(4 * self._run_records, _LONGEST_RUN)
@@ -75,11 +75,11 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
     def __init__(
         self,
         parent: Any,
-        chain: Chain,
+        compiled: CompiledDataset,
         *,
         options: Any,
         allow_nones: bool,
-        tuning: Tuning,
+        tuning: ReaderOptions,
         last: bool = False,
     ) -> None:
         # The reads of `position` and the indices after it; None for one that is skipped.
@@ -88,17 +88,19 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         self.position = 0
         self.skips_leave_none = allow_nones
         self._uncounted = 0
-        self._chain = chain
-        self._read = (last and chain.read_deferred) or chain.read
-        self._tickets = Tickets(chain, self._dataset_length)
+        self._compiled = compiled
+        self._read = (last and compiled.read_deferred) or compiled.read
+        self._tickets = Tickets(compiled, self._dataset_length)
         self._watch = tuning.watch if tuning.indexed else Watch()
         self._threaded = uses_threads(options)
         self._depth: int = options.prefetch_buffer_size
-        self._pace: Pace | None = None
+        self._threading: ThreadingPolicy | None = None
         if tuning.fast and tuning.indexed and options == ReadOptions():
             # Where an element is a whole batch, grain's 500 of them could take gigabytes.
-            self._depth = max(self._depth // chain.width, 2 * options.num_threads)
-            self._pace = Pace(lanes=tuning.count, width=chain.width, depth=self._depth)
+            self._depth = max(self._depth // compiled.width, 2 * options.num_threads)
+            self._threading = ThreadingPolicy(
+                lanes=tuning.count, width=compiled.width, depth=self._depth
+            )
         # Up to here, records are located, and are read inline with no further ado.
         self._plain_until = 0
 
@@ -154,8 +156,8 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         """The source's key of the record at `index`, if it is one record."""
         tickets = self._tickets
         if tickets.start <= index < tickets.stop:
-            return self._chain.key(tickets.run[index - tickets.start])
-        return self._chain.key(self._chain.locate(range(index, index + 1))[0])
+            return self._compiled.key(tickets.run[index - tickets.start])
+        return self._compiled.key(self._compiled.locate(range(index, index + 1))[0])
 
     def _read_with_care(self, index: int) -> Any:
         self._plain_until = 0
@@ -172,11 +174,11 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
             threading.current_thread().name = "grain-prefetch_0"
         ticket = self._tickets.get(index)
         if report := self._watch.report:
-            is_one_record = self._chain.width == 1
-            report(index, self._chain.key(ticket) or (f"index {index}" if is_one_record else ""))
-        if self._pace and self._pace.studying:
-            return self._pace.study(self._read, ticket)
-        if not self._ahead and (self._pace or not self._threaded):
+            is_one_record = self._compiled.width == 1
+            report(index, self._compiled.key(ticket) or (f"index {index}" if is_one_record else ""))
+        if self._threading and self._threading.studying:
+            return self._threading.study(self._read, ticket)
+        if not self._ahead and (self._threading or not self._threaded):
             self._plain_until = self._tickets.stop
         began = _clock()
         element = self._read(ticket)
@@ -185,7 +187,7 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         return element
 
     def _saw_slow_read(self) -> None:
-        if self._pace and self._pace.saw_slow_read():
+        if self._threading and self._threading.saw_slow_read():
             self._plain_until = 0
 
     def _failed(self, error: BaseException) -> None:
@@ -199,14 +201,14 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         if self._watch.alone and self._watch.report:
             self._drop_ahead()
             return
-        if not self._threaded or (self._pace and not self._pace.wants_threads()):
+        if not self._threaded or (self._threading and not self._threading.wants_threads()):
             return
         self._plain_until = 0
         if (report := self._watch.report) and not self._watch.alone:
             report(None, "")  # with several being read at once, no one record is to blame
-        read = self._chain.read
-        if self._pace:
-            read = functools.partial(self._pace.on_thread, read)
+        read = self._compiled.read
+        if self._threading:
+            read = functools.partial(self._threading.on_thread, read)
         stop = min(self.position + 1 + self._depth, self._dataset_length)
         for index in range(self.position + len(self._ahead), stop):
             wanted = not self._is_skipped(index)

@@ -13,9 +13,9 @@ from grain._src.python.dataset.transformations import batch, prefetch
 from grain._src.python.dataset.transformations import filter as filtering
 from grain._src.python.dataset.transformations import map as mapping
 
-from resilient_loader.core.reading import Tuning
+from resilient_loader.core.reading import ReaderOptions
 from resilient_loader.pipelines.fast.batching import deferred_batch
-from resilient_loader.pipelines.fast.compiled import compile_chain, uncompiled_chain
+from resilient_loader.pipelines.fast.compiled import compile_dataset, through_grain
 from resilient_loader.pipelines.fast.generators import Resettable
 from resilient_loader.pipelines.fast.reader import Reader, can_read
 from resilient_loader.pipelines.fast.versions import random_mapping
@@ -23,7 +23,7 @@ from resilient_loader.pipelines.fast.versions import random_mapping
 TRANSPARENT = (dataset.WithOptionsIterDataset, dataset._WithSeedIterDataset)
 
 
-def accelerate(lane: Any, tuning: Tuning) -> Any:
+def accelerate(lane: Any, tuning: ReaderOptions) -> Any:
     """Change a worker's own, sliced `IterDataset` into a quicker one, and return it.
 
     If its last stage is a default batch, its elements may have `Stack` leaves, which must be
@@ -63,14 +63,14 @@ def _iter_stages(stage: Any) -> Iterator[Any]:
 
 
 class _ReaderStage(prefetch.PrefetchIterDataset):  # type: ignore[misc]
-    tuning: Tuning
+    tuning: ReaderOptions
     last: bool
 
     def __iter__(self) -> Reader:
-        chain = (compile_chain if self.tuning.fast else uncompiled_chain)(self._parent)
+        compiled = (compile_dataset if self.tuning.fast else through_grain)(self._parent)
         return Reader(
             self._parent,
-            chain,
+            compiled,
             options=self._read_options,
             allow_nones=self._allow_nones,
             tuning=self.tuning,

@@ -46,7 +46,7 @@ class _Trial:
     started: float | None = None
 
 
-class Pace:
+class ThreadingPolicy:
     """The choice for a reader whose elements hold `width` records, and that reads `depth` ahead.
 
     Attributes:
