@@ -1,0 +1,141 @@
+"""Bookmarks for sources that are read by key and have `state_dict` and `load_state_dict`.
+
+The records between an anchor and a position are read through the pipeline, so a source sees the
+keys that it saw before, on the same thread. It does not matter whether it uses them.
+"""
+
+import collections
+import inspect
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from grain._src.python.dataset.transformations import prefetch
+
+from resilient_loader.pipelines.streams import places
+from resilient_loader.pipelines.streams.bookmarks import Bookmarks
+from resilient_loader.pipelines.streams.places import Anchor, CutShort, Mismatch, Place, Progress
+
+# Without grain's profiling wrappers, which cost about as much for each record as anchors do.
+_next = inspect.unwrap(prefetch.PrefetchDatasetIterator.__next__)
+
+
+class Position:
+    """Saves and loads the position of one source, as a JSON value."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+
+    def install(self) -> None:
+        """Change the source, if that is needed to know its position."""
+
+    def save(self) -> Any:
+        return places.encode(self.source.state_dict())
+
+    def load(self, saved: Any, progress: Progress) -> None:
+        self.source.load_state_dict(places.decode(saved))
+
+
+def reader_threads(options: Any) -> int:
+    return int(options.num_threads) if options.prefetch_buffer_size > 0 else 0
+
+
+def install(reader: Any, positions: list[Position], batch_size: int, marks: Bookmarks) -> None:
+    """`batch_size` is the number of records in one of the reader's elements."""
+    for position in positions:
+        position.install()
+    reader.__class__, reader.positions, reader.marks = _Stage, positions, marks
+    reader.interval = max(1, places.INTERVAL_RECORDS // batch_size)
+
+
+class _Stage(prefetch.PrefetchIterDataset):  # type: ignore[misc]
+    def __iter__(self) -> "_Iterator":
+        return _Iterator(self)
+
+
+class _Iterator(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
+    def __init__(self, stage: _Stage) -> None:
+        super().__init__(stage._parent, stage._read_options, stage._allow_nones)
+        self._stage = stage
+        self._begin(Anchor())
+
+    def _begin(self, anchor: Anchor) -> None:
+        # Anchors that reading ahead has reached, and this iterator has not passed yet.
+        self._ahead: collections.deque[tuple[int, Future[Anchor]]] = collections.deque()
+        # The first one comes early, so that a position that cannot be saved shows at once.
+        self._due = anchor.start + (self._stage.interval if anchor.entry else 1)
+        self._anchor, self._stopped = anchor, False
+
+    def __next__(self) -> Any:
+        if (index := self._next_buffered_index) >= self._due:
+            self._due = index + self._stage.interval
+            self._ahead.append((index, self._between_reads(self._save, index)))
+        try:
+            element = _next(self)
+        except BaseException:
+            self._stopped = True
+            self._anchor = self._newest()._replace(stops=self._anchor.stops + 1)
+            raise
+        if self._stopped:  # grain does not count a read that raised, so its index is now wrong.
+            self._stage.marks.give_up("The source was read on after it had raised an exception.")
+        return element
+
+    def _between_reads(self, function: Callable[..., Any], *arguments: Any) -> "Future[Any]":
+        """Run `function` where records are read, after the reads that were asked for so far."""
+        future: Future[Any] = Future()
+        if reader_threads(self._read_options):
+            future = self._executor.submit(function, *arguments)
+        else:
+            future.set_result(function(*arguments))
+        return future
+
+    def _save(self, index: int) -> Anchor:
+        entry = []
+        for position in self._stage.positions:
+            try:
+                entry.append(position.save())
+            except Exception as error:
+                name = type(position.source).__name__
+                return Anchor(why_not=f"The position of {name} could not be saved: {error!r}.")
+        return Anchor(index, entry)
+
+    def _newest(self) -> Anchor:
+        # Strictly before the next record, so that a packer can go back by one.
+        while self._ahead and self._ahead[0][0] < self._next_returned_index:
+            self._anchor = self._ahead.popleft()[1].result()
+        return self._anchor
+
+    def get_state(self) -> dict[str, Any]:
+        return {"next_index": places.place(self._next_returned_index, self._newest())}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        target = state["next_index"]
+        if isinstance(target, Place) and target.progress:
+            self._enter(int(target), target.anchor, target.progress)
+        else:  # grain moves its index, and leaves the source where it is.
+            super().set_state({"next_index": int(target)})
+            self._begin(self._between_reads(self._save, int(target)).result())
+            if isinstance(target, Place):
+                target.anchor = self._anchor
+
+    def _enter(self, target: int, anchor: Anchor, progress: Progress) -> None:
+        if target > self._dataset_length:
+            raise CutShort(f"The stream ends at record {self._dataset_length}, before {target}.")
+        super().set_state({"next_index": anchor.start})
+        if anchor.entry is not None:
+            if not isinstance(anchor.entry, list) or len(anchor.entry) != len(
+                self._stage.positions
+            ):
+                raise Mismatch("The bookmark is of a pipeline with other sources.")
+            for position, saved in zip(self._stage.positions, anchor.entry, strict=True):
+                self._between_reads(position.load, saved, progress).result()
+        self._begin(Anchor(anchor.start, anchor.entry))
+        while self._next_returned_index < target and not self._stopped:
+            next(self, None)
+            progress()
+        if (index := self._next_returned_index) < target:
+            raise CutShort(f"The stream ended at record {index}, before record {target}.")
+        for _ in range(anchor.stops - self._anchor.stops):
+            next(self, None)
+        if self._next_returned_index != target:
+            raise Mismatch(f"The stream no longer pauses or ends at record {target}.")
