@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from resilient_loader.loader import ResilientLoader
     from resilient_loader.options import Recovery
     from resilient_loader.state.merge import merge_states
-    from resilient_loader.state.parsing import plain_state
-    from resilient_loader.stats import Stats, WorkerStats
+    from resilient_loader.state.records import plain_state
+    from resilient_loader.stats import StageStats, Stats, WorkerStats
 
 __all__ = [
     "ClosedError",
@@ -39,6 +39,7 @@ __all__ = [
     "ResilientIterator",
     "ResilientLoader",
     "Skipped",
+    "StageStats",
     "StateError",
     "Stats",
     "WorkerFailedError",
@@ -54,7 +55,7 @@ _MODULES = (
     "options",
     "stats",
     "state.merge",
-    "state.parsing",
+    "state.records",
     "iterator",
     "loader",
 )

@@ -7,11 +7,11 @@ the same files, so either pair restores what the other saved.
 import dataclasses
 from typing import Any
 
+from resilient_loader.core.hosts import this_process
 from resilient_loader.errors import ConfigError
 from resilient_loader.iterator import ResilientIterator
 from resilient_loader.state import files
 from resilient_loader.state.parsing import parse, to_json
-from resilient_loader.trainer.opener import this_process
 
 try:
     import orbax.checkpoint as ocp
@@ -37,7 +37,7 @@ class CheckpointHandler(ocp.CheckpointHandler):  # type: ignore[misc]
 
     def restore(self, directory: Any, args: "CheckpointRestore") -> ResilientIterator:
         iterator = args.item
-        current = parse(iterator.get_state())
+        current = parse(iterator.get_state()) if this_process()[1] > 1 else {}
         iterator.set_state(files.read_checkpoint(directory, current, *this_process()))
         iterator.start_prefetch()  # the workers start while the model is being restored
         return iterator

@@ -9,6 +9,10 @@ class ConfigError(LoaderError, ValueError):
     """An argument, a pipeline or a platform that the loader cannot work with."""
 
 
+class PicklingError(ConfigError):
+    """A pipeline or a batch cannot travel between processes. Users catch it as a `ConfigError`."""
+
+
 class StateError(LoaderError, ValueError):
     """A state that is damaged, or that belongs to another pipeline."""
 

@@ -43,7 +43,10 @@ class Recovered(Event):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FastForward(Event):
-    """A worker has made `done` of `total` batches again. `total` is None where it is not known."""
+    """A worker has made `done` of `total` batches again, or passed them in a `skip`.
+
+    `total` is None where it is not known.
+    """
 
     done: int
     total: int | None

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from types import TracebackType
 from typing import Any, Self
 
@@ -13,22 +13,23 @@ import grain
 import jax
 
 from resilient_loader.core.feed import END, Feed, Item, Opener
+from resilient_loader.core.hosts import this_process
 from resilient_loader.errors import ClosedError, LoaderError
+from resilient_loader.options import check_count
 from resilient_loader.state import files
 from resilient_loader.state.parsing import to_json
 from resilient_loader.stats import Stats
 from resilient_loader.trainer.messages import too_many_skips
-from resilient_loader.trainer.opener import this_process
 from resilient_loader.trainer.reporter import logger
-from resilient_loader.trainer.run import Session
+from resilient_loader.trainer.run import Run
 
 
 class _Resources:
     """All that must be freed. Nothing here refers to the iterator, so dropping that frees it."""
 
-    def __init__(self, session: Session, opener: Opener) -> None:
+    def __init__(self, run: Run, opener: Opener) -> None:
         self.pid = os.getpid()
-        self.session = session
+        self.run = run
         self.opener: Opener | None = opener
         self.feed: Feed | None = opener.open()
 
@@ -37,21 +38,21 @@ class _Resources:
         if old is not None:
             old.close()
 
-    def close(self) -> None:
+    def close(self, *, keep_warm: bool) -> None:
         if os.getpid() == self.pid:  # a forked child must leave its parent's loader alone
             self.opener = None
             try:
                 self.replace_feed(None)
             finally:
-                self.session.close()
+                self.run.close(keep_warm=keep_warm)
 
 
 class ResilientIterator:
     """Yields a pipeline's batches. Get one from `iter(loader)`; any thread may call its methods."""
 
-    def __init__(self, session: Session, opener: Opener) -> None:
-        self._resources = resources = _Resources(session, opener)
-        self._free = weakref.finalize(self, resources.close)
+    def __init__(self, run: Run, opener: Opener) -> None:
+        self._resources = resources = _Resources(run, opener)
+        self._free = weakref.finalize(self, resources.close, keep_warm=True)
         assert resources.feed is not None
         self._position = resources.feed.origin
         self._state_is_bytes = opener.state_is_bytes
@@ -61,14 +62,14 @@ class ResilientIterator:
         self._batches = 0
         self._first_asked_at: float | None = None
         self._wait_seconds = 0.0
-        session.warm_up()
+        run.warm_up()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
         self._check_process()
-        self._resources.session.reporter.refuse_within_callback("next")
+        self._resources.run.reporter.refuse_within_callback("next")
         undo = None
         try:
             with self._lock:
@@ -102,7 +103,7 @@ class ResilientIterator:
                 with jax.profiler.TraceAnnotation("resilient_loader.wait"):
                     self._interrupted = feed.peek()
             # Each data shard has kept to the limit, which is for all of them together.
-            limit = self._resources.session.options.recovery.max_skipped_records
+            limit = self._resources.run.options.recovery.max_skipped_records
             if limit and (
                 refusal := too_many_skips(self._position, self._interrupted.position, limit)
             ):
@@ -124,7 +125,7 @@ class ResilientIterator:
         notes = " ".join(getattr(error, "__notes__", ()))
         logger.error(f"the loader has stopped: {type(error).__name__}: {error} {notes}".strip())
         self._resources.replace_feed(None)
-        self._resources.session.rest()
+        self._resources.run.rest()
 
     def _check_process(self) -> None:
         if os.getpid() != self._resources.pid:
@@ -144,12 +145,39 @@ class ResilientIterator:
         Raises:
             StateError: The state is damaged or of another pipeline. The iterator is unaffected.
         """
+        self._reopen("set_state", lambda opener: opener.restore(state))
+
+    def skip(self, n: int) -> None:
+        """Go to where `n` calls of `next` would, or to the end of the data, without their batches.
+
+        With several hosts, all must call it. If it raises, or is interrupted, nothing is skipped.
+        """
+        check_count("n", n, 0)
+        if n:
+            self._reopen("skip", lambda opener: opener.restore(self._position.state(), int(n)))
+
+    def record_keys(self) -> list[Any]:
+        """The source's keys of the records in the last batch, in row order.
+
+        With several sources, each is a pair of the source's number and the key. After packing,
+        each row has a list. A worker makes the batch again to find them.
+
+        Raises:
+            LoaderError: There is no last batch, or its records cannot be known.
+        """
         self._check_process()
-        self._resources.session.reporter.refuse_within_callback("set_state")
+        self._resources.run.reporter.refuse_within_callback("record_keys")
+        if (opener := self._resources.opener) is None:
+            raise ClosedError
+        return opener.record_keys(self._position)
+
+    def _reopen(self, method: str, new_feed: Callable[[Opener], Feed]) -> None:
+        self._check_process()
+        self._resources.run.reporter.refuse_within_callback(method)
         with self._lock:
             if (opener := self._resources.opener) is None:
                 raise ClosedError
-            feed = opener.restore(state)
+            feed = new_feed(opener)
             position, old = feed.origin, self._resources.feed
             self._resources.feed, self._position = feed, position
             self._interrupted = self._error = None
@@ -172,13 +200,17 @@ class ResilientIterator:
                 self._lock.release()
 
     def close(self) -> None:
-        """End every process. Delivered batches, `get_state` and `stats` stay usable."""
-        self._free()
+        """End every process that no other iterator uses.
+
+        Delivered batches, `get_state` and `stats` stay usable.
+        """
+        if self._free.detach():
+            self._resources.close(keep_warm=False)
 
     def stats(self) -> Stats:
         """Whether training waits for data, and what each worker is doing."""
         first = self._first_asked_at
-        return self._resources.session.stats(
+        return self._resources.run.stats(
             batches=self._batches,
             skipped=len(self._position.skips),
             wait_seconds=self._wait_seconds,
@@ -202,7 +234,11 @@ class ResilientIterator:
         path, process = files.as_path(directory), this_process()
 
         def restore() -> None:
-            self.set_state(files.read_checkpoint(path, self._position.state(), *process))
+            self.set_state(
+                files.read_checkpoint(
+                    path, self._position.state() if process[1] > 1 else {}, *process
+                )
+            )
 
         # All of it off the loop, since `set_state` may wait for a `next` or for a later stage.
         return asyncio.to_thread(restore)
@@ -217,9 +253,9 @@ class ResilientIterator:
 class ResilientDatasetIterator(ResilientIterator, grain.DatasetIterator):  # type: ignore[misc]
     """The iterator of a pipeline whose state is a dict. Orbax's handlers dispatch on its base."""
 
-    def __init__(self, session: Session, opener: Opener) -> None:
+    def __init__(self, run: Run, opener: Opener) -> None:
         grain.DatasetIterator.__init__(self)
-        ResilientIterator.__init__(self, session, opener)
+        ResilientIterator.__init__(self, run, opener)
 
     def __del__(self) -> None:
         """The finalizer frees everything, also if `__init__` did not finish."""

@@ -1,8 +1,11 @@
 """The one line that wraps a pipeline."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
+
+import jax
 
 from resilient_loader.core.feed import Opener
 from resilient_loader.devices import DeviceOptions, GlobalOpener
@@ -10,10 +13,13 @@ from resilient_loader.errors import ConfigError
 from resilient_loader.events import Event
 from resilient_loader.iterator import ResilientDatasetIterator, ResilientIterator
 from resilient_loader.options import HostOptions, Recovery
-from resilient_loader.pipelines.plan import Plan, is_pipeline, make_plan
+from resilient_loader.pipelines.adapter import Adapter
+from resilient_loader.pipelines.kinds import adapt, is_pipeline
+from resilient_loader.shipping.script import main_script
 from resilient_loader.trainer.opener import HostOpener
+from resilient_loader.trainer.pool import ProcessPool
 from resilient_loader.trainer.reporter import logger
-from resilient_loader.trainer.run import Session
+from resilient_loader.trainer.run import Run
 
 _DEFAULT_RECOVERY = Recovery()
 
@@ -28,12 +34,15 @@ class ResilientLoader:
             `jax.Array`s. With None, batches are NumPy arrays.
         recovery: How faults are met.
         workers: The worker count, for a pipeline that sets none of its own. The default is one.
+            "auto" chooses by the cores, for a `MapDataset` or an `ElasticIterator`.
         data_shards: For a factory, how many shards the data is cut into, on any number of hosts.
         uneven: When one host's data ends first, whether all "stop", or "pad" until the last ends.
         mask_key: With "pad", the key of the boolean mask of real rows that each batch gains.
         device_prefetch: How many batches are put on the devices ahead of time.
         on_event: Called with each `Event`, mostly on one of the loader's threads.
         preload: Modules that are imported once, before workers are forked, not in each.
+        import_main: Whether workers run the main script's top level. With None they do where
+            plain grain's would.
         worker_env: Environment variables for the workers, which by default see no accelerator.
         fast_path: If False, every record goes through grain's own stages.
         allow_changed_pipeline: Restore a state even if its shard, seed, dataset length or batch
@@ -49,13 +58,14 @@ class ResilientLoader:
         *,
         sharding: Any = None,
         recovery: Recovery = _DEFAULT_RECOVERY,
-        workers: int | None = None,
+        workers: int | Literal["auto"] | None = None,
         data_shards: int | None = None,
         uneven: Literal["stop", "pad"] = "stop",
         mask_key: str = "valid",
         device_prefetch: int = 2,
         on_event: Callable[[Event], object] | None = None,
         preload: Iterable[str] = (),
+        import_main: bool | None = None,
         worker_env: Mapping[str, str] | None = None,
         fast_path: bool = True,
         allow_changed_pipeline: bool = False,
@@ -69,6 +79,7 @@ class ResilientLoader:
             on_event=on_event,
             preload=tuple(preload) if listed else preload,  # type: ignore[arg-type]
             worker_env={} if worker_env is None else worker_env,
+            import_main=import_main,
             fast_path=fast_path,
             allow_changed_pipeline=allow_changed_pipeline,
         )
@@ -81,14 +92,19 @@ class ResilientLoader:
         )
         self._pipeline = pipeline
         self._is_factory = callable(pipeline) and not is_pipeline(pipeline)
-        self._ready_plan = None if self._is_factory else _checked_plan(pipeline, self._host)
+        self._adapter = None if self._is_factory else _checked_adapter(pipeline, self._host)
         self._devices.check(self._is_factory)
+        self._pool: ProcessPool | None = None
+        main_script()  # read now, while it is likeliest to be the text that is running
 
     def __iter__(self) -> ResilientIterator:
-        session, host, ready_plan = Session(self._host), self._host, self._ready_plan
+        if self._pool is None or self._pool.is_inherited:
+            self._pool = ProcessPool(self._host.on_event)
+            weakref.finalize(self, self._pool.disown)
+        run, host, ready = Run(self._pool, self._host), self._host, self._adapter
 
         def host_opener(pipeline: Any) -> Opener:
-            return HostOpener(ready_plan or _checked_plan(pipeline, host), session)
+            return HostOpener(ready or _checked_adapter(pipeline, host), run)
 
         try:
             opener: Opener
@@ -102,18 +118,41 @@ class ResilientLoader:
             else:
                 opener = host_opener(self._pipeline)
             kind = ResilientIterator if opener.state_is_bytes else ResilientDatasetIterator
-            return kind(session, opener)
+            return kind(run, opener)
         except BaseException:
-            session.close()
+            run.close()
             raise
 
+    def __len__(self) -> int:
+        """The batches in one pass. Raises `TypeError` unless that is known and finite."""
+        shardings = jax.tree_util.tree_leaves(self._devices.sharding)
+        if self._adapter is None or not all(one.is_fully_addressable for one in shardings):
+            raise TypeError("the loader has no length: it depends on the data of every shard")
+        if self._host.recovery.max_skipped_records or (length := self._adapter.length()) is None:
+            raise TypeError(
+                "the loader has no length: its data is endless or streams, or a stage may drop or "
+                "pack records"
+            )
+        return length
 
-def _checked_plan(pipeline: Any, options: HostOptions) -> Plan:
-    plan = make_plan(pipeline, options.workers)
-    if options.recovery.max_skipped_records and (reason := plan.why_not_skippable()):
+    def __bool__(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        """End the processes that are kept for the next pass. Live iterators go on."""
+        if self._pool is not None:
+            self._pool.release()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pool": None}
+
+
+def _checked_adapter(pipeline: Any, options: HostOptions) -> Adapter:
+    adapter = adapt(pipeline, options.workers)
+    if options.recovery.max_skipped_records and (reason := adapter.why_not_skippable()):
         raise ConfigError(
             f"max_skipped_records needs a pipeline in which a record can be singled out: {reason}"
         )
-    if loss := plan.known_loss():
-        logger.warning(loss)
-    return plan
+    if loss := adapter.known_loss():
+        logger.warning(". ".join(loss))
+    return adapter

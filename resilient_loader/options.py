@@ -17,7 +17,9 @@ def check_count(name: str, value: object, least: int) -> None:
 
 def check_choice(name: str, value: object, *choices: object) -> None:
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
-        raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+        raise ConfigError(
+            f"{name} must be {'one of ' * (len(choices) > 1)}{', '.join(map(repr, choices))}, got {value!r}"
+        )
 
 
 def _check_seconds(name: str, value: Any, *, zero: bool = False) -> None:
@@ -82,17 +84,20 @@ class HostOptions:
     """The arguments of `ResilientLoader` that concern this host's processes."""
 
     recovery: Recovery
-    workers: int | None
+    workers: int | Literal["auto"] | None
     on_event: Callable[[Event], object] | None
     preload: tuple[str, ...]
     worker_env: Mapping[str, str]
     fast_path: bool
     allow_changed_pipeline: bool
+    import_main: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.recovery, Recovery):
             raise ConfigError(f"recovery must be a Recovery, got {self.recovery!r}")
-        if self.workers is not None:
+        if isinstance(self.workers, str):
+            check_choice("workers, unless it is a number,", self.workers, "auto")
+        elif self.workers is not None:
             check_count("workers", self.workers, 1)
         if self.on_event is not None and not callable(self.on_event):
             raise ConfigError(f"on_event must be callable, got {self.on_event!r}")
@@ -105,3 +110,4 @@ class HostOptions:
             raise ConfigError(f"worker_env must map names to strings, got {self.worker_env!r}")
         check_choice("fast_path", self.fast_path, True, False)
         check_choice("allow_changed_pipeline", self.allow_changed_pipeline, True, False)
+        check_choice("import_main", self.import_main, None, True, False)

@@ -2,6 +2,23 @@
 
 import dataclasses
 
+OVERHEAD = "loader overhead"
+NO_CORE = "waiting for a core"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StageStats:
+    """One stage of the pipeline.
+
+    Attributes:
+        name: That of the user's function or class, "source (ItsClass)", "loader overhead", or
+            "waiting for a core".
+        share: Its part of the time that the workers spent making batches.
+    """
+
+    name: str
+    share: float
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WorkerStats:
@@ -42,6 +59,7 @@ class Stats:
         shared_bytes: Shared memory that holds batches, or is kept for reuse.
         supervisor_pid: The supervisor's process, or None while there is none.
         workers: Each worker's own figures.
+        stages: Where the workers' time goes, largest first, from a sample of their batches.
     """
 
     batches: int
@@ -55,10 +73,12 @@ class Stats:
     shared_bytes: int
     supervisor_pid: int | None
     workers: tuple[WorkerStats, ...]
+    stages: tuple[StageStats, ...] = ()
 
     def as_dict(self) -> dict[str, float]:
-        """The figures as flat numbers, such as "worker_0/restarts", without process ids."""
-        flat = {k: v for k, v in vars(self).items() if k not in ("supervisor_pid", "workers")}
+        """The figures as flat numbers, such as "worker_0/restarts", without process ids or stages."""
+        left_out = ("supervisor_pid", "workers", "stages")
+        flat = {name: value for name, value in vars(self).items() if name not in left_out}
         for number, worker in enumerate(self.workers):
             for name, value in vars(worker).items():
                 if name not in ("index", "pid"):

@@ -122,9 +122,11 @@ class _GrainStream:
     def open(self):
         return _GrainFeed(iter(self._pipeline))
 
-    def restore(self, state):
+    def restore(self, state, skip=0):
         iterator = iter(self._pipeline)
         iterator.set_state({"next_index": count(parse(state), "next_index")})
+        for _ in range(skip):
+            next(iterator, None)
         return _GrainFeed(iterator)
 
 

@@ -34,7 +34,9 @@ from resilient_loader import (
     files,
     merge,
 )
-from resilient_loader.state.parsing import KEY, Unreadable, parse, seal
+from resilient_loader.state.checksum import seal
+from resilient_loader.state.parsing import KEY, Unreadable, parse
+from resilient_loader.state.records import SavedShards, read_joined
 
 pytestmark = [pytest.mark.xdist_group("checkpoints"), pytest.mark.keeps_sockets]
 
@@ -272,7 +274,7 @@ def state_of_host(index, *, factory, step=7):
     state = json.loads(samples.read("merged"))[KEY]["hosts"][0]
     state[KEY]["pipeline"]["shard"], state[KEY]["step"] = f"{index} of {MANY}", step
     seal(state)
-    return merge.shards_state(step, MANY, 0, {index: state}) if factory else state
+    return SavedShards(step, MANY, 0, {index: state}).write() if factory else state
 
 
 @pytest.fixture(params=[False, True], ids=["ready", "factory"])
@@ -297,7 +299,7 @@ def test_a_host_that_now_runs_another_shard_reads_all_files(many, tmp_path):
 
 
 def test_among_many_hosts_one_at_another_step_or_missing_is_refused(many, tmp_path):
-    late = state_of_host(5, factory=bool(merge.kind_of(many[0])), step=8)
+    late = state_of_host(5, factory=bool(read_joined(many[0])), step=8)
     (tmp_path / files.file_name(5, MANY)).write_text(json.dumps(late))
     results = [files.read_checkpoint(tmp_path, many[i], i, MANY) for i in range(MANY)]
     assert [i for i, result in enumerate(results) if isinstance(result, Unreadable)] == [4, 5]

@@ -17,8 +17,9 @@ from multihost_group import Group, scenario_names
 
 from resilient_loader import ConfigError, ResilientLoader, StateError, merge_states
 from resilient_loader.devices.positions import read_shards
-from resilient_loader.state.merge import own_state, shards_state
+from resilient_loader.state.merge import own_state
 from resilient_loader.state.parsing import KEY
+from resilient_loader.state.records import SavedShards, Shard
 
 SCENARIOS = scenario_names(multihost_one)
 
@@ -108,7 +109,9 @@ def test_a_wrong_option_is_refused_where_it_is_given(options, message):
 
 
 def of_factory(*shards, step=5, total=3, position=5):
-    return shards_state(step, total, 0, {shard: {"next_index": position} for shard in shards})
+    return SavedShards(
+        step, total, 0, {shard: {"next_index": position} for shard in shards}
+    ).write()
 
 
 def of_host(shard, step=5, position=5):
@@ -155,13 +158,13 @@ def test_states_that_do_not_belong_together_are_refused(states, message):
 
 def test_a_ready_pipeline_takes_its_own_part_of_a_merged_state():
     labelled = [of_host("1 of 2", position=1), of_host("0 of 2", position=2)]
-    assert own_state(labelled[0], lambda: (1, 8), "0 of 2") is labelled[0]
-    assert own_state(merge_states(labelled), lambda: (0, 8), "0 of 2") == labelled[1]
+    assert own_state(labelled[0], lambda: (1, 8), Shard(0, 2)) is labelled[0]
+    assert own_state(merge_states(labelled), lambda: (0, 8), Shard(0, 2)) == labelled[1]
     for common in ("", "0 of 1", "0 of 10"):
         states = [of_host(common, position=1), of_host(common, position=2)]
-        assert own_state(merge_states(states), lambda: (1, 2), common) == states[1]
+        assert own_state(merge_states(states), lambda: (1, 2), Shard.read(common)) == states[1]
         with pytest.raises(StateError, match=r"of 2 hosts, and this run has 4.*data_shards=2"):
-            own_state(merge_states(states), lambda: (1, 4), common)
+            own_state(merge_states(states), lambda: (1, 4), Shard.read(common))
     elastic = {"global_next_index": 8}
     assert own_state(merge_states([elastic] * 2), lambda: (2, 3), None) == elastic
     with pytest.raises(StateError, match="give ResilientLoader the factory"):
@@ -182,15 +185,15 @@ def test_hosts_that_slice_different_files_alike_keep_their_own_states(position, 
     for state in states:
         state[KEY]["lanes"] = [{"fingerprint": "a"}]
     alike = merge_states(states)
-    assert own_state(alike, lambda: (7, 8), "0 of 2") == states[0]
+    assert own_state(alike, lambda: (7, 8), Shard(0, 2)) == states[0]
     assert read_shards(alike, 2, None).shards == {0: states[0], 1: states[2]}
     states[1] = {"next_index": position, KEY: states[1][KEY] | ours}
     merged = merge_states(states)
     for host, label in enumerate(labels):
-        assert own_state(merged, lambda host=host: (host, 4), label) == states[host]
+        assert own_state(merged, lambda host=host: (host, 4), Shard.read(label)) == states[host]
     for process in ((0, 2), (3, 4)):
         with pytest.raises(StateError, match=f"shard 0 of 2 and differ in .*{difference}"):
-            own_state(merged, lambda process=process: process, "0 of 2")
+            own_state(merged, lambda process=process: process, Shard(0, 2))
     with Inline(records(16, 2), None, data_shards=2) as batches:
         with pytest.raises(StateError, match=f"{difference}.*not one data shard of a factory"):
             batches.set_state(merged)

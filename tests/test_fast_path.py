@@ -18,15 +18,23 @@ from grain._src.python.experimental.index_shuffle.python.index_shuffle_module im
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from resilient_loader.core.reading import ReaderOptions, Watch
-from resilient_loader.pipelines.fast import accelerate, direct, shuffle, why_not_skippable
+from resilient_loader.core.reading import ReaderOptions, RecordObserver
+from resilient_loader.pipelines.fast import accelerate, direct, shuffle
 from resilient_loader.pipelines.fast.batching import deferred_batch
+from resilient_loader.pipelines.skippable import why_not_skippable as why_not_skippable_lane
+from resilient_loader.pipelines.skippable import why_operations_not_skippable
 from resilient_loader.transport.stack import Stack
 
 INLINE = grain.ReadOptions(0, 0)
 DEFAULT = grain.ReadOptions()
 THREADS = grain.ReadOptions(2, 5)
 experimental = grain.experimental
+
+
+def why_not_skippable(pipeline):
+    if isinstance(pipeline, grain.DataLoader):
+        return why_operations_not_skippable(pipeline._operations)
+    return why_not_skippable_lane(pipeline)
 
 
 def seeded(examples):
@@ -39,9 +47,9 @@ def seeded(examples):
     )
 
 
-def tuning(index=0, count=1, *, fast=True, indexed=True, watch=None):
+def tuning(index=0, count=1, *, fast=True, indexed=True, observer=None):
     return ReaderOptions(
-        index=index, count=count, fast=fast, indexed=indexed, watch=watch or Watch()
+        index=index, count=count, fast=fast, indexed=indexed, observer=observer or RecordObserver()
     )
 
 
@@ -589,14 +597,14 @@ def test_explicit_read_options_keep_their_threads_and_names():
     assert source.threads() == {f"grain-prefetch_{number}" for number in range(3)}
 
 
-# The watch
+# The observer
 
 
 @pytest.mark.parametrize("fast", [True, False])
 @pytest.mark.parametrize("options", [INLINE, DEFAULT, THREADS])
 def test_a_skipped_record_is_never_read_and_is_dropped_as_by_a_filter(options, fast):
     source, skipped = Logged(40), frozenset({0, 5, 6, 19})
-    told = tuning(1, 2, fast=fast, watch=Watch(skipped=skipped))
+    told = tuning(1, 2, fast=fast, observer=RecordObserver(skipped=skipped))
     keys = {1 + 2 * index for index in skipped}
 
     def filtered():
@@ -614,9 +622,11 @@ def test_a_skipped_record_is_never_read_and_is_dropped_as_by_a_filter(options, f
 @pytest.mark.parametrize("options", [DEFAULT, THREADS])
 def test_read_alone_each_record_is_named_just_before_it_is_read(options, fast):
     source = Logged(50)
-    watch = Watch(report=lambda index, key: source.reads.append((index, key)), alone=True)
+    observer = RecordObserver(
+        report=lambda index, key: source.reads.append((index, key)), alone=True
+    )
     loader = make_loader(source, options=options, shuffled=True)
-    told = tuning(1, 2, fast=fast, watch=watch)
+    told = tuning(1, 2, fast=fast, observer=observer)
     iterator = direct(loader, told) or iter(accelerate(loader_lane(loader, 1, 2), told))
     keys = [next(iterator) for _ in range(30)]
     assert keys == [loader._sampler[1 + 2 * index].record_key for index in range(30)]
@@ -629,10 +639,12 @@ def test_a_report_may_clear_itself_and_threads_then_take_over():
     def report(index, key):
         reported.append(index)
         if index == 2:
-            watch.report = None
+            observer.report = None
 
-    source, reported, watch = Logged(20), [], Watch(report=report, alone=True)
-    assert list(accelerate(one_epoch(source, THREADS), tuning(watch=watch))) == list(range(20))
+    source, reported, observer = Logged(20), [], RecordObserver(report=report, alone=True)
+    assert list(accelerate(one_epoch(source, THREADS), tuning(observer=observer))) == list(
+        range(20)
+    )
     assert reported == [0, 1, 2]
     assert [key for key, name in source.reads if name == MAIN] == [0, 1, 2]
 
@@ -640,8 +652,8 @@ def test_a_report_may_clear_itself_and_threads_then_take_over():
 def test_a_key_names_its_source_in_a_mix_and_is_an_index_where_it_is_unknown():
     def names(dataset):
         seen = []
-        watch = Watch(report=lambda index, key: seen.append(key))
-        list(accelerate(dataset.slice(slice(3)).to_iter_dataset(INLINE), tuning(watch=watch)))
+        observer = RecordObserver(report=lambda index, key: seen.append(key))
+        list(accelerate(dataset.slice(slice(3)).to_iter_dataset(INLINE), tuning(observer=observer)))
         return seen
 
     first, second = (grain.MapDataset.source(Source(20)) for _ in range(2))

@@ -8,7 +8,8 @@ from support import run, script_command
 
 from resilient_loader import ResilientLoader
 from resilient_loader.cli import main
-from resilient_loader.state.parsing import KEY, seal
+from resilient_loader.state.checksum import seal
+from resilient_loader.state.parsing import KEY
 
 
 @pytest.fixture

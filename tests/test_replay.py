@@ -1,7 +1,6 @@
 """Replays are checked: pipelines whose state is not the whole truth still go on exactly."""
 
 import json
-import os
 import signal
 
 import grain
@@ -30,8 +29,7 @@ from resilient_loader import (
     merge_states,
     plain_state,
 )
-from resilient_loader.replay.probe import probe
-from resilient_loader.state.merge import shards_of
+from resilient_loader.state.records import read_joined
 
 pytestmark = pytest.mark.keeps_sockets
 
@@ -115,7 +113,7 @@ def test_hosts_that_share_a_shard_still_merge_after_one_has_recovered():
         iterator.set_state(early)
         take(iterator, 50)
         recovered = iterator.get_state()
-        shards = [shards_of(state)[0] for state in (undisturbed, recovered)]
+        shards = [read_joined(state).shards[0] for state in (undisturbed, recovered)]
         assert plain_state(shards[0]) != plain_state(shards[1])
         iterator.set_state(merge_states([recovered, undisturbed]))
         assert next(iterator).tolist() == [220, 221]
@@ -303,53 +301,3 @@ def test_plain_grains_state_is_found_in_a_later_one_of_interleaved_streams(cycle
             iterator.set_state(states[step])
             assert_same(take(iterator, 3), expected[step : step + 3])
         assert iterator.stats().inexact_recoveries == 0
-
-
-def verdict_on(*sources):
-    return probe(lambda: sources, seed=0, load_seconds=60, read_seconds=60)
-
-
-class Made:
-    def __init__(self, read, length=10**6):
-        self.read, self.length, self.turn = read, length, -1
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, key):
-        self.turn += 1
-        return self.read(key, self.turn)
-
-
-@pytest.mark.parametrize(
-    "source, verdict",
-    [
-        (Made(lambda key, turn: key), "indexed"),
-        (Made(lambda key, turn: key % 40 == 0), "indexed"),
-        (Made(lambda key, turn: 1 // (key % 5) + key), "indexed"),
-        (Made(lambda key, turn: key, length=1), "indexed"),
-        (Made(lambda key, turn: turn), "streams"),
-        (Made(lambda key, turn: turn, length=2), "streams"),
-        (Made(lambda key, turn: turn // 30), "streams"),
-        (Made(lambda key, turn: {"id": turn, "crop": np.random.random()}), "streams"),
-        (Made(lambda key, turn: {"id": key, "crop": np.random.random()}), "random"),
-        (Made(lambda key, turn: {"split": "train", "crop": np.random.random()}), "random"),
-        (Made(lambda key, turn: 0), "unknown"),
-        (Made(lambda key, turn: 1 // 0), ""),
-        (Made(lambda key, turn: os._exit(1)), ""),
-    ],
-)
-def test_the_probe_tells_sources_apart(source, verdict):
-    assert verdict_on(source) == verdict
-    assert source.turn == -1
-
-
-def test_one_stream_among_many_sources_decides():
-    assert verdict_on(*[Rows(50)] * 1000, Streaming()) == "streams"
-
-
-def test_the_probe_leaves_an_open_file_where_it_was(tmp_path):
-    (tmp_path / "lines").write_bytes(bytes(range(200)))
-    with open(tmp_path / "lines", "rb", buffering=0) as file:
-        assert verdict_on(Made(lambda *_: file.read(1))) == "streams"
-        assert file.tell() == 0

@@ -15,7 +15,10 @@ from simulation import Violation, simulate
 from simulation.scenario import BAD_RECORDS, LURKING, SUDDEN
 
 from resilient_loader.core import messages as p
+from resilient_loader.core.positions import LanePosition, LaneSpec
+from resilient_loader.replay import table
 from resilient_loader.supervisor import retries
+from resilient_loader.supervisor.bad_records import BadRecordSearch
 from resilient_loader.supervisor.lane import Lane
 from resilient_loader.supervisor.policy import Policy
 from resilient_loader.supervisor.retries import Retries, Retry
@@ -25,6 +28,7 @@ SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 3000)))
 STAGES = (
     "starting",
     "loading",
+    "probing",
     "replaying",
     "forwarding",
     "on trial",
@@ -66,6 +70,7 @@ def test_every_kind_of_fault_strikes_and_every_outcome_is_reached(campaign):
         "skip of an adjacent record",
         "outage that spares the replay",
         "reroute",
+        *(f"strategy {strategy.name}" for strategy in p.Strategy),
         "outgrown segment",
         "batch copied out",
         "abandoned worker",
@@ -103,9 +108,7 @@ def test_a_seed_makes_the_same_run_in_another_process_without_grain_or_jax():
 def test_a_template_that_fails_to_fork_for_a_closed_lane_is_not_called_stalled():
     policy = Policy(p.SupervisorOptions(4, 300.0, 600.0, 120.0, skipping=False), 0.0)
     policy.from_template(p.TemplateReady(), 1.0)
-    policy.from_trainer(
-        p.Open(0, p.Assignment(p.LaneSpec("loader", 1), 0), p.LanePosition(), 2), 2.0
-    )
+    policy.from_trainer(p.Open(0, p.Assignment(LaneSpec("loader", 1), 0), LanePosition(), 2), 2.0)
     policy.tick(2.0)
     assert policy.deadline < math.inf
     worker = policy.actions[-1].worker
@@ -138,14 +141,14 @@ def leave_segments_behind(patch):
 
 
 def replay_from_a_stale_position(patch):
-    made = Lane._made
+    made = Lane._progressed
 
     def lagging(self, message, now):
         stale = getattr(self, "latest", self._position)
         made(self, message, now)
         self._position, self.latest = stale, message.position
 
-    patch(Lane, "_made", lagging)
+    patch(Lane, "_progressed", lagging)
 
 
 def run_the_stall_deadline_while_idle(patch):
@@ -156,7 +159,7 @@ def run_the_stall_deadline_while_idle(patch):
 
 
 def take_a_fast_forward_for_a_stall(patch):
-    patch(Lane, "_forwarding", lambda self, message, now: None)
+    patch(Lane, "_replaying", lambda self, message, now: None)
 
 
 def have_no_stall_deadline(patch):
@@ -176,14 +179,27 @@ def try_too_often(patch):
 
 
 def skip_whatever_the_neighbours_do(patch):
-    ended = Retries.trial_ended
+    ended = BadRecordSearch.trial_ended
     patch(
-        Retries, "trial_ended", lambda self, *, readable, now: ended(self, readable=True, now=now)
+        BadRecordSearch,
+        "trial_ended",
+        lambda self, *, readable, now: ended(self, readable=True, now=now),
     )
 
 
 def back_off_from_a_bad_record(patch):
     patch(retries, "backoff", lambda failures, longest=None: 10.0)
+
+
+def accept_a_wrong_bookmark(patch):
+    after = table.after
+    patch(
+        table,
+        "after",
+        lambda s, o, position, mode: after(
+            s, o, position._replace(inexact=position.inexact or s is p.Strategy.BOOKMARK), mode
+        ),
+    )
 
 
 @pytest.mark.parametrize(
@@ -202,6 +218,7 @@ def back_off_from_a_bad_record(patch):
         (try_too_often, "given up too late"),
         (skip_whatever_the_neighbours_do, "an outage made record"),
         (back_off_from_a_bad_record, "like an outage"),
+        (accept_a_wrong_bookmark, "a replay by BOOKMARK"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

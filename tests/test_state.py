@@ -14,10 +14,10 @@ from parts import Rows, data_loader
 from support import assert_same, plain_stream, take, wait_for, worker_pid
 
 from resilient_loader import LoaderError, ResilientLoader, StateError, merge_states
-from resilient_loader.pipelines.cursor import PipelinePosition, restore
-from resilient_loader.pipelines.plan import make_plan
+from resilient_loader.pipelines.kinds import adapt
 from resilient_loader.state import files
-from resilient_loader.state.merge import own_state, shards_state
+from resilient_loader.state.merge import own_state
+from resilient_loader.state.records import SavedShards, Shard
 
 
 def keys_read(log):
@@ -89,8 +89,7 @@ def test_threads_that_share_an_iterator_get_each_batch_once():
 
 
 def start_of(pipeline, workers=None):
-    plan = make_plan(pipeline, workers)
-    return PipelinePosition.at_start(plan, plan.spec)
+    return adapt(pipeline, workers).start()
 
 
 def test_the_shard_of_an_interleaves_files_is_checked():
@@ -99,14 +98,14 @@ def test_the_shard_of_an_interleaves_files_is_checked():
         return start_of(grain.experimental.InterleaveIterDataset(files, cycle_length=2))
 
     with pytest.raises(StateError, match="shard is 0 of 2, and here it is 1 of 2"):
-        restore(shard(1).plan, shard(0).state(), allow_changes=False)
+        shard(1).writer.read(shard(0).state())
 
 
 def test_a_state_that_is_one_index_keeps_its_lanes_and_their_fingerprints():
     with iter(ResilientLoader(grain.MapDataset.range(9), workers=3)) as iterator:
         take(iterator, 4)
         state = iterator.get_state()
-    cursor = restore(start_of(grain.MapDataset.range(9), 2).plan, state, allow_changes=False)
+    cursor = adapt(grain.MapDataset.range(9), 3).read(state)
     assert [bool(lane.fingerprint) for lane in cursor.lanes] == [True] * 3
 
 
@@ -128,7 +127,7 @@ def test_a_missing_shard_is_explained_by_the_host_count(tmp_path):
 
 
 def test_each_host_gets_its_own_copy_of_a_shard_that_all_hold(tmp_path):
-    states = [shards_state(0, 1, 0, {0: {"next_index": index}}) for index in range(2)]
+    states = [SavedShards(0, 1, 0, {0: {"next_index": index}}).write() for index in range(2)]
     for index, state in enumerate(states):
         files.write_state(tmp_path, json.dumps(state), index, 2)
     assert [files.read_checkpoint(tmp_path, states[i], i, 2) for i in range(2)] == states
@@ -147,7 +146,7 @@ def test_copies_of_a_shard_that_have_read_other_records_do_not_merge():
 
 
 def test_few_hosts_all_refuse_a_factorys_checkpoint_that_lacks_a_shard(tmp_path):
-    states = [shards_state(0, 3, 0, {index: {"next_index": 0}}) for index in range(2)]
+    states = [SavedShards(0, 3, 0, {index: {"next_index": 0}}).write() for index in range(2)]
     for index, state in enumerate(states):
         files.write_state(tmp_path, json.dumps(state), index, 2)
     for index, state in enumerate(states):
@@ -165,4 +164,4 @@ def test_a_checkpoint_is_for_its_own_host_count_even_if_hosts_cover_only_some_sh
     files.write_state(tmp_path / "one", '{"next_index": 3}', 0, 1)
     lone = files.read_checkpoint(tmp_path / "one", states[1], 1, 2)
     with pytest.raises(StateError, match="of 1 hosts, and this run has 2"):
-        own_state(lone, lambda: (1, 2), "1 of 10")
+        own_state(lone, lambda: (1, 2), Shard(1, 10))

@@ -17,9 +17,10 @@ from parts import INLINE, Rows, data_loader, prefetched
 from support import assert_same, loader_warnings, plain_stream, take
 
 from resilient_loader import ResilientLoader, StateError, plain_state
-from resilient_loader.pipelines import cursor
-from resilient_loader.pipelines.plan import make_plan
+from resilient_loader.pipelines.kinds import adapt
 from resilient_loader.state import parsing as states
+from resilient_loader.state.checksum import checksum
+from resilient_loader.state.equality import same
 from resilient_loader.state.parsing import KEY
 
 pytestmark = pytest.mark.xdist_group("state_validation")
@@ -84,8 +85,7 @@ def run(request):
 
 
 def start_state(pipeline):
-    plan = make_plan(pipeline, None)
-    return cursor.PipelinePosition.at_start(plan, plan.spec).state()
+    return adapt(pipeline).start().state()
 
 
 def changed(state, path, value):
@@ -288,11 +288,11 @@ def test_stages_after_mp_prefetch_refuse_a_wrong_state_and_keep_their_place():
             assert_same([next(batches)], [batch])
 
 
-# The rest needs no processes: it looks at the cursor, which alone decides the stream.
+# The rest needs no processes: it looks at the position, which alone decides the stream.
 
 
 def restored(pipeline, state, workers=None):
-    return cursor.restore(make_plan(pipeline, workers), states.parse(state), allow_changes=False)
+    return adapt(pipeline, workers).read(states.parse(state))
 
 
 def rows(length=40):
@@ -331,9 +331,7 @@ def test_a_state_of_other_stages_is_refused(saved):
     for name, build in STAGES.items():
         for state in (plain, start_state(STAGES[saved]())):
             if name == saved:
-                assert states.same(
-                    plain_state(restored(build(), state).state()), plain_state(state)
-                )
+                assert same(plain_state(restored(build(), state).state()), plain_state(state))
             else:
                 with pytest.raises(StateError, match="another pipeline"):
                     restored(build(), state)
@@ -366,7 +364,7 @@ def test_the_parser_and_the_checksum_see_all_forms_alike(content):
     for name in FORMS.keys() - {"numpy scalars"}:
         parsed = states.parse(FORMS[name](state))
         assert parsed == state
-        assert states.checksum(parsed) == states.checksum(state)
+        assert checksum(parsed) == checksum(state)
 
 
 def paths(value, path=()):
@@ -393,12 +391,12 @@ def mutations(draw, state):
 
 
 @functools.cache
-def plan_of(name):
-    return make_plan(getattr(samples, name.removeprefix("plain_"))(), None)
+def adapter_of(name):
+    return adapt(getattr(samples, name.removeprefix("plain_"))(), None)
 
 
 def read(name, state):
-    return cursor.restore(plan_of(name), states.parse(state), allow_changes=False)
+    return adapter_of(name).read(states.parse(state))
 
 
 @pytest.mark.parametrize(
@@ -444,4 +442,4 @@ def test_the_lanes_come_from_the_state_whatever_the_worker_count(name, workers):
     pipeline = getattr(samples, name.removeprefix("plain_"))(workers)
     moved, unmoved = restored(pipeline, samples.read(name)), read(name, samples.read(name))
     assert len(moved.lanes) == 4
-    assert moved._replace(plan=None) == unmoved._replace(plan=None)
+    assert moved._replace(writer=None) == unmoved._replace(writer=None)

@@ -117,7 +117,8 @@ def _time(
     workers: int,
     progress: Callable[[float], object],
 ) -> Row | None:
-    from resilient_loader.cli.measure import discard, family, measure, memory_bytes
+    from resilient_loader.cli.measure import discard, family, measure
+    from resilient_loader.system.footprint import memory_bytes
 
     if not discard(batches, 0, 1):
         return None

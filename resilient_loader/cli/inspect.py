@@ -11,26 +11,33 @@ import json
 from typing import Any
 
 from resilient_loader.cli.arguments import UsageError
+from resilient_loader.core.positions import distinct_skips
 from resilient_loader.errors import StateError
 from resilient_loader.state import files, merge
-from resilient_loader.state.merge import State
+from resilient_loader.state.checksum import check_seal
 from resilient_loader.state.parsing import (
     CYCLE_KEY,
     ELASTIC_KEY,
-    KEY,
     brief,
-    check_seal,
     count,
-    expect,
     field,
     nodes,
     our_node,
 )
+from resilient_loader.state.records import (
+    SavedHosts,
+    SavedPipeline,
+    SavedShards,
+    State,
+    read_joined,
+)
 
 _SEARCH_DEPTH = 2  # from an Orbax root, through a step, to an item
+_BOOKMARKS = "a resume enters each stream near its position, in the same time at any step"
+_ADD_BOOKMARKS = "give a streaming source state_dict(self) and load_state_dict(self, state)"
 _FAST_FORWARD = {
     False: "not needed",
-    True: "needed: workers make their batches again from the start",
+    True: "needed: workers make their batches again from the start, which grows with the step",
     None: "only if the source streams, or a stage keeps more than its state says",
 }
 
@@ -44,6 +51,7 @@ class _Pipeline:
     version: int | None = None
     step: int | None = None
     fast_forward: bool | None = None
+    bookmarks: bool = False
     skipped_records: int = 0
     inexact: bool = False
 
@@ -91,12 +99,11 @@ def _state_directory(top: Any) -> Any:
 
 
 def _describe(state: State, hosts: int | None) -> dict[str, Any]:
-    kind, parts, shards = merge.kind_of(state), [state], None
-    if kind == "shards":
-        parts, shards = list(merge.shards_of(state).values()), count(state[KEY], "data_shards")
-    elif kind == "hosts":
-        parts = merge.hosts_of(state)
-        hosts = len(parts)
+    joined, parts, shards = read_joined(state), [state], None
+    if isinstance(joined, SavedShards):
+        parts, shards = list(joined.shards.values()), joined.total
+    elif isinstance(joined, SavedHosts):
+        parts, hosts = joined.hosts, len(joined.hosts)
     pipelines = [_pipeline(part) for part in parts]
     if not pipelines:
         raise StateError("the state holds no shards")
@@ -106,11 +113,12 @@ def _describe(state: State, hosts: int | None) -> dict[str, Any]:
         "format": "resilient_loader" if version else "grain",
         "version": version,
         "layout": ", ".join(sorted({p.layout for p in pipelines})),
-        "step": merge.step_of(state) if kind == "shards" else pipelines[0].step,
+        "step": joined.step if isinstance(joined, SavedShards) else pipelines[0].step,
         "hosts": hosts,
         "data_shards": shards,
         "lanes": [p.lanes for p in pipelines],
         "fast_forward": True if True in forwards else None if None in forwards else False,
+        "bookmarks": any(p.bookmarks for p in pipelines),
         "skipped_records": sum(p.skipped_records for p in pipelines),
         "inexact": any(p.inexact for p in pipelines),
     }
@@ -121,22 +129,21 @@ def _pipeline(state: State) -> _Pipeline:
     if node is None:
         return _plain(state)
     check_seal(node)
-    ours = node[KEY]
-    lanes = [expect("a lane", lane, dict) for lane in field(ours, "lanes", list)]
-    live = [lane for lane in lanes if not field(lane, "ended", bool)]
-    forward = [lane for lane in live if field(lane, "forward", bool)]
+    saved = SavedPipeline.read(node)
+    begun = [lane for lane in saved.lanes if not lane.ended and (lane.origin or lane.batches)]
+    without_bookmark = [lane for lane in begun if not lane.bookmark]
     # Unless its source has been read by key, only a replay can tell what a lane needs.
-    begun = [lane for lane in live if lane.get("origin") or count(lane, "batches")]
-    unsure = any(lane.get("source") not in ("indexed", "random") for lane in begun)
-    needed = any(count(lane, "batches") or lane.get("origin") for lane in forward)
+    unsure = any(lane.source not in ("indexed", "random") for lane in without_bookmark)
+    needed = any(lane.forward for lane in without_bookmark)
     return _Pipeline(
-        layout=field(ours, "layout", str),
-        lanes=len(lanes),
-        version=count(ours, "version"),
-        step=count(ours, "step"),
+        layout=saved.spec.layout,
+        lanes=len(saved.lanes),
+        version=saved.version,
+        step=saved.step,
         fast_forward=True if needed else None if unsure else False,
-        skipped_records=len({skip[1] for lane in lanes for skip in json.loads(lane["skipped"])}),
-        inexact=any(field(lane, "inexact", bool) for lane in lanes),
+        bookmarks=len(without_bookmark) < len(begun),
+        skipped_records=len(distinct_skips(saved.lanes)),
+        inexact=any(lane.inexact for lane in saved.lanes),
     )
 
 
@@ -169,6 +176,8 @@ def _text(report: dict[str, Any]) -> str:
         **({"data shards": f"{len(lanes)} of {shards}"} if shards else {}),
         "lanes": counts if len(lanes) == 1 else f"{counts} in each of {len(lanes)} pipelines",
         "fast-forward": _FAST_FORWARD[report["fast_forward"]],
+        **({"bookmarks": _BOOKMARKS} if report["bookmarks"] else {}),
+        **({"to avoid it": _ADD_BOOKMARKS} if report["fast_forward"] else {}),
         **({"skipped": f"{n} record(s)"} if (n := report["skipped_records"]) else {}),
         **({"inexact": "a replay did not reproduce its batch"} if report["inexact"] else {}),
     }

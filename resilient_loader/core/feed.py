@@ -8,7 +8,7 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from resilient_loader.core.messages import Skip
+from resilient_loader.core.positions import Skip
 
 
 class Ending(enum.Enum):
@@ -75,9 +75,12 @@ class Opener(Protocol):
     def open(self) -> Feed:
         """A feed from the start. Nothing is read until it is started."""
 
-    def restore(self, state: object) -> Feed:
-        """A feed from `state`, in any form that users keep it in.
+    def restore(self, state: object, skip: int = 0) -> Feed:
+        """A feed from `skip` batches after `state`, which has any form that users keep it in.
 
         Raises `StateError` if it is refused. Earlier feeds are left running: the caller closes
         the old one once it has the new.
         """
+
+    def record_keys(self, position: Position) -> list[Any]:
+        """The keys of the records in the batch before a position of one of its feeds."""

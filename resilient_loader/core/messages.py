@@ -4,66 +4,33 @@ They hold only built-in types, so that the supervisor can read them without user
 named tuples because several travel with every batch, and those pickle fastest.
 """
 
-from typing import Literal, NamedTuple
+import enum
+from typing import NamedTuple
 
+from resilient_loader.core.positions import LanePosition, LaneSpec, SourceKind
 from resilient_loader.events import FaultKind
 
-SourceKind = Literal["", "indexed", "streams", "random", "unknown", "opaque"]
-"""What the probe found: "" before it has run, and "opaque" if there is no source to read by key."""
-
-LayoutKind = Literal["loader", "interleave", "bare", "counter", "elastic"]
+CLEAN_UP_SECONDS = 2.0
+"""How long a healthy worker has to run its finalizers before it is killed."""
 
 
-UNKNOWN_STATE = b"?"
-"""Stands for a state that could not be saved as JSON."""
+class Strategy(enum.Enum):
+    """A way to bring a fresh lane to a position. `replay.table` chooses between them."""
+
+    START = "stay at the start"
+    RESTORE = "restore grain's state, with nothing to check it against"
+    REMAKE = "restore grain's state before the last batch, and make that again"
+    BOOKMARK = "enter the stream at its bookmark, and make the last batch again"
+    TRY_FORWARD = "make every batch again, and give up at the first that differs"
+    FORWARD = "make every batch again"
 
 
-class Skip(NamedTuple):
-    """A record that is left out: its place in the lane, its key in the source, and why.
+class Waypoint(NamedTuple):
+    """Where a fast-forward can be taken up again: after `batches`, by a state and its bookmark."""
 
-    If it is `lasting`, the key is left out at every later place too, so later epochs add nothing.
-    """
-
-    place: int
-    key: str
-    cause: str
-    lasting: bool = False
-
-
-class LanePosition(NamedTuple):
-    """All that it takes to bring a fresh worker to where a lane is. States are pickled.
-
-    Attributes:
-        batches: Batches made since `origin`.
-        state: grain's state after the last of them; empty at the lane's start.
-        before: grain's state before the last of them; empty if that is the start.
-        origin: The state, saved by plain grain, from which `batches` counts; empty for the start.
-        fingerprint: Of the last batch; empty if there is none to check a replay against.
-        milestones: The fingerprints of batches 1, 2, 4, 8 and so on.
-        source: The probe's verdict.
-        forward: Whether grain's state is known not to be enough, so that replays fast-forward.
-        inexact: Whether a replay has failed to reproduce a batch.
-        skipped: The records left out.
-        ended: Whether the lane has no more batches.
-    """
-
-    batches: int = 0
-    state: bytes = b""
-    before: bytes = b""
-    origin: bytes = b""
-    fingerprint: str = ""
-    milestones: tuple[str, ...] = ()
-    source: SourceKind = ""
-    forward: bool = False
-    inexact: bool = False
-    skipped: tuple[Skip, ...] = ()
-    ended: bool = False
-
-    def with_skips_of(self, earlier: "LanePosition") -> "LanePosition":
-        """Skips change only when a worker starts, so only its first message lists them."""
-        if self.skipped or not earlier.skipped:
-            return self
-        return self._replace(skipped=earlier.skipped)
+    batches: int
+    state: bytes
+    bookmark: str
 
 
 class SupervisorOptions(NamedTuple):
@@ -92,40 +59,31 @@ class ErrorReport(NamedTuple):
     traceback: str
 
 
-class LaneSpec(NamedTuple):
-    """How a pipeline is cut into lanes. It fixes the stream, so it is taken from a saved state.
+class Assignment(NamedTuple):
+    """Lane `number` of the pipeline that lies at `span` in the file of pickled pipelines.
 
     Attributes:
-        layout: Which of grain's state formats describes the lanes.
-        workers: The worker count as grain knows it; zero is one lane.
-        sequential: grain's `sequential_slice`.
-        base: For layouts whose state is one index, the index from which the lanes were cut.
+        skip_to: Batches up to this count are passed, and not delivered.
+        traced: The lane is to deliver the keys of each batch's records, in its place.
     """
-
-    layout: LayoutKind
-    workers: int
-    sequential: bool = False
-    base: int = 0
-
-    @property
-    def lanes(self) -> int:
-        return max(self.workers, 1)
-
-
-class Assignment(NamedTuple):
-    """Lane `number` of the pipeline that lies at `parcel` in the file of pickled pipelines."""
 
     spec: LaneSpec
     number: int
-    pickled: tuple[int, int] = (0, 0)
+    span: tuple[int, int] = (0, 0)
+    skip_to: int = 0
+    traced: bool = False
 
 
 # From the trainer to the supervisor.
 
 
 class Configure(NamedTuple):
-    limits: SupervisorOptions
-    preload: tuple[str, ...]
+    """The template imports our `modules`, the user's `preload`, and the main script's packages."""
+
+    options: SupervisorOptions
+    modules: tuple[str, ...] = ()
+    preload: tuple[str, ...] = ()
+    script_imports: tuple[str, ...] = ()
 
 
 class Open(NamedTuple):
@@ -140,6 +98,7 @@ class Open(NamedTuple):
     credit: int
     proven: bool = False
     inline: bool = False
+    waypoint: Waypoint | None = None
 
 
 class Credit(NamedTuple):
@@ -156,6 +115,10 @@ class Credit(NamedTuple):
 
 class Close(NamedTuple):
     lane: int
+
+
+class Goodbye(NamedTuple):
+    """Close every lane, let the workers clean up, and exit."""
 
 
 # From the supervisor to the trainer and to workers.
@@ -182,23 +145,26 @@ class Job(NamedTuple):
     Attributes:
         assignment: Which lane to run.
         position: Where to take it up.
-        limits: The supervisor's limits.
-        trial: Restoring did not reproduce the last batch: try whether a fast-forward does or, if
-            the position is inexact, go on from its state.
+        options: The supervisor's.
+        strategy: How to replay, if an earlier try has settled that.
+        waypoint: How far an earlier fast-forward to this position came.
+        probe: What an earlier probe read, to compare with. None forbids probing.
         careful: The last try failed: say which record is being read.
         suspects: Deliver nothing; only find out whether a batch can be made without these.
     """
 
     assignment: Assignment
     position: LanePosition
-    limits: SupervisorOptions
-    trial: bool
+    options: SupervisorOptions
+    strategy: Strategy | None
+    waypoint: Waypoint | None
+    probe: bytes | None
     careful: bool
     suspects: tuple[int, ...]
 
 
 class Grant(NamedTuple):
-    """Leave to make one batch. If `resized`, it answers `NeedSegment` and replaces the grant in use."""
+    """Permission to make one batch. If `resized`, it answers `NeedSegment` and replaces the grant in use."""
 
     segment: int | None
     resized: bool = False
@@ -213,9 +179,37 @@ class Loaded(NamedTuple):
     source: SourceKind = ""
 
 
+class Probing(NamedTuple):
+    """The worker is about to read a record, to find out what kind of source it has."""
+
+
+class Probed(NamedTuple):
+    """The probe's verdict. With `reads`, a second probe is wanted; with `problem`, this one failed."""
+
+    source: SourceKind
+    reads: bytes = b""
+    problem: str = ""
+
+
+class Alive(NamedTuple):
+    """The worker is reading its way from a bookmark to its position."""
+
+
 class Forwarding(NamedTuple):
     done: int
     total: int | None
+    waypoint: Waypoint | None = None
+
+
+class Notice(NamedTuple):
+    """A warning for the log, where each `topic` appears once."""
+
+    topic: str
+    text: str
+
+
+class StageTimes(NamedTuple):
+    seconds: dict[str, float]
 
 
 class Resumed(NamedTuple):
@@ -226,10 +220,10 @@ class Resumed(NamedTuple):
 
 
 class Rerouted(NamedTuple):
-    """This process is spent. Start a fresh one, with what it has learnt."""
+    """This process has read from the pipeline, and the next strategy needs a fresh one."""
 
     position: LanePosition
-    trial: bool
+    strategy: Strategy
 
 
 class Reading(NamedTuple):
@@ -261,6 +255,13 @@ class BatchReady(NamedTuple):
     inline: bytes
 
 
+class Passed(NamedTuple):
+    """Progress toward `Assignment.skip_to`. `blanks` of the batches since the last were None."""
+
+    position: LanePosition
+    blanks: int
+
+
 class Ended(NamedTuple):
     position: LanePosition
 
@@ -272,7 +273,7 @@ class Raised(NamedTuple):
     says that the data ended before the position.
     """
 
-    report: ErrorReport
+    error: ErrorReport
     retryable: bool
     final: bool
     record: str = ""
@@ -293,11 +294,11 @@ class Fork(NamedTuple):
 
 
 class TemplateReady(NamedTuple):
-    pass
+    notice: Notice | None = None
 
 
 class TemplateFailed(NamedTuple):
-    report: ErrorReport
+    error: ErrorReport
 
 
 class Forked(NamedTuple):
@@ -332,13 +333,13 @@ class FaultReport(NamedTuple):
 
 
 class Failed(NamedTuple):
-    """The lane is given up. `report` is set if user code raised.
+    """The lane is given up. `error` is set if user code raised.
 
     `at_a_record` says that it was reading new records of an indexed source.
     """
 
     fault: FaultReport
-    report: ErrorReport | None = None
+    error: ErrorReport | None = None
     at_a_record: bool = False
 
 
@@ -356,14 +357,25 @@ class Running(NamedTuple):
     inherited_bytes: int = 0
 
 
-LaneReport = BatchReady | Ended | Failed | FaultReport | Replayed | Forwarding | Running
+LaneReport = (
+    Notice
+    | StageTimes
+    | Passed
+    | BatchReady
+    | Ended
+    | Failed
+    | FaultReport
+    | Replayed
+    | Forwarding
+    | Running
+)
 
 
 class LaneMessage(NamedTuple):
-    """`lane` is None for trouble that is no one lane's."""
+    """`lane` is None for what concerns no one lane."""
 
     lane: int | None
-    news: LaneReport
+    report: LaneReport
 
 
 class Heartbeat(NamedTuple):

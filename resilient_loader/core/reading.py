@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclasses.dataclass
-class Watch:
+class RecordObserver:
     """Leaves records out, and tells which one is being read, so that a bad one can be found.
 
     An index here is a position in the lane's own slice of its one `MapDataset`: what grain's
@@ -48,12 +48,19 @@ class ReaderOptions:
         count: How many lanes the pipeline has.
         fast: Whether the fast path is on.
         indexed: Whether every source is known to give the same record for a key at any time.
-        watch: The lane's watch. It is honoured if `indexed`; with `fast` off, only if it has
+        observer: The lane's observer. It is honoured if `indexed`; with `fast` off, only if it has
             records to skip or asks to read alone.
+        traced: Whether the lane is to yield the keys of each batch's records, in its place.
     """
 
     index: int
     count: int
     fast: bool
     indexed: bool
-    watch: Watch
+    observer: RecordObserver
+    traced: bool = False
+
+    @property
+    def needs_our_reader(self) -> bool:
+        """Whether grain's own stages will not do."""
+        return self.fast or (self.indexed and bool(self.observer.skipped or self.observer.alone))

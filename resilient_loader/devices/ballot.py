@@ -6,6 +6,7 @@ A vote always has "setup", and may have:
   "more": whether any of its pipelines has a batch
   "unfit": why its batch cannot be placed, which does not matter if another host has ended
   "shapes", "digests": of its placed batch
+  "skipped": before the first batch, whether its data lasted through a skip
   "rows", "form": when padding, what its batch needs
 A verdict with "error" or "end" is the last.
 """
@@ -31,6 +32,8 @@ def decide(votes: Mapping[int, Vote]) -> Verdict:
     fix = f"Restore all hosts from one checkpoint. {SAME_ORDER}"
     if error := _differing(votes, "step", "{} is at step {}", fix):
         return {"error": error}
+    if any("skipped" in vote for vote in votes.values()):
+        return {"skipped": all(vote["skipped"] for vote in votes.values())}
     if any("rows" in vote for vote in votes.values()):
         forms = [vote["form"] for vote in votes.values() if "form" in vote]
         rows = max(vote["rows"] for vote in votes.values())

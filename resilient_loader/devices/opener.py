@@ -1,6 +1,7 @@
 """The stream of global batches, made from this host's streams of NumPy batches."""
 
 import collections
+import dataclasses
 import itertools
 import logging
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ import xxhash
 from grain.sharding import ShardOptions
 
 from resilient_loader.core.feed import END, Feed, Item, Opener, Position
+from resilient_loader.core.hosts import this_process
 from resilient_loader.core.prefetch import Prefetcher
 from resilient_loader.devices import coordination, padding, positions
 from resilient_loader.devices.agreement import Agreement, Alone, Together
@@ -20,12 +22,12 @@ from resilient_loader.devices.options import DeviceOptions
 from resilient_loader.devices.positions import GlobalPosition
 from resilient_loader.devices.rows import HostRows, Shards
 from resilient_loader.devices.steps import StepOptions, Steps, failure_message
-from resilient_loader.errors import ClosedError, StateError
-from resilient_loader.state import merge
+from resilient_loader.errors import ClosedError, HostError, LoaderError, StateError
+from resilient_loader.state import merge, records
 from resilient_loader.state.parsing import KEY, brief, parse
-from resilient_loader.trainer.opener import this_process
 
 _log = logging.getLogger("resilient_loader")
+_Begin = Callable[[list[Feed], Agreement], GlobalPosition]
 
 # Hosts make their iterators in the same order, so these numbers match between them.
 _iterators: dict[tuple[int, ...], Iterator[int]] = collections.defaultdict(itertools.count)
@@ -46,6 +48,18 @@ class GlobalFeed:
     @property
     def origin(self) -> Position:
         return self._items.origin
+
+    def pass_to(self, step: int) -> None:
+        """Move the origin on by making batches and dropping them, before the feed is used."""
+        try:
+            while self._items.origin.step < step:
+                self.advance(item := self.peek())
+                self._items.origin = item.position
+                if item.batch is END:
+                    break
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def has_failed(self) -> bool:
@@ -128,11 +142,45 @@ class GlobalOpener:
             raise
 
     def open(self) -> Feed:
-        return self._new_feed("to start", self._open)
+        return self._new_feed("to start", lambda feeds, _: self._open(feeds))
 
-    def restore(self, state: object) -> Feed:
+    def restore(self, state: object, skip: int = 0) -> Feed:
         restore = self._restore_shards if self._is_factory else self._restore_ready
-        return self._new_feed("in set_state", lambda feeds: restore(parse(state), feeds))
+        if not skip:
+            return self._new_feed("in set_state", lambda feeds, _: restore(parse(state), feeds, 0))
+        goal = (records.step_of(parse(state)) or 0) + skip
+
+        def begin(feeds: list[Feed], agreement: Agreement) -> GlobalPosition:
+            # Where data ends on the way, or rows are padded, only making each step finds the place.
+            if not self._pads:
+                origin = restore(parse(state), feeds, skip)
+                lasted = all(part.step == goal for part in origin.parts)
+                verdict = agreement.vote(
+                    goal, {"setup": f"a skip to step {goal}", "skipped": lasted}
+                )
+                if "error" in verdict:
+                    raise HostError(verdict["error"])
+                if verdict["skipped"]:
+                    return dataclasses.replace(origin, step=goal)
+                while feeds:
+                    feeds.pop().close()
+            return restore(parse(state), feeds, 0)
+
+        feed = self._new_feed("in skip", begin)
+        feed.pass_to(goal)
+        return feed
+
+    def record_keys(self, position: Position) -> list[Any]:
+        assert isinstance(position, GlobalPosition)
+        # A shard whose data has ended gave blank rows, which have no keys.
+        pairs = zip(position.shards or (0,), position.parts, strict=True)
+        if not (live := [(shard, part) for shard, part in pairs if part.step == position.step]):
+            raise LoaderError("record_keys needs a last batch with rows of this host's")
+        return [
+            key
+            for shard, part in live
+            for key in self._opener(shard, position.total).record_keys(part)
+        ]
 
     def _next_agreement(self) -> Agreement:
         placement = self._placement
@@ -140,12 +188,12 @@ class GlobalOpener:
             return Alone(placement.host)
         return Together(f"{self._name}/{next(self._generations)}", placement.host, placement.hosts)
 
-    def _new_feed(self, doing: str, begin: Callable[[list[Feed]], GlobalPosition]) -> Feed:
+    def _new_feed(self, doing: str, begin: _Begin) -> GlobalFeed:
         """A feed of the next generation, on the feeds that `begin` adds to the list it is given."""
         placement, agreement = self._placement, self._next_agreement()
         feeds: list[Feed] = []
         try:
-            origin = begin(feeds)
+            origin = begin(feeds, agreement)
             steps = self._steps(feeds, origin, agreement)
         except BaseException as error:
             agreement.leave(failure_message(placement.host, doing, error))
@@ -169,7 +217,7 @@ class GlobalOpener:
         options = StepOptions(
             host=placement.host,
             setup=f"{source} with uneven={self._options.uneven!r}",
-            counts_steps=self._name is not None and merge.step_of(origin.state()) is not None,
+            counts_steps=self._name is not None and records.step_of(origin.state()) is not None,
             mask_key=self._options.mask_key,
             row_multiple=placement.row_multiple(shards),
         )
@@ -200,17 +248,17 @@ class GlobalOpener:
             feeds.append(self._opener(shard, self._total).open())
         return self._position(feeds, 0, 0, shards)
 
-    def _restore_ready(self, state: merge.State, feeds: list[Feed]) -> GlobalPosition:
-        if self._feed is not None and merge.kind_of(state):
-            label = merge.shard_of(self._feed.origin.state())
-            shard = f"{label[0]} of {label[1]}" if label else None
-            state = merge.own_state(state, this_process, shard)
-        padded = positions.remove_padding(state)
-        feeds.append(self._opener().restore(state))
+    def _restore_ready(self, state: records.State, feeds: list[Feed], skip: int) -> GlobalPosition:
+        if self._feed is not None and records.read_joined(state):
+            state = merge.own_state(
+                state, this_process, records.shard_of(self._feed.origin.state())
+            )
+        padded = records.remove_padding(state)
+        feeds.append(self._opener().restore(state, skip))
         blank = padded.steps if self._pads else 0
         return self._position(feeds, feeds[0].origin.step + blank, padded.rows, None)
 
-    def _restore_shards(self, state: merge.State, feeds: list[Feed]) -> GlobalPosition:
+    def _restore_shards(self, state: records.State, feeds: list[Feed], skip: int) -> GlobalPosition:
         placement = self._placement
         one_each = self._total == len(placement.hosts)
         is_own = one_each and placement.shards(self._total).own == (placement.host,)
@@ -224,7 +272,7 @@ class GlobalOpener:
             )
         for shard in shards.own:
             try:
-                feeds.append(self._opener(shard, saved.total).restore(saved.shards[shard]))
+                feeds.append(self._opener(shard, saved.total).restore(saved.shards[shard], skip))
             except StateError as error:
                 raise StateError(f"data shard {shard} of {saved.total}: {error}") from None
         if saved.total != self._total:
@@ -233,4 +281,4 @@ class GlobalOpener:
                 saved.total,
                 self._total,
             )
-        return self._position(feeds, saved.step or 0, saved.rows, shards)
+        return self._position(feeds, saved.step, saved.padded_rows, shards)

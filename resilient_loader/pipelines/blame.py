@@ -5,17 +5,15 @@ stage raised, and at which index.
 """
 
 import contextlib
-import copy
 import traceback
 from typing import Any
 
 import grain
 
-from resilient_loader.pipelines import graph
 from resilient_loader.pipelines import internals as g
+from resilient_loader.pipelines import keys
 
 _TAG = "_resilient_loader_record"
-_ONE_AT_A_TIME = ("_map_fn", "_filter_fn", "_flat_map")
 
 
 def tag(error: BaseException, key: str | None) -> None:
@@ -40,7 +38,7 @@ def record_of(error: BaseException) -> str:
 
 
 def _key_of_last(iterator: Any) -> str:
-    while any(name in vars(iterator) for name in _ONE_AT_A_TIME):
+    while any(name in vars(iterator) for name in keys.ONE_AT_A_TIME):
         iterator = iterator._parent
         if isinstance(iterator, g.prefetch.PrefetchDatasetIterator):
             dataset = iterator._map_parent
@@ -49,54 +47,4 @@ def _key_of_last(iterator: Any) -> str:
 
 
 def _key(dataset: Any, index: int, root: Any) -> str:
-    leaves = _leaves(root)
-    leaf, key = _keys_of(dataset)[index]
-    return f"{key} of source {leaves.index(leaf)}" if len(leaves) > 1 else str(key)
-
-
-def _leaves(node: Any) -> list[Any]:
-    return [leaf for parent in graph.inputs(node) for leaf in _leaves(parent)] or [node]
-
-
-class _Keys(grain.MapDataset):  # type: ignore[misc]
-    def __init__(self, leaf: Any) -> None:
-        super().__init__()
-        self._leaf = leaf
-
-    def __len__(self) -> int:
-        return len(self._leaf)
-
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        leaf = self._leaf
-        if type(leaf) is g.source.RangeMapDataset:
-            return leaf, leaf[index]
-        return leaf, leaf._index_mod_len(index) if hasattr(leaf, "_source") else index % len(leaf)
-
-
-def _keys_of(node: Any) -> Any:
-    """A dataset with a source and a key for each of `node`'s elements. It runs no user code."""
-    parents = [_keys_of(parent) for parent in graph.inputs(node)]
-    if not parents:
-        return _Keys(node)
-    if not type(node).__module__.startswith("grain.") or "_batch_fn" in vars(node):
-        raise LookupError(type(node).__name__)
-    if any(name in vars(node) for name in _ONE_AT_A_TIME):
-        return parents[0]
-    twin = copy.copy(node)
-    if not node.parents:
-        twin._source = parents[0]
-        return twin
-    twin._parents = parents
-    if type(node) is g.data_loader._SamplerMapDataset:
-        return twin.map(lambda record: record.data)
-    if hasattr(vars(node).get("_transform"), "flat_map"):
-        twin._transform = _Repeat(node._transform.max_fan_out)
-    return twin
-
-
-class _Repeat:
-    def __init__(self, max_fan_out: int) -> None:
-        self.max_fan_out = max_fan_out
-
-    def flat_map(self, element: Any) -> list[Any]:
-        return [element] * self.max_fan_out
+    return keys.as_text(keys.of_elements(dataset, keys.leaves(root))[index])

@@ -1,93 +1,143 @@
-"""grain's own state formats: from where the lanes are to JSON, and back.
+"""grain's own state formats, where several kinds of pipeline share one.
 
 Reading checks all that grain's part of a state records, and raises `StateError`.
 """
 
+import abc
+import copy
+import functools
 from typing import Any, NamedTuple
 
 import grain
 
-from resilient_loader.core.messages import LaneSpec, LayoutKind
+from resilient_loader.core.positions import LaneSpec
 from resilient_loader.errors import StateError
-from resilient_loader.pipelines.plan import Plan
-from resilient_loader.state.parsing import (
-    CYCLE_KEY,
-    ELASTIC_KEY,
-    MAX_DEPTH,
-    brief,
-    count,
-    expect,
-    field,
-    nodes,
-)
+from resilient_loader.pipelines import graph
+from resilient_loader.state.equality import same
+from resilient_loader.state.parsing import CYCLE_KEY, MAX_DEPTH, brief, count, expect, field, nodes
+from resilient_loader.state.records import MAX_WORKERS, State
 from resilient_loader.state.shapes import check_shape, exhausted
-
-MAX_WORKERS = 4096
-_LOADER_VERSION = 2
-_INDEX_KEYS = {"counter": "next_index", "elastic": ELASTIC_KEY}
 
 
 class Lanes(NamedTuple):
-    """What grain's formats record. A lane's state is None until it has delivered.
-
-    `next_index` is the whole state in the layouts that are one index, and record no lane's own.
-    """
+    """What grain's formats record. A lane's state is None until it has delivered."""
 
     spec: LaneSpec
     turn: int
     states: list[Any]
     ended: list[bool]
-    next_index: int = 0
 
 
-def write(plan: Plan, lanes: Lanes) -> dict[str, Any]:
-    layout, total = lanes.spec.layout, len(lanes.states)
-    if layout in _INDEX_KEYS:
-        return {_INDEX_KEYS[layout]: lanes.next_index}
-    if layout == "bare":
-        return dict(plan.start_state if lanes.states[0] is None else lanes.states[0])
-    if layout == "interleave":
-        return {
-            "next_index_in_cycle": lanes.turn,
-            "next_index_in_datasets": total,
-            "iterators_in_use_indices": list(range(total)),
-            "iterators_in_use_states": [{} if s is None else s for s in lanes.states],
-            "exhausted": [int(ended) for ended in lanes.ended],
-            "future_states": {},
-        }
-    shard, shards = plan.loader_shard
-    read = [state["next_index"] if state else 0 for state in lanes.states]
-    return {
-        "version": _LOADER_VERSION,
-        "last_seen_indices": {
-            str(i): int(shard + (i + (n - 1) * total) * shards) for i, n in enumerate(read)
-        },
-        "last_worker_index": lanes.turn - 1,
-        "worker_count": lanes.spec.workers,
-        **plan.loader_reprs,
-    }
+class Format(abc.ABC):
+    """One way in which grain writes where its workers are.
+
+    Attributes:
+        name: What saved states call it: their "layout".
+        holds_lanes: Whether it has each lane's own state. Otherwise our key has.
+    """
+
+    name: str
+    holds_lanes = True
+
+    @abc.abstractmethod
+    def write(self, lanes: Lanes, batches: int) -> State:
+        """`batches` is how many the lanes have made between them."""
+
+    @abc.abstractmethod
+    def read(self, state: State, *, strict: bool) -> Lanes:
+        """If `strict`, the state must be of this pipeline's shard."""
+
+    def facts(self, state: State) -> list[tuple[str, str, str]]:
+        """What a state says of its pipeline: a name, the saved value, and this pipeline's."""
+        return []
+
+    def check(self, lanes: Lanes) -> bool:
+        """Refuse lane states that do not fit this pipeline. False leaves that to the workers."""
+        return True
+
+    def is_start(self, state: Any) -> bool:
+        return False
 
 
-def possible(plan: Plan) -> tuple[LayoutKind, ...]:
-    """The layouts in which this pipeline's state could have been saved, with any worker count."""
-    if plan.spec.layout in ("loader", "elastic"):
-        return (plan.spec.layout,)
-    if isinstance(plan.lane, grain.MapDataset):
-        return ("bare", "interleave", "counter")
-    return ("bare", "interleave")
+class Index(Format):
+    """One index into a `MapDataset`, which each element moves by `stride`."""
+
+    holds_lanes = False
+
+    def __init__(self, name: str, key: str, *, length: int, stride: int, workers: int) -> None:
+        self.name, self._key = name, key
+        self._length, self._stride, self._workers = length, stride, workers
+
+    def write(self, lanes: Lanes, batches: int) -> State:
+        return {self._key: lanes.spec.base + self._stride * batches}
+
+    def read(self, state: State, *, strict: bool) -> Lanes:
+        index = count(state, self._key, most=self._length + (self._stride - 1))
+        spec = LaneSpec(self.name, self._workers, base=index)
+        return Lanes(spec, 0, [None] * spec.lanes, [False] * spec.lanes)
 
 
-def recognise(plan: Plan, state: dict[str, Any]) -> LayoutKind:
-    """The layout of a state that plain grain saved."""
-    own = plan.spec.layout
-    if own in ("loader", "elastic"):
-        return own
-    # A lane may itself end in an interleave, whose state looks like that of `mp_prefetch`.
-    if _interleaves(state) > _interleaves(plan.start_state):
-        return "interleave"
-    if own == "interleave" and not set(state) & set(plan.start_state):
-        return own  # for the clearer error
-    return "counter" if own == "counter" else "bare"
+def lane_length(dataset: Any, spec: LaneSpec, number: int) -> int | None:
+    """The most that `next_index` can be in a lane's state, if it reads one `MapDataset`."""
+    while not isinstance(dataset, grain.MapDataset):
+        if len(dataset.parents) != 1 or not graph.is_grains(dataset):
+            return None
+        dataset = dataset._parent
+    return len(dataset) if spec.sequential else len(range(number, len(dataset), spec.lanes))
+
+
+class Bare(Format):
+    """The state of a dataset's own iterator, in one lane."""
+
+    name = "bare"
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        # Making an iterator would run the user's code, here in the trainer and unsupervised.
+        self._runs_user_code = any(
+            graph.makes_datasets(node) or not graph.is_grains(node)
+            for node in graph.walk(dataset)
+            if isinstance(node, grain.IterDataset)
+        )
+
+    @functools.cached_property
+    def start_state(self) -> Any:
+        """grain's own state of an unsliced lane that has read nothing."""
+        iterator = copy.copy(self._dataset).__iter__()
+        try:
+            return copy.deepcopy(iterator.get_state() or {})
+        finally:
+            iterator.close()
+
+    def write(self, lanes: Lanes, batches: int) -> State:
+        return dict(copy.deepcopy(self.start_state) if lanes.states[0] is None else lanes.states[0])
+
+    def read(self, state: State, *, strict: bool) -> Lanes:
+        return Lanes(LaneSpec(self.name, 0), 0, [state], [False])
+
+    def check(self, lanes: Lanes) -> bool:
+        if self._runs_user_code:
+            return False
+        for number, state in enumerate(lanes.states):
+            if state is not None:
+                check_shape(state, self.start_state, sliced=len(lanes.states) > 1)
+                length = lane_length(self._dataset, lanes.spec, number)
+                for node in nodes(state):
+                    if "next_index" in node and length is not None:
+                        count(node, "next_index", most=length)
+        return True
+
+    def is_start(self, state: Any) -> bool:
+        return not self._runs_user_code and same(state, self.start_state)
+
+    def is_of_workers(self, state: State, *, expected: bool) -> bool:
+        """Whether a state of plain grain's is that of an `mp_prefetch` over this dataset."""
+        if self._runs_user_code and expected == (CYCLE_KEY in state):
+            return expected
+        # A lane may itself end in an interleave, whose state looks like that of `mp_prefetch`.
+        if _interleaves(state) > _interleaves(self.start_state):
+            return True
+        return expected and not set(state) & set(self.start_state)  # for the clearer error
 
 
 def _interleaves(state: Any) -> int:
@@ -101,81 +151,45 @@ def _interleaves(state: Any) -> int:
     return 1 + max(map(_interleaves, inner), default=0)
 
 
-def read(plan: Plan, layout: LayoutKind, state: dict[str, Any], *, strict: bool) -> Lanes:
-    """If `strict`, a `DataLoader`'s state must be of this shard."""
-    if layout in _INDEX_KEYS:
-        most = len(plan.lane) + (plan.stride - 1)
-        index = count(state, _INDEX_KEYS[layout], most=most)
-        spec = LaneSpec(layout, plan.spec.workers, base=index)
-        return Lanes(spec, 0, [None] * spec.lanes, [False] * spec.lanes, index)
-    if layout == "bare":
-        return Lanes(LaneSpec(layout, 0), 0, [state], [False])
-    if layout == "interleave":
-        return _read_interleave(plan, state)
-    return _read_loader(plan, state, strict=strict)
+class Interleave(Format):
+    """The state of `mp_prefetch`, which holds a bare state for each worker."""
 
+    name = "interleave"
 
-def _read_interleave(plan: Plan, state: dict[str, Any]) -> Lanes:
-    states = field(state, CYCLE_KEY, list)
-    total = len(states)
-    if not 1 <= total <= MAX_WORKERS:
-        raise StateError(f"the state has {total} workers, outside 1 to {MAX_WORKERS}")
-    count(state, "next_index_in_datasets", total, total)
-    indices = field(state, "iterators_in_use_indices", list)
-    if [expect("a worker's index", i, int) for i in indices] != list(range(total)):
-        raise StateError(
-            f"'iterators_in_use_indices' in the state is {brief(indices)}, where {total} workers "
-            f"have {brief(list(range(total)))}"
-        )
-    return Lanes(
-        LaneSpec("interleave", total, plan.spec.sequential),
-        count(state, "next_index_in_cycle", most=total - 1),
-        [expect(f"worker {i}'s state", s, dict) or None for i, s in enumerate(states)],
-        exhausted(state, total),
-    )
+    def __init__(self, bare: Bare, *, sequential: bool) -> None:
+        self._bare, self._sequential = bare, sequential
 
+    def write(self, lanes: Lanes, batches: int) -> State:
+        return {
+            "next_index_in_cycle": lanes.turn,
+            "next_index_in_datasets": len(lanes.states),
+            "iterators_in_use_indices": list(range(len(lanes.states))),
+            CYCLE_KEY: [{} if state is None else state for state in lanes.states],
+            "exhausted": [int(ended) for ended in lanes.ended],
+            "future_states": {},
+        }
 
-def _read_loader(plan: Plan, state: dict[str, Any], *, strict: bool) -> Lanes:
-    seen = field(state, "last_seen_indices", dict)
-    count(state, "version", _LOADER_VERSION, _LOADER_VERSION)
-    spec = LaneSpec("loader", count(state, "worker_count", most=MAX_WORKERS))
-    total = spec.lanes
-    if set(seen) != {str(i) for i in range(total)}:
-        raise StateError(
-            f"the state has 'worker_count' {spec.workers}, but 'last_seen_indices' for "
-            f"workers {brief(list(seen))}"
-        )
-    plan.validate_as_subclass(state)
-    shard, shards = plan.loader_shard
-    states: list[Any] = []
-    for i in range(total):
-        index = expect(f"'last_seen_indices' of worker {i}", seen[str(i)], int)
-        rounds, misfit = divmod(index - shard - i * shards, total * shards)
-        if misfit and strict:
+    def read(self, state: State, *, strict: bool) -> Lanes:
+        states = field(state, CYCLE_KEY, list)
+        total = len(states)
+        if not 1 <= total <= MAX_WORKERS:
+            raise StateError(f"the state has {total} workers, outside 1 to {MAX_WORKERS}")
+        count(state, "next_index_in_datasets", total, total)
+        indices = field(state, "iterators_in_use_indices", list)
+        if [expect("a worker's index", i, int) for i in indices] != list(range(total)):
             raise StateError(
-                f"the state is of another shard: worker {i} last saw index {brief(index)}, which "
-                f"belongs to shard {index % shards} and worker {index // shards % total}, and "
-                f"this pipeline is shard {shard} of {shards}"
+                f"'iterators_in_use_indices' in the state is {brief(indices)}, where {total} "
+                f"workers have {brief(list(range(total)))}"
             )
-        most = plan.lane_length(spec, i) or 0
-        if not -1 <= rounds < most:
-            raise StateError(
-                f"'last_seen_indices' of worker {i} in the state is {brief(index)}, which is "
-                f"{brief(rounds + 1)} records into a share of {most}"
-            )
-        states.append({"next_index": rounds + 1} if rounds >= 0 else None)
-    turn = (count(state, "last_worker_index", -1, total - 1) + 1) % total
-    return Lanes(spec, turn, states, [False] * total)
+        return Lanes(
+            LaneSpec(self.name, total, self._sequential),
+            count(state, "next_index_in_cycle", most=total - 1),
+            [expect(f"worker {i}'s state", s, dict) or None for i, s in enumerate(states)],
+            exhausted(state, total),
+        )
 
+    def check(self, lanes: Lanes) -> bool:
+        return self._bare.check(lanes)
 
-def check_lane_states(plan: Plan, lanes: Lanes) -> None:
-    """Refuse lane states that are not shaped as this pipeline's, or that lie beyond its data."""
-    if lanes.spec.layout not in ("bare", "interleave"):
-        return
-    for number, state in enumerate(lanes.states):
-        if state is not None:
-            check_shape(state, plan.start_state, sliced=len(lanes.states) > 1)
-            length = plan.lane_length(lanes.spec, number)
-            for node in nodes(state):
-                if "next_index" in node and length is not None:
-                    count(node, "next_index", most=length)
+    def is_start(self, state: Any) -> bool:
+        return self._bare.is_start(state)

@@ -112,3 +112,20 @@ def sources(root: Any, *, make_datasets: bool = False) -> list[Any]:
             inner = node._source if type(node) is source.SourceMapDataset else node
             found[id(inner)] = inner
     return list(found.values())
+
+
+def worker_dataset(mp_prefetch: Any) -> Any:
+    """The dataset on which `mp_prefetch` was called."""
+    node = mp_prefetch._datasets[0]._parent._parent
+    return node._parent if isinstance(node, process_prefetch._LazyWorkerSliceIterDataset) else node
+
+
+def is_grains(node: Any) -> bool:
+    """Whether a stage is of one of grain's own classes."""
+    return type(node).__module__.startswith("grain.")
+
+
+def reader_threads(root: Any) -> int:
+    """The most threads that read one `MapDataset` at a time."""
+    found = filter(None, (vars(node).get("_read_options") for node in walk(root)))
+    return max((min(int(o.num_threads), int(o.prefetch_buffer_size)) for o in found), default=0)

@@ -39,6 +39,7 @@ def of_dataset(nodes: list[Any]) -> dict[str, str]:
         "shard": _shortened(", ".join(map(_describe_slice, slices))),
         "records": _fact(map(_length, leaves)),
         "seed": _fact(_seeds(nodes)),
+        "given_seed": _fact(vars(node).get("_seed_rng_seed") for node in nodes),
         "batch_size": _fact(
             vars(node).get(name) for node in nodes for name in ("_batch_size", "_num_packing_bins")
         ),

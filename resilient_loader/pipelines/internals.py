@@ -26,7 +26,13 @@ from grain._src.python.dataset.transformations import (  # noqa: E402
 )
 from grain._src.python.dataset.transformations import slice as slicing  # noqa: E402
 
+try:
+    from grain._src.python.dataset.transformations import random_map as random_mapping
+except ImportError:  # grain 0.2.18
+    from grain._src.python.dataset.transformations import map as random_mapping
+
 __all__ = [
+    "OPERATION_KINDS",
     "base",
     "batch",
     "data_loader",
@@ -37,9 +43,20 @@ __all__ = [
     "operations",
     "prefetch",
     "process_prefetch",
+    "random_mapping",
     "set_slice",
     "slicing",
     "source",
 ]
 
 set_slice: Any = getattr(dataset, "set_slice", None) or prefetch._set_slice_iter_dataset
+
+# In the order in which a `DataLoader` tries them, which decides for an operation of two kinds.
+OPERATION_KINDS = (
+    data_loader.transforms.Map,
+    data_loader.transforms.RandomMap,
+    data_loader.transforms.TfRandomMap,
+    data_loader.transforms.FlatMap,
+    data_loader.transforms.Filter,
+    data_loader.transforms.Batch,
+)

@@ -1,8 +1,9 @@
 """Tells whether a failure in a pipeline can be pinned on one record."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from grain._src.python import data_loader, operations
+from grain._src.python import operations
 from grain._src.python.dataset import dataset
 from grain._src.python.dataset.transformations import (
     batch,
@@ -16,13 +17,12 @@ from grain._src.python.dataset.transformations import (
 from grain._src.python.dataset.transformations import filter as filtering
 from grain._src.python.dataset.transformations import map as mapping
 
-from resilient_loader.pipelines.fast.data_loader import kind_of
-from resilient_loader.pipelines.fast.stages import TRANSPARENT
-from resilient_loader.pipelines.fast.versions import random_mapping
+from resilient_loader.pipelines.internals import OPERATION_KINDS, random_mapping
 
 # These ask for a record only when they need it, and keep the order.
 _IN_ORDER = (
-    *TRANSPARENT,
+    dataset.WithOptionsIterDataset,
+    dataset._WithSeedIterDataset,
     mapping.MapIterDataset,
     mapping.MapWithIndexIterDataset,
     random_mapping.RandomMapIterDataset,
@@ -38,14 +38,20 @@ _CATCH = "catch the error in your own code instead"
 _LEGACY = (operations.MapOperation, operations.RandomMapOperation, operations.FilterOperation)
 
 
-def why_not_skippable(pipeline: Any) -> str | None:
-    """Why no record of a `DataLoader` or a lane's `IterDataset` can be singled out, or None."""
-    if isinstance(pipeline, data_loader.DataLoader):
-        for operation in pipeline._operations:
-            if kind_of(operation) is None and type(operation) not in _LEGACY:
-                return f"the operation {type(operation).__name__} may hold records back; {_CATCH}"
+def holding_back(operations: Iterable[Any]) -> Any:
+    """The first of a `DataLoader`'s operations that may buffer records, or None."""
+    legacy = (op for op in operations if not isinstance(op, OPERATION_KINDS))
+    return next((op for op in legacy if type(op) not in _LEGACY), None)
+
+
+def why_operations_not_skippable(operations: Iterable[Any]) -> str | None:
+    if (operation := holding_back(operations)) is None:
         return None
-    stage = pipeline
+    return f"the operation {type(operation).__name__} may hold records back; {_CATCH}"
+
+
+def why_not_skippable(stage: Any) -> str | None:
+    """Why no record of a lane's `IterDataset` can be singled out, or None."""
     while type(stage) in _IN_ORDER:
         stage = stage._parent
     if type(stage) is prefetch.PrefetchIterDataset:

@@ -1,27 +1,20 @@
 """Wraps the user's functions, so that a `StopIteration` in one cannot pass for the end of the data.
 
-Sources are left alone: a streaming one ends its data that way.
+The wrappers also time them. Sources are left alone: a streaming one ends its data that way.
 """
 
 import copy
+import os
 from collections.abc import Callable
 from typing import Any
 
 import grain
 
-from resilient_loader.pipelines import graph
+from resilient_loader.pipelines import graph, timing
 from resilient_loader.pipelines import internals as g
 
 _FUNCTIONS = ("_map_fn", "_filter_fn", "_batch_fn")
 _METHODS = ("map", "random_map", "np_random_map", "filter", "flat_map", "batch_fn")
-_OPERATIONS = (
-    g.data_loader.transforms.Map,
-    g.data_loader.transforms.RandomMap,
-    g.data_loader.transforms.TfRandomMap,
-    g.data_loader.transforms.FlatMap,
-    g.data_loader.transforms.Filter,
-    g.data_loader.transforms.Batch,
-)
 
 
 def guard_dataset(root: Any) -> Any:
@@ -35,7 +28,7 @@ def guard_dataset(root: Any) -> Any:
 
 def guard_stage(node: Any) -> None:
     """Guard one stage in place, unless it is of the user's own class."""
-    if not type(node).__module__.startswith("grain."):
+    if not graph.is_grains(node):
         return
     for name in _FUNCTIONS:
         if name in vars(node):
@@ -49,7 +42,7 @@ def guard_loader(loader: Any) -> Any:
     if isinstance(loader._data_source, grain.MapDataset):
         guard_dataset(loader._data_source)
     for operation in loader._operations:
-        for name in _METHODS if isinstance(operation, _OPERATIONS) else ():
+        for name in _METHODS if isinstance(operation, g.OPERATION_KINDS) else ():
             if callable(method := getattr(operation, name, None)):
                 vars(operation)[name] = _guarded(method)
     loader._dataset = loader._create_dataset()
@@ -65,13 +58,16 @@ def _with_guarded_flat_map(transform: Any) -> Any:
 def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     if function is g.batch.make_batch or hasattr(function, "is_guarded"):
         return function
+    name = _name(function)
 
     def call(*arguments: Any) -> Any:
         try:
-            return function(*arguments)
+            if timing.sample is None:
+                return function(*arguments)
+            return timing.call(name, function, *arguments)
         except StopIteration as error:
             raise RuntimeError(
-                f"{_name(function)} raised StopIteration, which grain would take for the end of "
+                f"{name} raised StopIteration, which grain would take for the end of "
                 "the data; only a source may end it that way"
             ) from error
 
@@ -81,4 +77,7 @@ def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _name(function: Any) -> str:
     function = getattr(function, "__self__", None) or getattr(function, "func", function)
+    if getattr(function, "__name__", "") == "<lambda>":
+        code = function.__code__
+        return f"lambda ({os.path.basename(code.co_filename.strip('<>'))}:{code.co_firstlineno})"
     return str(getattr(function, "__name__", type(function).__name__))

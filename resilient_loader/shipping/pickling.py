@@ -1,18 +1,22 @@
 """Pickles the parts of a pipeline, including some that cloudpickle alone would refuse or copy."""
 
+import contextlib
 import functools
 import io
 import mmap
 import os
 import pickle
+import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
 import numpy as np
 from absl import flags
 
+from resilient_loader.shipping import named_memory
+from resilient_loader.shipping.script import SPAWNED_NAME
 from resilient_loader.shipping.settings import pytree_registration
 
 # Or the kernel refuses a writable private mapping that is larger than memory.
@@ -28,6 +32,7 @@ class PipelinePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, keep_in_band: Callable[[pickle.PickleBuffer], bool]) -> None:
         self.pickles = io.BytesIO()
         self.by_value: list[type] = []
+        self.named_segments: dict[str, int] = {}
         super().__init__(self.pickles, pickle.HIGHEST_PROTOCOL, keep_in_band)
 
     def reducer_override(self, obj: Any) -> Any:
@@ -39,6 +44,8 @@ class PipelinePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _located, (*self.dispatch_table[types.CodeType](obj), obj.co_filename)
         if type(obj) in (np.ndarray, np.memmap) and obj.nbytes >= SHARED_BYTES:
             return _by_file(obj) or _as_bytes(obj) or NotImplemented
+        if segment := named_memory.held_by(obj):
+            self.named_segments.update([segment])
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and reduced is not NotImplemented and obj.__module__ != "builtins":
             self.by_value.append(obj)
@@ -52,6 +59,23 @@ class PipelinePickler(cloudpickle.Pickler):  # type: ignore[misc]
             cls, done = self.by_value[done], done + 1
             self.dump((id(cls), cls, pytree_registration(cls)))
         self.dump(None)
+
+
+@contextlib.contextmanager
+def script_by_value() -> Iterator[None]:
+    """cloudpickle sends what the main script defines by value, but not under its spawned name."""
+    main = sys.modules["__main__"]
+    renamed = (
+        main.__name__ == SPAWNED_NAME
+        and SPAWNED_NAME not in cloudpickle.cloudpickle.list_registry_pickle_by_value()
+    )
+    if renamed:
+        cloudpickle.register_pickle_by_value(main)
+    try:
+        yield
+    finally:
+        if renamed:
+            cloudpickle.unregister_pickle_by_value(main)
 
 
 def _global_flags() -> Any:

@@ -5,7 +5,7 @@ several data shards. The parts of a pipeline are pickled one after another, so t
 or in a worker, can be laid at one stage.
 """
 
-import io
+import mmap
 import os
 import pickle
 import threading
@@ -15,65 +15,82 @@ from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 
-from resilient_loader.errors import ClosedError, ConfigError
-from resilient_loader.shipping.pickling import SHARED_BYTES, PipelinePickler
+from resilient_loader.errors import ClosedError, ConfigError, PicklingError
+from resilient_loader.shipping import named_memory
+from resilient_loader.shipping.pickling import SHARED_BYTES, PipelinePickler, script_by_value
 from resilient_loader.shipping.settings import register_pytree
 from resilient_loader.system import segments
 from resilient_loader.system.processes import limit_advice
 from resilient_loader.transport import classes
+from resilient_loader.transport.channel import close_all
 from resilient_loader.transport.encoding import ALIGNMENT
 
 _Span = tuple[int, int]
 
 
-class PipelineFile:
-    """The trainer's side of the file, which only grows. `close` closes it, as collection does."""
+class OpenFile:
+    """Keeps descriptors open until it is collected: the file's, and those of named segments."""
 
     def __init__(self) -> None:
         self.fd = segments.anonymous_file("pipeline")
-        self._close = weakref.finalize(self, os.close, self.fd)
-        self._close.atexit = False
+        self.fds = [self.fd]
+        weakref.finalize(self, close_all, self.fds).atexit = False
+
+
+class PipelineFile:
+    """The trainer's side of the file, which only grows."""
+
+    def __init__(self) -> None:
+        self._open: OpenFile | None = OpenFile()
         self._lock = threading.RLock()
         self._arrays: dict[bytes, list[_Span]] = {}
         self._classes: list[type] = []  # kept alive, since their ids stand for them
 
+    def hold(self) -> OpenFile | None:
+        """The file stays open for as long as the result is kept, even after `close`."""
+        return self._open
+
     def close(self) -> None:
-        with self._lock:  # or `pack` could write to whatever file gets the descriptor's number
-            self._close()
+        self._open = None
 
     def pack(self, parts: list[tuple[str, Any]]) -> "PickledPipeline":
         with self._lock:
-            if not self._close.alive:
+            if (held := self._open) is None:
                 raise ClosedError
             try:
-                return self._append(parts)
+                with script_by_value():
+                    return self._append(held, parts)
             except (OSError, MemoryError) as error:
                 raise ConfigError(
                     f"the pipeline cannot be stored for the workers ({error!r})"
                     f"{limit_advice(error)}"
                 ) from error
 
-    def _append(self, parts: list[tuple[str, Any]]) -> "PickledPipeline":
-        with open(self.fd, "wb", closefd=False) as file:
+    def _append(self, opened: OpenFile, parts: list[tuple[str, Any]]) -> "PickledPipeline":
+        with open(opened.fd, "wb", closefd=False) as file:
             file.seek(0, os.SEEK_END)
             writer = _ArrayWriter(file, self._arrays)
-            packer = PipelinePickler(writer.keep_in_band)
+            pickler = PipelinePickler(writer.keep_in_band)
             for name, part in parts:
                 try:
-                    packer.add(part)
+                    pickler.add(part)
                 except Exception as error:
                     if limit_advice(error):
                         raise
-                    raise ConfigError(
+                    raise PicklingError(
                         f"{name} cannot be pickled ({type(error).__name__}: {error}). Workers are "
                         "other processes: open files, connections and locks on first use"
                     ) from error
-            pickles = file.tell(), file.write(packer.pickles.getbuffer())
-            start = file.tell()
-            index = file.write(pickle.dumps(([name for name, _ in parts], pickles, writer.spans)))
-        self._classes += packer.by_value
-        classes.register({id(cls): cls for cls in packer.by_value})
-        return PickledPipeline(self, (start, index))
+            held = {name: os.dup(fd) for name, fd in pickler.named_segments.items()}
+            opened.fds += held.values()
+            index = _Index(
+                [name for name, _ in parts], file.tell(), writer.spans, os.getpid(), held
+            )
+            file.write(pickler.pickles.getbuffer())
+            span = file.tell(), file.write(pickle.dumps(index))
+        self._classes += pickler.by_value
+        classes.register({id(cls): cls for cls in pickler.by_value})
+        return PickledPipeline(self, span)
 
 
 class PickledPipeline(NamedTuple):
@@ -81,6 +98,14 @@ class PickledPipeline(NamedTuple):
 
     file: PipelineFile
     span: _Span
+
+
+class _Index(NamedTuple):
+    names: list[str]
+    pickles_offset: int
+    arrays: list[_Span]
+    trainer: int
+    named_segments: dict[str, int]
 
 
 class _ArrayWriter:
@@ -110,15 +135,19 @@ class UnpicklingFailed(Exception):
 
 
 def unpack(fd: int, span: _Span) -> Iterator[Any]:
-    """Load a parcel's parts, each only when it is asked for."""
+    """In a worker, load a pipeline's parts, each only when it is asked for."""
     data = memoryview(segments.attach(fd, private=True)).cast("B")
 
     def cut(span: _Span) -> memoryview:
         return data[span[0] : span[0] + span[1]]
 
-    names, pickles, arrays = pickle.loads(cut(span))
-    unpickler = pickle.Unpickler(io.BytesIO(cut(pickles)), buffers=map(cut, arrays))
-    for name in names:
+    index: _Index = pickle.loads(cut(span))
+    named_memory.open_through(index.trainer, index.named_segments)
+    # A mapping of its own serves as the file, since `BytesIO` would copy the pickles.
+    pickles = mmap.mmap(fd, 0, access=mmap.ACCESS_READ)
+    pickles.seek(index.pickles_offset)
+    unpickler = pickle.Unpickler(pickles, buffers=map(cut, index.arrays))
+    for name in index.names:
         try:
             part = unpickler.load()
             for token, cls, registration in iter(unpickler.load, None):

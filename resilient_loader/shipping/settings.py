@@ -1,4 +1,4 @@
-"""What the main script set up, carried to workers, where it never runs.
+"""What the trainer has set up by the time of `iter()`, carried to workers.
 
 This is the one file that reads JAX's private registry of pytree classes.
 """
@@ -6,7 +6,9 @@ This is the one file that reads JAX's private registry of pytree classes.
 import contextlib
 import dataclasses
 import enum
+import importlib
 import logging
+import multiprocessing
 import pickle
 import sys
 from typing import Any
@@ -17,6 +19,8 @@ from absl import flags
 from absl import logging as absl_logging
 from jax._src import tree_util
 
+from resilient_loader.shipping.script import Script
+
 # Workers have their own devices, or none, so these settings are the trainer's alone.
 _DEVICE_WORDS = ("platform", "device", "backend", "collectives", "xla", "pjrt", "gpu", "cuda")
 
@@ -24,6 +28,9 @@ _DEVICE_WORDS = ("platform", "device", "backend", "collectives", "xla", "pjrt", 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     argv: list[str]
+    authkey: bytes
+    preload: tuple[str, ...]
+    script: Script | None
     log_levels: dict[str, int]
     log_disabled_below: int
     log_format: tuple[str | None, str | None] | None
@@ -34,13 +41,16 @@ class Settings:
     pytrees: list[tuple[str, str, bytes]]
 
     @classmethod
-    def of_this_process(cls) -> "Settings":
+    def of_this_process(cls, preload: tuple[str, ...], script: Script | None) -> "Settings":
         loggers = logging.root.manager.loggerDict.copy().items()
         levels = {name: lg.level for name, lg in loggers if isinstance(lg, logging.Logger)}
         consoles = [h for h in logging.root.handlers if type(h) is logging.StreamHandler]
         formatter = (consoles[0].formatter or logging.Formatter()) if consoles else None
         return cls(
             argv=list(sys.argv),
+            authkey=bytes(multiprocessing.current_process().authkey),
+            preload=preload,
+            script=script,
             log_levels={"": logging.root.level, **{n: v for n, v in levels.items() if v}},
             log_disabled_below=logging.root.manager.disable,
             log_format=(formatter._fmt, formatter.datefmt) if formatter else None,
@@ -56,9 +66,17 @@ class Settings:
             pytrees=_importable_pytrees(),
         )
 
-    def apply(self) -> None:
-        """Before user code is loaded."""
+    def import_user_modules(self) -> None:
+        """First of all, as in a process that `multiprocessing` starts."""
         sys.argv[:] = self.argv
+        multiprocessing.current_process().authkey = self.authkey
+        for name in self.preload:  # the template has done so, unless this is a fresh interpreter
+            importlib.import_module(name)
+        if self.script is not None:
+            self.script.run()
+
+    def apply(self) -> None:
+        """Next, since the trainer may have changed what its script's top level had set."""
         self._apply_flags()  # first, since absl's verbosity flag sets logging levels
         if self.absl_handler_installed:
             absl_logging.use_absl_handler()
@@ -108,7 +126,13 @@ def _flag_values() -> dict[str, bytes]:
 def _importable_pytrees() -> list[tuple[str, str, bytes]]:
     found = []
     for cls in list(tree_util._registry):
-        if cls.__module__.partition(".")[0] not in ("__main__", "builtins", "jax", "orbax"):
+        if cls.__module__.partition(".")[0] not in (
+            "__main__",
+            "__mp_main__",
+            "builtins",
+            "jax",
+            "orbax",
+        ):
             with contextlib.suppress(Exception):
                 pickled = cloudpickle.dumps(pytree_registration(cls))
                 found.append((cls.__module__, cls.__qualname__, pickled))

@@ -8,8 +8,8 @@ from typing import Any
 
 from resilient_loader.errors import StateError
 from resilient_loader.state import merge
-from resilient_loader.state.merge import State
-from resilient_loader.state.parsing import ELASTIC_KEY, KEY, MAX_BYTES, Unreadable, count, parse
+from resilient_loader.state.parsing import ELASTIC_KEY, MAX_BYTES, Unreadable, count, parse
+from resilient_loader.state.records import SavedShards, State, read_joined, shard_of, step_of
 
 _NAME = re.compile(r"process_(0|[1-9][0-9]{0,8})-of-([1-9][0-9]{0,8})\.json")
 # Up to here every host reads every file, so that all of them refuse a bad checkpoint alike.
@@ -128,8 +128,9 @@ def read_checkpoint(directory: Any, current: State, index: int, total: int) -> S
         states = [own if path == paths[index] else read_state(path) for path in to_read]
         for path, state in zip(to_read, states, strict=True):
             _check_same_step(paths[index], own, path, state)
-        if few and total > 1 and all(merge.kind_of(state) == "shards" for state in states):
-            merge.count_shards(states)
+        shards = [saved for saved in map(read_joined, states) if isinstance(saved, SavedShards)]
+        if few and 1 < total == len(shards):
+            merge.count_shards(shards)
         return own
     except Exception as error:  # a remote file system raises its own kinds
         return Unreadable(error)
@@ -137,19 +138,17 @@ def read_checkpoint(directory: Any, current: State, index: int, total: int) -> S
 
 def _suffices(own: State, current: State) -> bool:
     """Whether a host's own file holds all that it runs now: it may have been given other shards."""
-    kinds = merge.kind_of(own), merge.kind_of(current)
-    if kinds == ("shards", "shards"):
-        if count(own[KEY], "data_shards") != count(current[KEY], "data_shards"):
-            return False
-        return set(merge.shards_of(current)) <= set(merge.shards_of(own))
-    if kinds != (None, None):
+    saved, now = read_joined(own), read_joined(current)
+    if isinstance(saved, SavedShards) and isinstance(now, SavedShards):
+        return saved.total == now.total and set(now.shards) <= set(saved.shards)
+    if saved or now:
         return False
-    shard = merge.shard_of(own)
-    return shard is None or shard[1] == 1 or shard == merge.shard_of(current)
+    shard = shard_of(own)
+    return shard is None or shard.total == 1 or shard == shard_of(current)
 
 
 def _check_same_step(path: Any, state: State, other_path: Any, other: State) -> None:
-    for measure in (merge.step_of, _elastic_index):
+    for measure in (step_of, _elastic_index):
         one, two = measure(state), measure(other)
         if one is not None and two is not None and one != two:
             raise StateError(

@@ -1,31 +1,31 @@
-"""Joining the states of several hosts, and taking a joined state apart again.
+"""Joins the states of several hosts, and takes a joined state apart again."""
 
-A joined state has the sole key `KEY`. Its kind is "shards" for a factory, whose data shards any
-host can run, and "hosts" for ready pipelines, each of which belongs to one host.
-"""
-
-import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 from resilient_loader.errors import StateError
+from resilient_loader.state.equality import difference
 from resilient_loader.state.parsing import (
     ELASTIC_KEY,
     KEY,
-    VERSION,
     brief,
-    check_seal,
     count,
-    difference,
     expect,
     extras,
     field,
     parse,
-    seal,
     to_json,
 )
+from resilient_loader.state.records import (
+    SavedHosts,
+    SavedShards,
+    Shard,
+    State,
+    read_joined,
+    shard_of,
+    step_of,
+)
 
-State = dict[str, Any]
 _T = TypeVar("_T")
 _GIVE_ALL = "give merge_states the state of every host, from one checkpoint"
 
@@ -46,44 +46,43 @@ def merge_states(states: Iterable[_T]) -> _T:
     if not given:
         raise StateError("merge_states was given no states")
     parsed = [_parse_numbered(number, state) for number, state in enumerate(given)]
-    of_factory = [kind_of(state) == "shards" for state in parsed]
+    joined = [read_joined(state) for state in parsed]
+    of_factory = [isinstance(saved, SavedShards) for saved in joined]
     if all(of_factory):
-        merged = _merge_shards(parsed)
+        merged = _merge_shards(cast(list[SavedShards], joined)).write()
     elif any(of_factory):
         raise StateError(
             f"state {of_factory.index(True)} is of a factory and state {of_factory.index(False)} "
             f"of a ready pipeline; {_GIVE_ALL}"
         )
     else:
-        merged = _merge_hosts(parsed)
+        merged = _merge_hosts(parsed).write()
     if isinstance(given[0], Mapping):
         return cast(_T, merged)
     text = to_json(merged, indent=4)
     return cast(_T, text if isinstance(given[0], str) else text.encode())
 
 
-def own_state(parsed: State, process: Callable[[], tuple[int, int]], shard: str | None) -> State:
+def own_state(parsed: State, process: Callable[[], tuple[int, int]], shard: Shard | None) -> State:
     """The part of `parsed` that a ready pipeline on this host restores.
 
-    `process` gives this host's index and the host count. `shard` is the pipeline's, as "0 of 2".
+    `process` gives this host's index and the host count. `shard` is the pipeline's.
     """
-    kind = kind_of(parsed)
-    if kind is None:
+    if (joined := read_joined(parsed)) is None:
         return parsed
-    if kind == "shards":
+    if isinstance(joined, SavedShards):
         raise StateError(
-            f"the state is of a factory with {count(parsed[KEY], 'data_shards', 1)} data shards, "
+            f"the state is of a factory with {joined.total} data shards, "
             "and this loader has a ready pipeline; give ResilientLoader the factory instead"
         )
-    hosts = hosts_of(parsed)
+    hosts = joined.hosts
     if is_elastic(hosts[0]):
         return hosts[0]
-    label = _read_label(shard)
-    matches = [state for state in hosts if label is not None and shard_of(state) == label]
+    matches = [state for state in hosts if shard is not None and shard_of(state) == shard]
     if len(matches) == 1:
         return matches[0]
     index, total = process()
-    if total == len(hosts) and (not matches or shard_of(hosts[index]) == label):
+    if total == len(hosts) and (not matches or shard_of(hosts[index]) == shard):
         return hosts[index]
     if 0 < len(matches) < len(hosts):
         if found := data_difference(matches):
@@ -120,82 +119,14 @@ def _fingerprints(extra: State) -> list[object]:
     return [expect("a lane", lane, dict).get("fingerprint") for lane in lanes]
 
 
-def kind_of(state: State) -> str | None:
-    """The kind of a joined state, which is checked for damage; None for any other state."""
-    if set(state) != {KEY}:
-        return None
-    kind = field(field(state, KEY, dict), "kind", str)
-    if kind == "lanes":
-        return None
-    if kind not in ("shards", "hosts"):
-        raise StateError(f"the state is of kind {brief(kind)}, not 'lanes', 'shards' or 'hosts'")
-    check_seal(state)
-    return kind
-
-
-def shards_state(step: int, total: int, padded_rows: int, shards: Mapping[int, State]) -> State:
-    """A factory's state, which holds some or all of its `total` data shards."""
-    body = {
-        "version": VERSION,
-        "kind": "shards",
-        "step": step,
-        "data_shards": total,
-        "padded_rows": padded_rows,
-        "shards": {str(index): shards[index] for index in sorted(shards)},
-    }
-    return seal({KEY: body})
-
-
-def shards_of(state: State) -> dict[int, State]:
-    """The states within one of kind "shards", by shard index."""
-    total = count(state[KEY], "data_shards", 1)
-    shards = {}
-    for name, shard in field(state[KEY], "shards", dict).items():
-        if not re.fullmatch(r"[0-9]{1,18}", str(name)) or int(name) >= total:
-            raise StateError(f"the state has a shard {brief(name)}, outside 0 to {total - 1}")
-        shards[int(name)] = expect(f"shard {name}", shard, dict)
-    return shards
-
-
-def hosts_of(state: State) -> list[State]:
-    """The states within one of kind "hosts", in order."""
-    hosts = [expect("a host", host, dict) for host in field(state[KEY], "hosts", list)]
-    if not hosts:
-        raise StateError("the state holds no hosts")
-    return hosts
-
-
 def is_elastic(state: State) -> bool:
     return ELASTIC_KEY in state
-
-
-def step_of(state: State) -> int | None:
-    """The batches delivered, if the state records that."""
-    for extra in extras(state):
-        # Only at the top does a node's step include the blank batches after its data.
-        is_short = KEY not in state and "padded" in extra
-        blank = count(field(extra, "padded", dict), "steps") if is_short else 0
-        return count(extra, "step") + blank
-    return None
-
-
-def shard_of(state: State) -> tuple[int, int] | None:
-    """The shard index and count of one host's state, ours or plain grain's, if it records them."""
-    for extra in extras(state):
-        return _read_label(field(extra, "pipeline", dict).get("shard"))
-    found = re.search(r"shard_index=(\d{1,9}), shard_count=(\d{1,9})", str(state.get("sampler")))
-    return (int(found[1]), int(found[2])) if found else None
-
-
-def _read_label(label: object) -> tuple[int, int] | None:
-    found = re.fullmatch(r"(\d{1,9}) of (\d{1,9})", str(label))
-    return (int(found[1]), int(found[2])) if found else None
 
 
 def _parse_numbered(number: int, state: object) -> State:
     try:
         parsed = parse(state)
-        kind_of(parsed)
+        read_joined(parsed)
     except StateError as error:
         raise StateError(f"state {number} of those to merge: {error}") from None
     return parsed
@@ -213,25 +144,30 @@ def _common(what: str, values: list[Any]) -> Any:
     return known[0][1] if known else None
 
 
-def count_shards(states: list[State]) -> int:
+def count_shards(states: list[SavedShards]) -> int:
     """The number of data shards in a factory's states, which must hold them all between them."""
-    total: int = _common("data_shards", [count(state[KEY], "data_shards", 1) for state in states])
-    _check_covered({index for state in states for index in shards_of(state)}, total)
+    total: int = _common("data_shards", [state.total for state in states])
+    _check_covered({index for state in states for index in state.shards}, total)
     return total
 
 
-def _merge_shards(states: list[State]) -> State:
-    step = _common("steps", [step_of(state) for state in states])
-    total = count_shards(states)
-    rows = max(count(state[KEY], "padded_rows") for state in states)
-    parts = [(n, *shard) for n, state in enumerate(states) for shard in shards_of(state).items()]
-    return shards_state(step, total, rows, _each_shard_once(parts))
+def _merge_shards(states: list[SavedShards]) -> SavedShards:
+    step, total = _common("steps", [state.step for state in states]), count_shards(states)
+    rows = max(state.padded_rows for state in states)
+    parts = [(n, *shard) for n, state in enumerate(states) for shard in state.shards.items()]
+    return SavedShards(step, total, rows, _each_shard_once(parts))
 
 
-def _merge_hosts(states: list[State]) -> State:
-    hosts = [host for state in states for host in (hosts_of(state) if kind_of(state) else [state])]
+def hosts_of(state: State) -> list[State]:
+    """The ready pipelines' states within a state that is not a factory's."""
+    joined = read_joined(state)
+    return joined.hosts if isinstance(joined, SavedHosts) else [state]
+
+
+def _merge_hosts(states: list[State]) -> SavedHosts:
+    hosts = [host for state in states for host in hosts_of(state)]
     # Merged states that are equal are copies of one, as when each host has saved it.
-    if all(kind_of(state) and state == states[0] for state in states):
+    if read_joined(states[0]) and all(state == states[0] for state in states):
         hosts = hosts_of(states[0])
     step = _common("steps", [step_of(host) for host in hosts])
     _common("pipelines", ["elastic" if is_elastic(host) else "not elastic" for host in hosts])
@@ -239,12 +175,12 @@ def _merge_hosts(states: list[State]) -> State:
         _common(f"steps ({ELASTIC_KEY})", [count(host, ELASTIC_KEY) for host in hosts])
     else:
         labels = [shard_of(host) for host in hosts]
-        total = _common("shard counts", [label and label[1] for label in labels])
+        total = _common("shard counts", [label and label.total for label in labels])
         # A slice that several hosts all take, such as every tenth record, is no shard.
         if total is not None and total > 1 and (len(hosts) == 1 or len(set(labels)) > 1):
             # Hosts with one label may slice different files, so their states need not agree.
-            _check_covered({label[0] for label in labels if label}, total)
-    return seal({KEY: {"version": VERSION, "kind": "hosts", "step": step, "hosts": hosts}})
+            _check_covered({label.number for label in labels if label}, total)
+    return SavedHosts(step, hosts)
 
 
 def _each_shard_once(parts: list[tuple[int, int, State]]) -> dict[int, State]:

@@ -1,14 +1,9 @@
-"""States as users keep them: reading any of their forms, and our key within them."""
+"""Reads a state in any form that users keep it in, and checks the values within it."""
 
-import contextlib
 import dataclasses
 import json
-import pickle
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, cast
-
-import xxhash
 
 from resilient_loader.errors import StateError
 
@@ -174,87 +169,3 @@ def _listed(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"a state that holds a {type(value).__name__} cannot be written as JSON")
-
-
-def same(one: Any, other: Any) -> bool:
-    """Whether two states are equal, but for what a trip through JSON changes."""
-    return difference(one, other) is None
-
-
-def difference(one: Any, other: Any, where: str = "") -> str | None:
-    """Where grain's parts of two states first differ. What cannot be compared differs."""
-    one, other = (value.tolist() if hasattr(value, "tolist") else value for value in (one, other))
-    if isinstance(one, dict) and isinstance(other, dict):
-        one, other = ({_as_key(k): v for k, v in d.items() if k != KEY} for d in (one, other))
-        pairs = [(key, one.get(key, ...), other.get(key, ...)) for key in one | other]
-    elif (
-        isinstance(one, list | tuple) and isinstance(other, list | tuple) and len(one) == len(other)
-    ):
-        pairs = list(zip(range(len(one)), one, other, strict=True))
-    else:
-        return None if _equal(one, other) else f"{where}: {brief(one)} and {brief(other)}"
-    found = (difference(a, b, f"{where}[{key!r}]") for key, a, b in pairs)
-    return next(filter(None, found), None)
-
-
-def _as_key(key: object) -> object:
-    return json.dumps(key) if key is None or isinstance(key, int | float) else key
-
-
-def _equal(one: Any, other: Any) -> bool:
-    if isinstance(one, str) and isinstance(other, str):
-        return without_addresses(one) == without_addresses(other)
-    with contextlib.suppress(Exception):
-        # Equal pickles cover NaN, and objects that define no equality.
-        return bool(one == other) or pickle.dumps(one) == pickle.dumps(other)
-    return False
-
-
-def checksum(node: dict[str, Any]) -> str:
-    """A digest of a node's state that survives any trip through JSON."""
-
-    def opaque(value: Any) -> Any:
-        if isinstance(value, bytes) and node[KEY].get("version") != 1:
-            return value.hex()
-        return value.tolist() if hasattr(value, "tolist") else type(value).__name__
-
-    unsealed = {**node, KEY: {**node[KEY], "checksum": ""}}
-    # Through JSON once first, because that turns integer keys into strings, which sort otherwise.
-    plain = json.loads(json.dumps(unsealed, default=opaque, skipkeys=True))
-    return xxhash.xxh3_64_hexdigest(json.dumps(plain, sort_keys=True).encode())
-
-
-def seal(node: dict[str, Any]) -> dict[str, Any]:
-    """Set the checksum of a node that has our key, and return the node."""
-    node[KEY]["checksum"] = checksum(node)
-    return node
-
-
-def check_seal(node: dict[str, Any]) -> None:
-    saved, actual = field(node[KEY], "checksum", str), checksum(node)
-    if saved != actual:
-        raise StateError(
-            f"the state was changed after it was saved: its checksum is {brief(saved)}, "
-            f"and its content gives {actual!r}. If that was meant, restore plain_state(state)"
-        )
-
-
-def without_addresses(text: str) -> str:
-    """A `repr` without its memory addresses, which differ from process to process."""
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
-
-
-def plain_state(state: _T) -> _T:
-    """Return `state` without this library's additions, in the form that it was given in.
-
-    Plain grain can restore the result. Records that were skipped are forgotten.
-    """
-    parsed = parse(state)
-    if set(parsed) == {KEY} and parsed[KEY].get("kind") != "lanes":
-        raise StateError("this state joins several shards or hosts, so plain grain has no such one")
-    for node in nodes(parsed):
-        node.pop(KEY, None)
-    if isinstance(state, Mapping):
-        return cast(_T, parsed)
-    text = to_json(parsed, indent=4)
-    return cast(_T, text if isinstance(state, str) else text.encode())

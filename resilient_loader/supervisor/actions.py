@@ -47,9 +47,10 @@ class Abandon(NamedTuple):
 
 
 class Dismiss(NamedTuple):
-    """Kill a worker, and report nothing more of it."""
+    """Kill a worker, and report nothing more of it. A `healthy` one may clean up first."""
 
     worker: int
+    healthy: bool = False
 
 
 Action = StartTemplate | Spawn | Assign | Lend | Drop | Interrupt | Abandon | Dismiss | LaneMessage

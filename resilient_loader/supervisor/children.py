@@ -31,6 +31,8 @@ class Children:
         self, policy: Policy, poller: Poller, clock: Callable[[], float], config: p.Configure
     ) -> None:
         self.workers: dict[int, Worker] = {}
+        self.leaving: dict[int, float] = {}
+        """The processes of dismissed workers that are cleaning up, and when each is killed."""
         self._policy = policy
         self._poller = poller
         self._clock = clock
@@ -79,12 +81,22 @@ class Children:
             for number in numbers:
                 processes.signal_member(record.pid, os.getsid(0), number)
 
-    def dismiss(self, worker: int) -> None:
-        self.signal(worker, signal.SIGKILL)
+    def dismiss(self, worker: int, *, healthy: bool) -> None:
+        if not healthy:
+            self.signal(worker, signal.SIGKILL)
         if record := self.workers.pop(worker, None):
+            if healthy and record.pid is not None:
+                self.leaving[record.pid] = self._clock() + p.CLEAN_UP_SECONDS
             self._poller.disconnect(record.channel)
             record.channel.hang_up()
             os.close(record.stack_fd)
+
+    def kill_overdue(self) -> None:
+        """Forget the leaving workers that have gone, and kill those whose time is up."""
+        for pid, deadline in list(self.leaving.items()):
+            overdue = self._clock() >= deadline
+            if not processes.signal_member(pid, os.getsid(0), signal.SIGKILL * overdue) or overdue:
+                del self.leaving[pid]
 
     def exited(self, message: p.Exited) -> None:
         if record := self.workers.get(message.worker):

@@ -10,20 +10,26 @@ import math
 from collections.abc import Callable, Iterator
 
 from resilient_loader.core import messages as p
+from resilient_loader.core.positions import Skip
+from resilient_loader.core.restarts import backoff
 from resilient_loader.events import FaultKind
 from resilient_loader.supervisor import actions as a
-from resilient_loader.supervisor.retries import Failure, Retries, Retry, backoff
+from resilient_loader.supervisor.bad_records import BadRecordSearch
+from resilient_loader.supervisor.retries import Failure, Retries, Retry
 from resilient_loader.supervisor.segment_pool import SegmentPool
 
 _DYING_SECONDS = 1.0
+_PROBE_TRIES = 4  # one that stalls counts twice
 
 
 class Phase(enum.Enum):
     WAITING = enum.auto()  # between tries
     FORKING = enum.auto()
     LOADING = enum.auto()
+    PROBING = enum.auto()
     REPLAYING = enum.auto()
     WORKING = enum.auto()
+    LEAVING = enum.auto()  # it cleans up, and its last message waits until it has gone
     DYING = enum.auto()  # only its exit status and its stack are still to come
     DONE = enum.auto()
 
@@ -32,7 +38,7 @@ class Lane:
     def __init__(
         self,
         request: p.Open,
-        limits: p.SupervisorOptions,
+        options: p.SupervisorOptions,
         *,
         segment_ids: Iterator[int],
         spawn: Callable[[float], int],
@@ -43,20 +49,26 @@ class Lane:
         self.deadline = -math.inf
         self.worker: int | None = None
         self._request = request
-        self._limits = limits
+        self._options = options
         self._spawn = spawn
         self._out = out
         self._position = request.position
         self._credit = request.credit  # batches that may still be made, granted ones included
         self._pool = SegmentPool(segment_ids, out, enabled=not request.inline)
-        self._retries = Retries(limits, proven=request.proven)
         self._proven = request.proven
+        self._retries = self._new_retries()
         self._indexed = self._at_a_record = False
         self._careful = False
-        self._trial = False
+        self._strategy: p.Strategy | None = None
+        self._waypoint = request.waypoint
+        self._probe: bytes | None = b""
+        self._probe_failures = 0
+        self._replaying_since = 0.0
+        self._replay_has_read = False
+        self._last_message: object = None
         self._record: p.Reading | None = None
         self._stall = ""  # why we ended the worker ourselves
-        self._was_idle = False
+        self._was_idle = self._was_probing = False
         self._idle_deaths = 0
         self._furthest_forward = 0
         self._last_failure: p.Failed | None = None
@@ -70,12 +82,15 @@ class Lane:
             self.start(now)
             return
         assert self.worker is not None
+        if self.phase is Phase.LEAVING:
+            self._left(now)
+            return
         if self.phase is Phase.DYING:
             self.deadline = math.inf
             self._out.append(a.Abandon(self.worker))
             return
         if self.phase is Phase.LOADING:
-            self._stall = f"stalled for {self._limits.startup_timeout:g} s at start-up"
+            self._stall = f"stalled for {self._options.startup_timeout:g} s at start-up"
         else:
             self._stall = f"stalled for {self._retries.stall_timeout:g} s"
         self._out.append(a.Interrupt(self.worker))
@@ -89,19 +104,21 @@ class Lane:
     def forked(self, message: p.Forked, now: float) -> None:
         if self.phase is not Phase.FORKING:
             return
-        self.phase, self.deadline = Phase.LOADING, now + self._limits.startup_timeout
+        self.phase, self.deadline = Phase.LOADING, now + self._options.startup_timeout
         job = p.Job(
             self._request.assignment,
             self._position,
-            self._limits,
-            trial=self._trial,
+            self._options,
+            strategy=self._strategy,
+            waypoint=self._waypoint,
+            probe=self._probe,
             careful=self._careful,
             suspects=self._retries.suspects,
         )
         self._out.append(a.Assign(message.worker, self.id, job))
         self._tell(p.Running(message.pid, message.inherited_bytes))
 
-    def returned(self, message: p.Credit, now: float) -> None:
+    def credited(self, message: p.Credit, now: float) -> None:
         for segment in message.segments:
             self._pool.release(segment)
         for segment in message.retired:
@@ -115,75 +132,128 @@ class Lane:
 
     def heard(self, message: object, now: float) -> None:
         """The worker has said something."""
-        if self.phase is Phase.DYING:
+        if self.phase in (Phase.DYING, Phase.LEAVING):
             return
         assert self.worker is not None
         match message:
             case p.BatchReady():
-                self._made(message, now)
+                self._pool.deliver(message.segment, message.nbytes)
+                self._credit -= 1
+                self._progressed(message, now)
+            case p.Passed():
+                self._progressed(message, now)
             case p.NeedSegment():
                 self._pool.resize(self.worker, message.nbytes)
                 self._expect_progress(now)
+            case p.Probing():
+                self.phase = Phase.PROBING
+                self._expect_progress(now)
             case p.Loaded():
                 self.phase, self._indexed = Phase.REPLAYING, message.source == "indexed"
+                self._replaying_since = now
                 self._expect_progress(now)
-            case p.Forwarding():
-                self._forwarding(message, now)
+            case p.Alive() | p.Forwarding():
+                self._replaying(message, now)
             case p.Resumed():
                 self._resumed(message, now)
             case p.Reading():
                 self._record = message if message.key else None
-                if self._limits.skipping:  # records are then read one by one, which is slower
+                if self._options.skipping:  # records are then read one by one, which is slower
                     self._expect_progress(now)
-            case p.Rerouted():
-                self._position, self._trial = message
-                self.start(now)
-            case p.Neighbours():
-                self._follow(self._retries.trial_ended(readable=message.readable, now=now), now)
+            case p.FaultReport() | p.Notice() | p.StageTimes():
+                self._tell(message)
+            case _:
+                self._last_message = message
+                self.phase, self.deadline = Phase.LEAVING, now + p.CLEAN_UP_SECONDS
+
+    def _left(self, now: float) -> None:
+        """The worker has gone, with its memory and its locks, so its last message takes effect."""
+        match message := self._last_message:
             case p.Ended():
                 self.finish(message)
+            case p.Probed():
+                self._position = self._position._replace(source=message.source)
+                self._probe = message.reads or None
+                if message.problem:
+                    self._tell_of_probe(message.problem)
+                self.start(now)
+            case p.Rerouted():
+                self._position, self._strategy = message
+                self.start(now)
+            case p.Neighbours():
+                assert isinstance(self._retries, BadRecordSearch)
+                self._follow(self._retries.trial_ended(readable=message.readable, now=now), now)
             case p.Raised():
                 self._raised(message, now)
             case p.OverMemory():
                 cause = f"holds {message.private_bytes} private bytes, above worker_memory_limit"
                 self._tell(p.FaultReport(FaultKind.MEMORY, cause, self._position.batches))
                 self._retry(0.0, now)
-            case p.FaultReport():
-                self._tell(message)
 
     def hung_up(self, now: float) -> None:
-        if self.phase is not Phase.DYING:
-            self._was_idle = self._idle
+        if self.phase is Phase.LEAVING:
+            self._left(now)
+        elif self.phase is not Phase.DYING:
+            self._was_idle, self._was_probing = self._idle, self.phase is Phase.PROBING
             self.phase, self.deadline = Phase.DYING, now + _DYING_SECONDS
 
     def exited(self, message: p.Exited, now: float) -> None:
         self.hung_up(now)
-        kind = FaultKind.STALLED if self._stall else FaultKind.DIED
-        fault = p.FaultReport(kind, self._stall or message.cause, stack=message.stack)
-        if self._was_idle:
-            # It was making nothing, so this says nothing against the position.
+        if self.phase is not Phase.DYING:
+            return
+        kind, cause = (
+            FaultKind.STALLED if self._stall else FaultKind.DIED,
+            self._stall or message.cause,
+        )
+        fault = p.FaultReport(kind, cause, self._position.batches, stack=message.stack)
+        # A worker that was making nothing says nothing against the position.
+        if self._was_probing:
+            self._probe_failures += 2 if self._stall else 1
+            self._tell(fault._replace(cause=f"{cause} while probing its source"))
+            if self._probe_failures >= _PROBE_TRIES:
+                self._probe = None
+                self._tell_of_probe(f"it {cause}")
+            self._retry(0.0, now)
+        elif self._was_idle:
             self._idle_deaths += 1
-            self._tell(fault._replace(batches=self._position.batches))
+            self._tell(fault)
             self._retry(backoff(self._idle_deaths), now)
         else:
             failure = Failure(kind, self._record, retryable=not message.started)
             self._failed(p.Failed(fault), failure, now)
 
-    def finish(self, news: p.Ended | p.Failed | None) -> None:
+    def close(self) -> None:
+        self._dismiss(healthy=self.phase in (Phase.WORKING, Phase.LEAVING))
+        self.finish(None)
+
+    def finish(self, report: p.Ended | p.Failed | None) -> None:
         self._dismiss()
         self._pool.close()
         self.phase, self.deadline = Phase.DONE, math.inf
-        if isinstance(news, p.Failed):
-            news = news._replace(fault=news.fault._replace(batches=self._position.batches))
-        if news is not None:
-            self._tell(news)
+        if isinstance(report, p.Failed):
+            report = report._replace(fault=report.fault._replace(batches=self._position.batches))
+        if report is not None:
+            self._tell(report)
 
     @property
     def _idle(self) -> bool:
-        return self.phase is Phase.WORKING and not self._pool.grants
+        passing = self._position.batches < self._request.assignment.skip_to
+        return self.phase is Phase.WORKING and not self._pool.grants and not passing
 
-    def _tell(self, news: p.LaneReport) -> None:
-        self._out.append(p.LaneMessage(self.id, news))
+    def _new_retries(self) -> Retries:
+        return (BadRecordSearch if self._options.skipping else Retries)(
+            self._options, proven=self._proven
+        )
+
+    def _tell_of_probe(self, problem: str) -> None:
+        text = (
+            f"it could not find out whether its source is indexed or streams ({problem}). It goes "
+            "on as if it might stream, and tries again at its next replay."
+        )
+        self._tell(p.Notice("probe", text))
+
+    def _tell(self, report: p.LaneReport) -> None:
+        self._out.append(p.LaneMessage(self.id, report))
 
     def _grant(self) -> None:
         assert self.worker is not None
@@ -193,26 +263,35 @@ class Lane:
     def _expect_progress(self, now: float) -> None:
         self.deadline = math.inf if self._idle else now + self._retries.stall_timeout
 
-    def _made(self, message: p.BatchReady, now: float) -> None:
-        self._pool.deliver(message.segment, message.nbytes)
+    def _progressed(self, message: p.BatchReady | p.Passed, now: float) -> None:
         self._position = message.position.with_skips_of(self._position)
-        self._credit -= 1
-        self._trial = False
         self._tell(message)
         if self._careful or not self._proven:
             self._careful, self._proven = False, True
-            self._retries = Retries(self._limits, proven=True)
-        self._record, self._idle_deaths, self._furthest_forward = None, 0, 0
+            self._retries = self._new_retries()
+        self._strategy = self._waypoint = self._record = None
+        self._probe = b""
+        self._idle_deaths = self._furthest_forward = self._probe_failures = 0
         self._expect_progress(now)
 
-    def _forwarding(self, message: p.Forwarding, now: float) -> None:
-        if message.done > self._furthest_forward:
-            self._furthest_forward = message.done
-            self._retries.forgive()
-        self._tell(message)
-        self._expect_progress(now + self._limits.progress_interval)
+    def _replaying(self, message: p.Alive | p.Forwarding, now: float) -> None:
+        self._replay_has_read = True
+        if isinstance(message, p.Forwarding):
+            if message.done > self._furthest_forward:
+                self._furthest_forward = message.done
+                self._retries.forgive()
+            self._waypoint = message.waypoint or self._waypoint
+            self._tell(message)
+        self._expect_progress(now + self._options.progress_interval)
+
+    def _credit_replay(self, now: float) -> None:
+        if self._replay_has_read:
+            self._proven, self._replay_has_read = True, False
+            self._retries.replayed(now - self._replaying_since)
 
     def _resumed(self, message: p.Resumed, now: float) -> None:
+        self._replay_has_read |= bool(self._position.fingerprint) and message.exact
+        self._credit_replay(now)
         if not self._retries.suspects:
             if self._down_since is not None:
                 seconds, self._down_since = now - self._down_since, None
@@ -220,12 +299,12 @@ class Lane:
             self.phase, self._at_a_record = Phase.WORKING, self._indexed
             self._grant()
             if self._idle:  # it has done all that it can, and may now wait for hours
-                self._retries = Retries(self._limits, proven=self._proven)
+                self._retries = self._new_retries()
         self._expect_progress(now)
 
     def _raised(self, message: p.Raised, now: float) -> None:
-        kind, cause = FaultKind.RAISED, f"raised {message.report.summary}"
-        failed = p.Failed(p.FaultReport(kind, cause, record=message.record), message.report)
+        kind, cause = FaultKind.RAISED, f"raised {message.error.summary}"
+        failed = p.Failed(p.FaultReport(kind, cause, record=message.record), message.error)
         if message.final:
             self.finish(failed)
         else:
@@ -233,15 +312,16 @@ class Lane:
 
     def _failed(self, failed: p.Failed, failure: Failure, now: float) -> None:
         on_trial = bool(self._retries.suspects) and self._record is not None
+        self._credit_replay(now)
         retry = self._retries.failed(failure, now)
         self._careful = True
         if not on_trial:
             fault = failed.fault._replace(
                 batches=self._position.batches, attempt=self._retries.attempts
             )
-            if self._record and not failed.report:  # an exception knows its own record
+            if self._record and not failed.error:  # an exception knows its own record
                 fault = fault._replace(record=self._record.key)
-            self._last_failure = p.Failed(fault, failed.report, self._at_a_record)
+            self._last_failure = p.Failed(fault, failed.error, self._at_a_record)
             if retry is not None and retry.skip is None:
                 self._tell(fault)
         self._follow(retry, now)
@@ -252,9 +332,9 @@ class Lane:
             self.finish(self._last_failure)
             return
         if retry.skip is not None and retry.skip.place is not None:
-            skip = p.Skip(retry.skip.place, retry.skip.key, self._last_failure.fault.cause, True)
+            skip = Skip(retry.skip.place, retry.skip.key, self._last_failure.fault.cause, True)
             self._position = self._position._replace(skipped=(*self._position.skipped, skip))
-            self._retries = Retries(self._limits, proven=self._proven)
+            self._retries = self._new_retries()
         self._retry(retry.delay_seconds, now)
 
     def _retry(self, delay_seconds: float, now: float) -> None:
@@ -263,10 +343,10 @@ class Lane:
         self._dismiss()
         self.phase, self.deadline = Phase.WAITING, now + delay_seconds
 
-    def _dismiss(self) -> None:
+    def _dismiss(self, *, healthy: bool = False) -> None:
         if self.worker is not None:
-            self._out.append(a.Dismiss(self.worker))
+            self._out.append(a.Dismiss(self.worker, healthy))
             self._tell(p.Running(None))
         self.worker, self._record, self._stall, self._was_idle = None, None, "", False
-        self._at_a_record = False
+        self._at_a_record = self._was_probing = self._replay_has_read = False
         self._pool.revoke()

@@ -1,6 +1,5 @@
 """The supervisor's entry point: a thin loop that feeds the policy and carries out its actions."""
 
-import contextlib
 import os
 import signal
 import socket
@@ -29,9 +28,9 @@ class Supervisor:
     def __init__(self, trainer: Channel, trainer_pid: int, config: p.Configure) -> None:
         self._trainer = trainer
         self._trainer_pid = trainer_pid
-        self._beat_seconds = min(config.limits.patience / 4, 1.0)
+        self._beat_seconds = min(config.options.patience / 4, 1.0)
         self._clock = processes.AwakeClock(self._beat_seconds)
-        self._policy = Policy(config.limits, self._clock())
+        self._policy = Policy(config.options, self._clock())
         self._poller = Poller()
         self._children = Children(self._policy, self._poller, self._clock, config)
         self._segments = SegmentFiles()
@@ -39,9 +38,9 @@ class Supervisor:
         self._short_of_memory = False
         self._poller.connect(trainer, self.from_trainer, _leave)
         # A child that the trainer forks keeps the socket open, so watch the trainer itself.
-        # Where there is no pidfd, each heartbeat checks who our parent is.
-        with contextlib.suppress(AttributeError, OSError):
-            self._poller.watch(os.pidfd_open(trainer_pid), _leave)
+        # Where the kernel cannot, each heartbeat checks who our parent is.
+        if (fd := processes.exit_descriptor(trainer_pid)) is not None:
+            self._poller.watch(fd, _leave)
 
     def run(self) -> None:
         next_beat = 0.0
@@ -50,6 +49,7 @@ class Supervisor:
             now, deadline = self._clock(), self._policy.deadline
             if now >= next_beat:
                 next_beat = now + self._beat_seconds
+                self._children.kill_overdue()
                 if os.getppid() != self._trainer_pid:
                     return
                 if not self._trainer.backlog:
@@ -59,13 +59,25 @@ class Supervisor:
                 self._policy.tick(now)
 
     def from_trainer(self, message: Any, fds: list[int]) -> None:
-        # First, since what is still to be done may need the parcel of a lane that now closes.
+        # First, since what is still to be done may need the pipeline of a lane that now closes.
         self._act()
+        if isinstance(message, p.Goodbye):
+            self._let_workers_finish()
         if isinstance(message, p.Open):
             self._pipeline_fds[message.lane] = fds
         elif isinstance(message, p.Close):
             close_all(self._pipeline_fds.pop(message.lane))
         self._policy.from_trainer(message, self._clock())
+
+    def _let_workers_finish(self) -> None:
+        self._poller.disconnect(self._trainer)
+        self._policy.close_all()
+        while True:
+            self._act()
+            self._children.kill_overdue()
+            if not self._children.leaving:
+                _leave()
+            self._poller.wait(0.05)
 
     def _act(self) -> None:
         actions = self._policy.actions
@@ -77,8 +89,8 @@ class Supervisor:
         children = self._children
         match action:
             case p.LaneMessage():
-                if isinstance(action.news, p.BatchReady) and action.news.segment is not None:
-                    self._segments.share(action.news.segment, self._trainer)
+                if isinstance(action.report, p.BatchReady) and action.report.segment is not None:
+                    self._segments.share(action.report.segment, self._trainer)
                 self._poller.post(self._trainer, action)
             case a.Lend():
                 self._lend(action)
@@ -100,7 +112,7 @@ class Supervisor:
             case a.Dismiss():
                 if action.worker in children.workers:
                     self._segments.forget(children.workers[action.worker].channel)
-                children.dismiss(action.worker)
+                children.dismiss(action.worker, healthy=action.healthy)
 
     def _lend(self, action: a.Lend) -> None:
         channel, segment = self._children.workers[action.worker].channel, action.segment

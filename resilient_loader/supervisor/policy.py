@@ -8,10 +8,10 @@ import itertools
 import math
 
 from resilient_loader.core import messages as p
+from resilient_loader.core.restarts import Restarts
 from resilient_loader.events import FaultKind
 from resilient_loader.supervisor import actions as a
 from resilient_loader.supervisor.lane import Lane, Phase
-from resilient_loader.supervisor.retries import Restarts
 
 
 class _Template(enum.Enum):
@@ -22,13 +22,13 @@ class _Template(enum.Enum):
 
 
 class Policy:
-    def __init__(self, limits: p.SupervisorOptions, now: float) -> None:
+    def __init__(self, options: p.SupervisorOptions, now: float) -> None:
         self.actions: list[a.Action] = []
-        self._limits = limits
+        self._options = options
         self._lanes: dict[int, Lane] = {}
         self._segment_ids = itertools.count()
         self._worker_ids = itertools.count()
-        self._template_restarts = Restarts(limits)
+        self._template_restarts = Restarts(options)
         self._template = _Template.DOWN
         self._start_template(now)
 
@@ -42,7 +42,7 @@ class Policy:
             self._restart_template(now)
         elif now >= self._template_deadline:
             starting = self._template is _Template.STARTING
-            seconds = self._limits.startup_timeout if starting else self._limits.patience
+            seconds = self._options.startup_timeout if starting else self._options.patience
             self.template_lost(f"stalled for {seconds:g} s{' at start-up' * starting}", now)
         for lane in self._lanes.values():
             if now >= lane.deadline:
@@ -50,19 +50,23 @@ class Policy:
 
     def from_trainer(self, message: p.Open | p.Credit | p.Close, now: float) -> None:
         if isinstance(message, p.Credit):
-            self._lanes[message.lane].returned(message, now)
+            self._lanes[message.lane].credited(message, now)
         elif isinstance(message, p.Close):
-            self._lanes.pop(message.lane).finish(None)
+            self._lanes.pop(message.lane).close()
             if not self._forking():  # it owes nothing any more
                 self._template_answered(now)
         else:
             self._lanes[message.lane] = Lane(
                 message,
-                self._limits,
+                self._options,
                 segment_ids=self._segment_ids,
                 spawn=self._spawn,
                 out=self.actions,
             )
+
+    def close_all(self) -> None:
+        while self._lanes:
+            self._lanes.popitem()[1].close()
 
     def from_worker(self, worker: int, message: object, now: float) -> None:
         if lane := self._lane_of(worker):
@@ -85,9 +89,11 @@ class Policy:
         self, message: p.TemplateReady | p.TemplateFailed | p.Forked, now: float
     ) -> None:
         if isinstance(message, p.TemplateFailed):
-            fault = p.FaultReport(FaultKind.TEMPLATE, f"raised {message.report.summary}")
-            self._give_up_template(p.Failed(fault, message.report))
+            fault = p.FaultReport(FaultKind.TEMPLATE, f"raised {message.error.summary}")
+            self._give_up_template(p.Failed(fault, message.error))
             return
+        if isinstance(message, p.TemplateReady) and message.notice:
+            self.actions.append(p.LaneMessage(None, message.notice))
         if self._template is not _Template.WAITING:  # or these are its last words
             self._template = _Template.READY
         if isinstance(message, p.Forked) or not self._forking():
@@ -130,19 +136,19 @@ class Policy:
         if self._template is _Template.DOWN:
             self._start_template(now)
         elif self._template is _Template.READY and self._template_deadline == math.inf:
-            self._template_deadline = now + self._limits.patience
+            self._template_deadline = now + self._options.patience
         worker = next(self._worker_ids)
         self.actions.append(a.Spawn(worker))
         return worker
 
     def _start_template(self, now: float) -> None:
         self._template = _Template.STARTING
-        self._template_deadline = now + self._limits.startup_timeout
+        self._template_deadline = now + self._options.startup_timeout
         self.actions.append(a.StartTemplate())
 
     def _template_answered(self, now: float) -> None:
         if self._template is _Template.READY:
-            self._template_deadline = now + self._limits.patience if self._forking() else math.inf
+            self._template_deadline = now + self._options.patience if self._forking() else math.inf
 
     def _give_up_template(self, failed: p.Failed) -> None:
         self._template, self._template_deadline = _Template.DOWN, math.inf

@@ -5,8 +5,12 @@ import ctypes
 import errno
 import os
 import signal
+import subprocess
 import sys
+import threading
 import time
+import warnings
+from collections.abc import Iterable
 
 import psutil
 
@@ -29,10 +33,58 @@ _BOOTSTRAP = (
 )
 
 
-def command(module: str, fd: int) -> list[str]:
-    """The command that runs `module.main(fd)` in a fresh interpreter with this one's path."""
+def command(module: str, fd: int, path: Iterable[object] | None = None) -> list[str]:
+    """The command that runs `module.main(fd)` in a fresh interpreter with this one's options."""
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     # Unbuffered, because a worker that is killed would lose what it had printed.
-    return [sys.executable, "-u", "-c", _BOOTSTRAP, module, str(fd), *map(str, sys.path)]
+    search = map(str, sys.path if path is None else path)
+    return [sys.executable, *flags, "-u", "-c", _BOOTSTRAP, module, str(fd), *search]
+
+
+def quiet_fork() -> int:
+    with warnings.catch_warnings(action="ignore"):  # Python counts BLAS's threads, which are safe
+        return os.fork()
+
+
+def exit_descriptor(pid: int) -> int | None:
+    """A descriptor that becomes readable when a process exits, where the kernel has those."""
+    with contextlib.suppress(AttributeError, OSError):
+        return os.pidfd_open(pid)
+    return None
+
+
+def exits_cleanly(child: int, timeout_seconds: float) -> bool:
+    """Wait for status 0. The child is not reaped, so that its id cannot pass to a stranger."""
+    deadline = time.monotonic() + timeout_seconds
+    flags = os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT
+    with contextlib.suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if status := os.waitid(os.P_PID, child, flags):
+                return status.si_code == os.CLD_EXITED and status.si_status == 0
+            time.sleep(0.002)
+    return False
+
+
+class WakeupDescriptor:
+    """Lets any thread end another's wait on `fd`."""
+
+    def __init__(self) -> None:
+        self.fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._lock = threading.RLock()  # so that no thread writes to a closed descriptor
+        self._closed = False
+
+    def wake(self) -> None:
+        with self._lock:
+            if not self._closed:
+                os.eventfd_write(self.fd, 1)
+
+    def clear(self) -> None:
+        os.eventfd_read(self.fd)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            os.close(self.fd)
 
 
 def become_guardian() -> None:
@@ -95,11 +147,13 @@ def limit_advice(error: BaseException) -> str:
     return f"; raise the limit on {limit}" if limit else ""
 
 
-def signal_member(pid: int, session: int, number: int) -> None:
+def signal_member(pid: int, session: int, number: int) -> bool:
     """Signal a process if it is in `session`, and so not a stranger that has been given its id."""
     with contextlib.suppress(OSError):
         if os.getsid(pid) == session:
             os.kill(pid, number)
+            return True
+    return False
 
 
 def kill_descendants(timeout_seconds: float = 5.0) -> None:
@@ -130,12 +184,22 @@ def kill_session(leader: int) -> None:
             process.kill()
     with contextlib.suppress(OSError):
         os.killpg(leader, signal.SIGKILL)
+    _reap_adopted([process for process in doomed if process.pid != leader], leader)
 
 
-def anonymous_bytes(process: psutil.Process) -> int:
-    """Resident memory that no file or segment backs. Far cheaper to read than the unique size."""
-    memory = process.memory_info()
-    return int(memory.rss - memory.shared)
+def _reap_adopted(doomed: list[psutil.Process], leader: int) -> None:
+    """A container's first process adopts orphans, and they stay as zombies until it reaps them."""
+    family, deadline = {leader, *(process.pid for process in doomed)}, time.monotonic() + 2.0
+
+    def is_settled(process: psutil.Process) -> bool:
+        with contextlib.suppress(OSError, psutil.Error):
+            if (parent := process.ppid()) == os.getpid():
+                return os.waitpid(process.pid, os.WNOHANG)[0] != 0
+            return parent not in family
+        return True
+
+    while (doomed := [p for p in doomed if not is_settled(p)]) and time.monotonic() < deadline:
+        time.sleep(0.002)
 
 
 class AwakeClock:

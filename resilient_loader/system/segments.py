@@ -74,3 +74,8 @@ def attach_received(fds: list[int]) -> Mapping:
         return attach(fds[0])
     finally:
         os.close(fds[0])
+
+
+def reopen(pid: int, fd: int, flags: int) -> int:
+    """Open a file that another process of this user holds, even if it has lost its name."""
+    return os.open(f"/proc/{pid}/fd/{fd}", flags | os.O_CLOEXEC)

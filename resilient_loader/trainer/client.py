@@ -9,35 +9,32 @@ import contextlib
 import functools
 import itertools
 import math
-import os
 import threading
 import time
-from collections.abc import Mapping
 from typing import Any
 
 from resilient_loader.core import messages as p
+from resilient_loader.core.feed import END
+from resilient_loader.core.restarts import Restarts
 from resilient_loader.errors import LoaderError
 from resilient_loader.events import FaultKind
-from resilient_loader.supervisor.retries import Restarts
 from resilient_loader.system import processes, segments
 from resilient_loader.trainer import messages as messages
-from resilient_loader.trainer.lane_buffer import LaneBuffer, ReceivedBatch
-from resilient_loader.trainer.launch import SupervisorProcess
+from resilient_loader.trainer.lane_buffer import LaneBuffer
+from resilient_loader.trainer.launch import Launch, SupervisorProcess
 from resilient_loader.trainer.reporter import Reporter, logger
 from resilient_loader.transport.poller import Poller
 
 _WAIT_SECONDS = 1.0
-_GRACE_SECONDS = 3.0
+_GRACE_SECONDS = p.CLEAN_UP_SECONDS + 1.0
+_IDLE_SECONDS = 600.0
 # A supervisor that has lived this long did not fail for the reason that the one before it did.
 _HEALTHY_SECONDS = 60.0
 
 
 class SupervisorClient:
-    def __init__(
-        self, config: p.Configure, env: Mapping[str, str], directory: str | None, reporter: Reporter
-    ) -> None:
-        self._config = config
-        self._launch = functools.partial(SupervisorProcess, env, directory)
+    def __init__(self, launch: Launch, reporter: Reporter) -> None:
+        self._launch, self._config = launch, launch.config
         self._reporter = reporter
         self._newcomers: collections.deque[LaneBuffer] = collections.deque()
         self._lanes: dict[int, LaneBuffer] = {}
@@ -45,15 +42,14 @@ class SupervisorClient:
         self._mappings: dict[int, segments.Mapping | OSError] = {}
         self._supervisor: SupervisorProcess | None = None
         self._clock = processes.AwakeClock(_WAIT_SECONDS)
-        self._launched_at = self._deadline = 0.0
+        self._launched_at = self._deadline = self._busy_at = 0.0
         self._heard = self._hung_up = self._stopping = False
-        self._restarts = Restarts(config.limits)
+        self._restarts = Restarts(launch.config.options)
         self._start_at: float | None = 0.0
         self._crash: str | None = None
         self._poller = Poller()
-        self._wake_lock = threading.RLock()  # so that no thread writes to a closed descriptor
-        self._wake_fd: int | None = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self._poller.watch(self._wake_fd, functools.partial(os.eventfd_read, self._wake_fd))
+        self._wakeup = processes.WakeupDescriptor()
+        self._poller.watch(self._wakeup.fd, self._wakeup.clear)
         self._thread = threading.Thread(target=self._run, name="resilient-loader", daemon=True)
 
     def start(self) -> None:
@@ -75,12 +71,10 @@ class SupervisorClient:
         self.wake()
 
     def wake(self) -> None:
-        with self._wake_lock:
-            if self._wake_fd is not None:
-                os.eventfd_write(self._wake_fd, 1)
+        self._wakeup.wake()
 
     def stop(self) -> None:
-        """End every process and, unless this is the pump's own thread, wait for that."""
+        """End every process and, unless this is the client's own thread, wait for that."""
         self._stopping = True
         self.wake()
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
@@ -101,9 +95,7 @@ class SupervisorClient:
         finally:
             self._end_supervisor(_GRACE_SECONDS)
             self._lanes.clear()
-            with self._wake_lock:
-                fd, self._wake_fd = self._wake_fd, None
-                os.close(fd or 0)
+            self._wakeup.close()
 
     def _fail_all(self, message: str) -> None:
         for buffer in [*self._lanes.values(), *self._newcomers]:
@@ -125,16 +117,22 @@ class SupervisorClient:
                 self._poller.post(channel, returned)
         while self._newcomers:
             buffer = self._newcomers.popleft()
-            if buffer.wants_batches and not self._stopping and buffer not in self._lanes.values():
+            held = buffer.file.hold()
+            if (
+                held
+                and buffer.wants_batches
+                and not self._stopping
+                and buffer not in self._lanes.values()
+            ):
                 lane = next(self._lane_ids)
                 self._lanes[lane] = buffer
-                self._poller.post(channel, buffer.opening(lane), buffer.file.fd, owner=buffer.file)
+                self._poller.post(channel, buffer.opening(lane), held.fd, owner=held)
 
     def _start_supervisor(self) -> None:
         self._launched_at, self._start_at = self._clock(), None
-        self._deadline = self._launched_at + self._config.limits.startup_timeout
+        self._deadline = self._launched_at + self._config.options.startup_timeout
         try:
-            self._supervisor = supervisor = self._launch()
+            self._supervisor = supervisor = SupervisorProcess(self._launch)
         except OSError as error:
             self._lost(
                 f"could not be started ({error}){processes.limit_advice(error)}", started=False
@@ -147,14 +145,18 @@ class SupervisorClient:
         self._hung_up = True
 
     def _check_supervisor(self) -> None:
-        now, limits = self._clock(), self._config.limits
+        now, options = self._clock(), self._config.options
         if self._heard:
-            self._heard, self._deadline = False, now + limits.patience
+            self._heard, self._deadline = False, now + options.patience
             if self._restarts.failures and not self._newcomers and self._owes_nothing():
                 self._restarts.worked()
         if self._supervisor is None or self._stopping:
             return
-        if self._hung_up:
+        if self._lanes or self._newcomers:
+            self._busy_at = now
+        if now - max(self._busy_at, self._launched_at) > _IDLE_SECONDS:
+            self._end_supervisor(_GRACE_SECONDS)  # the next lane starts another
+        elif self._hung_up:
             self._lost(self._end_supervisor(_GRACE_SECONDS))
         elif now > self._deadline:
             self._end_supervisor(0.0)
@@ -195,11 +197,13 @@ class SupervisorClient:
     def _hear(self, message: Any, fds: list[int]) -> None:
         self._heard = True
         if isinstance(message, p.LaneMessage):
-            if message.lane is None:
-                assert isinstance(message.news, p.FaultReport)
-                self._reporter.fault(message.news, None)
+            if message.lane is None and isinstance(message.report, p.Notice):
+                self._reporter.notice(message.report, None)
+            elif message.lane is None:
+                assert isinstance(message.report, p.FaultReport)
+                self._reporter.fault(message.report, None)
             elif (buffer := self._lanes.get(message.lane)) and buffer.wants_batches:
-                self._hear_of_lane(message.lane, buffer, message.news)
+                self._hear_of_lane(message.lane, buffer, message.report)
         elif isinstance(message, p.Attach):
             try:
                 self._mappings[message.segment] = segments.attach_received(fds)
@@ -220,7 +224,7 @@ class SupervisorClient:
                     self._restarts.worked()
             case p.Ended():
                 buffer.running = p.Running(None)
-                buffer.arrive(ReceivedBatch(report.position))
+                buffer.add(report.position, END)
             case p.Failed():
                 self._fail(buffer, report)
             case p.Running():
@@ -229,14 +233,23 @@ class SupervisorClient:
                 self._reporter.fault(report, buffer)
             case p.Replayed():
                 self._reporter.replayed(report, buffer)
+            case p.Notice():
+                self._reporter.notice(report, buffer)
+            case p.StageTimes():
+                buffer.tally.add_times(report.seconds)
+            case p.Passed():
+                buffer.passed(report)
+                self._reporter.passed(buffer)
+                self._restarts.worked()
             case p.Forwarding():
+                buffer.waypoint = report.waypoint or buffer.waypoint
                 self._reporter.forwarding(report, buffer)
 
     def _replay_lost_batch(self, lane: int, buffer: LaneBuffer, error: OSError) -> None:
         assert self._supervisor is not None
         cause = f"the trainer could not map a segment ({error}), and {buffer.name} is replayed"
         self._reporter.fault(p.FaultReport(FaultKind.SHARED_MEMORY, cause), None)
-        self._reporter.restarts += 1
+        buffer.tally.restarts += 1
         buffer.restarts += 1
         buffer.lost_segments += 1
         self._poller.post(self._supervisor.channel, p.Close(lane))

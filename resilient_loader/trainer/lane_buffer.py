@@ -1,10 +1,11 @@
 """One lane as the trainer sees it: the batches that have arrived, and the segments they hold.
 
-The pump's thread alone adds arrivals and keeps the accounts. The consumer only takes arrivals
+The client's thread alone adds batches and keeps the accounts. The consumer only takes batches
 away, and the credit that the lane is due follows from how many are left.
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
@@ -17,9 +18,9 @@ from typing import NamedTuple
 import numpy as np
 
 from resilient_loader.core import messages as p
-from resilient_loader.core.feed import END
+from resilient_loader.core.positions import LanePosition, SourceKind
 from resilient_loader.core.wakeup import Wakeup
-from resilient_loader.errors import ConfigError
+from resilient_loader.errors import ClosedError, PicklingError
 from resilient_loader.shipping.pipeline_file import PipelineFile
 from resilient_loader.system import segments
 from resilient_loader.transport.encoding import decode
@@ -51,14 +52,32 @@ class History:
     """What is known of a lane from before the last `set_state`."""
 
     has_delivered: bool = False
-    source: p.SourceKind = ""
+    source: SourceKind = ""
+
+
+@dataclasses.dataclass
+class Tally:
+    """What the lanes of one run have met, and where their time has gone."""
+
+    restarts: int = 0
+    inexact_recoveries: int = 0
+    stage_seconds: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    def add_times(self, seconds: dict[str, float]) -> None:
+        total = self.stage_seconds.copy()  # another thread may be reading it
+        total.update(seconds)
+        self.stage_seconds = total
 
 
 class ReceivedBatch(NamedTuple):
-    """A batch, or `END`, and the lane's position after it."""
+    """A batch, or `END`, and the lane's position after it.
 
-    position: p.LanePosition
-    batch: object = END
+    `blanks` is None for a batch that was delivered. In a skip, it counts the passed ones that were None.
+    """
+
+    position: LanePosition
+    batch: object
+    blanks: int | None = None
 
 
 class LaneBuffer:
@@ -66,9 +85,10 @@ class LaneBuffer:
         self,
         file: PipelineFile,
         assignment: p.Assignment,
-        position: p.LanePosition,
+        position: LanePosition,
         *,
         history: History,
+        tally: Tally,
         window: int,
         name: str,
         could_skip: bool,
@@ -85,6 +105,10 @@ class LaneBuffer:
         self.received: collections.deque[ReceivedBatch] = collections.deque()
         self.wakeup = Wakeup()
         self.position = position
+        self.opened_at = position.batches
+        self.waypoint: p.Waypoint | None = None
+        self.tally = tally
+        self._blanks = 0 if assignment.skip_to > position.batches else None
         self.failure: Callable[[], BaseException] | None = None
         """Makes the error afresh, since one that is kept would keep its catcher's frames alive."""
         self.closed = False
@@ -102,14 +126,14 @@ class LaneBuffer:
         return not (self.closed or self.position.ended or self.failure)
 
     def opening(self, lane: int) -> p.Open:
-        """Go on from the last arrival, with a supervisor that knows nothing of earlier leases."""
+        """Go on from the last batch received, with a supervisor that knows nothing of earlier leases."""
         self._leases.clear()
         self.credit = max(self.window - len(self.received), 0)
         inline = self.lost_segments > 1
         position, proven = self.position, self._history.has_delivered
         if not position.source:
             position = position._replace(source=self._history.source)
-        return p.Open(lane, self.assignment, position, self.credit, proven, inline)
+        return p.Open(lane, self.assignment, position, self.credit, proven, inline, self.waypoint)
 
     def receive(self, made: p.BatchReady, mapping: segments.Mapping | None) -> None:
         if made.segment is None or mapping is None:
@@ -126,19 +150,44 @@ class LaneBuffer:
             then, self._timed_from = self._timed_from, time.monotonic()
             quick = self._timed_from - then < _TIMED_BATCHES * _QUICK_BATCH_SECONDS
             self.window = self._least_window + quick * _QUICK_EXTRA_BATCHES
-        self._history.has_delivered, self._history.source = True, made.position.source
         try:
             batch = decode(made.skeleton, root)
         except Exception as error:
             problem = f"a batch of {self.name} cannot be unpickled in the trainer: {error!r}"
-            self.fail(functools.partial(ConfigError, problem))
+            self.fail(functools.partial(PicklingError, problem))
         else:
-            self.arrive(ReceivedBatch(made.position, batch))
+            self.add(made.position, batch)
 
-    def arrive(self, received: ReceivedBatch) -> None:
-        self.position = received.position.with_skips_of(self.position)
-        self.received.append(ReceivedBatch(self.position, received.batch))
+    def passed(self, report: p.Passed) -> None:
+        self._blanks = (self._blanks or 0) + report.blanks
+        if report.position.batches == self.assignment.skip_to:
+            self.add(report.position, None)
+        else:
+            self._move_to(report.position)
+
+    def add(self, position: LanePosition, batch: object) -> None:
+        self._move_to(position)
+        self.received.append(ReceivedBatch(self.position, batch, self._blanks))
+        self._blanks = None
         self.wakeup.wake()
+
+    def _move_to(self, position: LanePosition) -> None:
+        self.position, self.waypoint = position.with_skips_of(self.position), None
+        self._history.has_delivered |= position.batches > self.opened_at
+        self._history.source = position.source
+
+    def first(self) -> ReceivedBatch | Callable[[], BaseException]:
+        """Wait for the oldest batch, and leave it in place; or for what makes the lane's error."""
+        while True:
+            failure = self.failure  # before the batches, since it follows the last of them
+            if self.closed:
+                raise ClosedError
+            with contextlib.suppress(IndexError):
+                return self.received[0]
+            if failure is not None:
+                return failure
+            if not self.closed:
+                self.wakeup.wait()
 
     def fail(self, failure: Callable[[], BaseException]) -> None:
         self.failure, self.running = failure, p.Running(None)

@@ -4,33 +4,64 @@ import contextlib
 import os
 import socket
 import subprocess
-import time
-from collections.abc import Mapping
+import sys
+from typing import NamedTuple
 
+from resilient_loader.core import messages as p
+from resilient_loader.options import HostOptions
 from resilient_loader.system import processes
 from resilient_loader.transport.channel import Channel
 
 _NO_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
 
-def environment(worker_env: Mapping[str, str]) -> dict[str, str]:
-    """Set before anything starts, since grain imports JAX."""
-    # One hash seed, so that a set of strings has one order in the workers of every template.
-    inherited = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORM_NAME"}
-    return {"PYTHONHASHSEED": "0", **inherited, **_NO_ACCELERATOR, **worker_env}
+class Launch(NamedTuple):
+    """All that a supervisor is started with. Runs with equal ones can share a supervisor."""
+
+    config: p.Configure
+    env: tuple[tuple[str, str], ...]
+    directory: str | None
+    path: tuple[str, ...]
+    trainer: int
+
+    @classmethod
+    def now(cls, options: HostOptions, script_imports: tuple[str, ...]) -> "Launch":
+        recovery, directory = options.recovery, None
+        supervising = p.SupervisorOptions(
+            max_attempts=int(recovery.max_attempts),
+            stall_timeout=float(recovery.stall_timeout),
+            startup_timeout=float(recovery.startup_timeout),
+            retry_for=float(recovery.retry_for),
+            skipping=bool(recovery.max_skipped_records),
+        )
+        modules = ("resilient_loader.pipelines.kinds", "resilient_loader.pipelines.fast")
+        config = p.Configure(
+            supervising, modules[: 1 + options.fast_path], options.preload, script_imports
+        )
+        # Set before anything starts, since grain imports JAX. One hash seed, so that a set of
+        # strings has one order in the workers of every template.
+        inherited = {
+            name: value for name, value in os.environ.items() if name != "JAX_PLATFORM_NAME"
+        }
+        env = {"PYTHONHASHSEED": "0", **inherited, **_NO_ACCELERATOR, **options.worker_env}
+        with contextlib.suppress(FileNotFoundError):
+            directory = os.getcwd()
+        return cls(
+            config, tuple(sorted(env.items())), directory, tuple(map(str, sys.path)), os.getpid()
+        )
 
 
 class SupervisorProcess:
-    def __init__(self, env: Mapping[str, str], directory: str | None) -> None:
+    def __init__(self, launch: Launch) -> None:
         ours, theirs = socket.socketpair()
         with theirs, contextlib.ExitStack() as unless_started:
             unless_started.callback(ours.close)
             self._process = subprocess.Popen(
-                processes.command("resilient_loader.supervisor.loop", theirs.fileno()),
+                processes.command("resilient_loader.supervisor.loop", theirs.fileno(), launch.path),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                cwd=directory,
-                env=env,
+                cwd=launch.directory,
+                env=dict(launch.env),
                 start_new_session=True,  # beyond the terminal's Ctrl-C, and easy to sweep up
             )
             unless_started.pop_all()
@@ -39,21 +70,12 @@ class SupervisorProcess:
 
     def end(self, grace_seconds: float) -> str:
         """Leave none of its processes running, and return how it ended."""
+        with contextlib.suppress(OSError):
+            self.channel.send(p.Goodbye())
         self.channel.hang_up()
-        if not self._exits_cleanly(grace_seconds):
+        if not processes.exits_cleanly(self.pid, grace_seconds):
             processes.kill_session(self.pid)
         try:
             return processes.describe_exit(self._process.wait(5.0))
         except subprocess.TimeoutExpired:
             return "could not be killed"
-
-    def _exits_cleanly(self, timeout_seconds: float) -> bool:
-        """It is not reaped here, so that its id, which names its session, stays ours."""
-        deadline = time.monotonic() + timeout_seconds
-        flags = os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT
-        with contextlib.suppress(ChildProcessError):
-            while time.monotonic() < deadline:
-                if status := os.waitid(os.P_PID, self.pid, flags):
-                    return status.si_code == os.CLD_EXITED and status.si_status == 0
-                time.sleep(0.002)
-        return False

@@ -70,8 +70,8 @@ def failure(failed: p.Failed, worker: str, step: int, could_skip: bool) -> BaseE
     fault = failed.fault
     skip_advice = f" {_SKIP_ADVICE}" if could_skip and failed.at_a_record else ""
     times = f" {fault.attempt} times" if fault.attempt > 1 else ""
-    if failed.report is not None:
-        error = exceptions.unpack(failed.report)
+    if failed.error is not None:
+        error = exceptions.unpack(failed.error)
         if fault.kind is FaultKind.TEMPLATE:
             return error
         if isinstance(error, LoaderError) and len(error.args) == 1:

@@ -1,65 +1,103 @@
-"""One ready pipeline on this host, as a `Opener` of NumPy batches."""
+"""Opens feeds of NumPy batches on one ready pipeline, on this host."""
 
 import collections
-import functools
+import pickle
+from collections.abc import Callable
 from typing import Any
 
-import jax
-
-from resilient_loader.core.feed import Feed
-from resilient_loader.pipelines import cursor as cursors
-from resilient_loader.pipelines.cursor import PipelinePosition
-from resilient_loader.pipelines.later_stages import open_downstream
-from resilient_loader.pipelines.plan import Plan
-from resilient_loader.state import parsing as states
-from resilient_loader.state.merge import own_state
-from resilient_loader.trainer.lane_buffer import History
-from resilient_loader.trainer.reporter import logger
+from resilient_loader.core import messages as p
+from resilient_loader.core.adapter import Adapter
+from resilient_loader.core.feed import Feed, Position
+from resilient_loader.core.positions import UNKNOWN_STATE, LanePosition, PipelinePosition
+from resilient_loader.errors import LoaderError
+from resilient_loader.state.equality import same
+from resilient_loader.state.parsing import parse
+from resilient_loader.trainer.lane_buffer import History, LaneBuffer, ReceivedBatch
 from resilient_loader.trainer.round_robin import RoundRobin
-from resilient_loader.trainer.run import Session
-from resilient_loader.worker import startup
+from resilient_loader.trainer.run import Run
 
-
-def this_process() -> tuple[int, int]:
-    return jax.process_index(), jax.process_count()
+_EXTRA_BATCHES = 2  # besides its buffer, a worker of grain's has one being made and one in transit
 
 
 class HostOpener:
-    def __init__(self, plan: Plan, session: Session) -> None:
-        options = session.options
-        self.state_is_bytes = plan.loader is not None
-        self._plan = plan
-        self._allow_changes = options.allow_changed_pipeline
-        self._announced = plan.spec.lanes
-        pickled = startup.pack(
-            session.file, plan, startup.WorkerOptions(options.recovery, options.fast_path)
-        )
-        histories: dict[int, History] = collections.defaultdict(History)
-        self._run = functools.partial(RoundRobin, session, pickled, histories)
+    """An `Opener`."""
+
+    def __init__(self, adapter: Adapter, run: Run) -> None:
+        self.state_is_bytes = adapter.state_is_bytes
+        self._adapter, self._run = adapter, run
+        self._pickled = run.ship(adapter)
+        self._histories: dict[int, History] = collections.defaultdict(History)
+        limit = run.options.recovery.max_skipped_records
+        self._could_skip = not limit and adapter.why_not_skippable() is None
 
     def open(self) -> Feed:
-        return self._feed(None)
+        return self._adapter.open_feed(None, self._run_lanes, skip=0, allow_changes=False)
 
-    def restore(self, state: object) -> Feed:
-        return self._feed(
-            own_state(states.parse(state), this_process, self._plan.identity["shard"])
+    def restore(self, state: object, skip: int = 0) -> Feed:
+        allowed = self._run.options.allow_changed_pipeline
+        return self._adapter.open_feed(
+            parse(state), self._run_lanes, skip=skip, allow_changes=allowed
         )
 
-    def _feed(self, state: dict[str, Any] | None) -> Feed:
-        start = PipelinePosition.at_start(self._plan, self._plan.spec)
-        if self._plan.downstream is not None:
-            return open_downstream(start, state, run=self._run, read=self._read)
-        return self._run(start if state is None else self._read(state))
+    def _run_lanes(self, origin: PipelinePosition, skip: int) -> Feed:
+        feed = RoundRobin(
+            self._run, origin, self._buffer, drops_none=self._adapter.drops_none(origin.spec)
+        )
+        try:
+            feed.skip(skip)
+        except BaseException:
+            feed.close()
+            raise
+        return feed
 
-    def _read(self, state: Any) -> PipelinePosition:
-        node = states.expect("the state of mp_prefetch", state, dict)
-        cursor = cursors.restore(self._plan, node, allow_changes=self._allow_changes)
-        saved, configured = cursor.spec.lanes, self._plan.spec.lanes
-        if saved not in (configured, self._announced):
-            self._announced = saved
-            logger.warning(
-                "the state was saved with %d workers, and the pipeline has %d; using %d, since "
-                "the state holds a position for each.",
-                *(saved, configured, saved),
+    def _buffer(
+        self,
+        position: PipelinePosition,
+        number: int,
+        skip_to: int,
+        step_of: Callable[[int], int],
+        *,
+        traced: bool = False,
+    ) -> LaneBuffer:
+        label = self._adapter.label
+        return LaneBuffer(
+            self._pickled.file,
+            p.Assignment(position.spec, number, self._pickled.span, skip_to, traced),
+            position.lanes[number],
+            history=self._histories[number],
+            tally=self._run.tally,
+            window=1 if traced else max(self._adapter.buffer_size, 1) + _EXTRA_BATCHES,
+            name=f"worker {number} ({label})" if label else f"worker {number}",
+            could_skip=self._could_skip,
+            step_of=step_of,
+        )
+
+    def record_keys(self, position: Position) -> list[Any]:
+        """Have a worker make the last batch again, with keys in place of records."""
+        if not isinstance(position, PipelinePosition):
+            raise LoaderError(
+                "record_keys cannot see through the stages after mp_prefetch; make it the last"
             )
-        return cursor
+        number = (position.turn - 1) % len(position.lanes)
+        lane, step = position.lanes[number], position.step - 1
+        if not lane.batches or lane.ended:
+            raise LoaderError("record_keys needs a last batch; call it after next or skip")
+        if lane.forward or lane.bookmark or lane.before == UNKNOWN_STATE:
+            raise LoaderError(
+                "record_keys needs an indexed source, and stages whose state says all that they "
+                "hold; this pipeline streams, or holds records back"
+            )
+        before = LanePosition(state=lane.before, source=lane.source, skipped=lane.skipped)
+        start = position._replace(lanes=(before,) * len(position.lanes))
+        buffer = self._buffer(start, number, 0, lambda _: step, traced=True)
+        try:
+            self._run.open(buffer)
+            if not isinstance(first := buffer.first(), ReceivedBatch):
+                raise first()
+        finally:
+            self._run.release(buffer)
+        if first.position.ended or not same(
+            pickle.loads(first.position.state), pickle.loads(lane.state)
+        ):
+            raise LoaderError("record_keys could not make the last batch again; seed every filter")
+        return first.batch if isinstance(first.batch, list) else [first.batch]

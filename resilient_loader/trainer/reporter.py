@@ -1,4 +1,4 @@
-"""Turns news into counts, log lines and the user's events."""
+"""Turns the supervisor's reports into counts, log lines and the user's events."""
 
 import dataclasses
 import logging
@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from resilient_loader.core import messages as p
+from resilient_loader.core.positions import Skip
 from resilient_loader.errors import LoaderError
 from resilient_loader.events import Event, FastForward, Fault, FaultKind, Recovered, Skipped
 from resilient_loader.trainer import messages as messages
@@ -38,9 +39,11 @@ class _Allowance:
 
 
 class Reporter:
+    """Serves all the runs of a pool. `restarts` counts those of templates and supervisors."""
+
     def __init__(self, on_event: Callable[[Event], object] | None) -> None:
         self.restarts = 0
-        self.inexact_recoveries = 0
+        self._noticed: set[str] = set()
         self._on_event = on_event
         self._calling: set[int] = set()
         self._allowances: dict[object, _Allowance] = {}
@@ -53,13 +56,14 @@ class Reporter:
             if self._shared_memory_failed:
                 return
             self._shared_memory_failed, buffer = True, None
-        else:
+        elif buffer is None:
             self.restarts += 1
         worker = step = None
         if buffer is None:
             message = messages.of_host(fault)
         else:
             buffer.restarts += 1
+            buffer.tally.restarts += 1
             worker, step = buffer.assignment.number, buffer.step_of(fault.batches)
             message = messages.of_worker(fault, buffer.name, step)
         if self._is_repeat(fault, buffer.name if buffer else kind.value):
@@ -71,12 +75,14 @@ class Reporter:
         )
 
     def replayed(self, report: p.Replayed, buffer: LaneBuffer) -> None:
+        if buffer.assignment.traced:
+            return
         step = buffer.step_of(report.batches)
         if report.exact:
             message = f"{buffer.name} is back at step {step} after {report.seconds:.3f} s."
             logger.debug(message)
         else:
-            self.inexact_recoveries += 1
+            buffer.tally.inexact_recoveries += 1
             message = (messages.unchecked if report.unchecked else messages.divergence)(
                 buffer.name, step
             )
@@ -103,7 +109,22 @@ class Reporter:
             )
         )
 
-    def skipped(self, skip: p.Skip, buffer: LaneBuffer, step: int) -> None:
+    def passed(self, buffer: LaneBuffer) -> None:
+        done, total = (
+            buffer.position.batches - buffer.opened_at,
+            buffer.assignment.skip_to - buffer.opened_at,
+        )
+        message = f"{buffer.name} is skipping: {done} of {total} batches passed."
+        self._log(logging.INFO, ("passing", buffer.name), 2, message, tally=False)
+        worker, step = buffer.assignment.number, buffer.step_of(buffer.position.batches)
+        self._emit(FastForward(message=message, worker=worker, step=step, done=done, total=total))
+
+    def notice(self, notice: p.Notice, buffer: LaneBuffer | None) -> None:
+        if notice.topic not in self._noticed:
+            self._noticed.add(notice.topic)
+            logger.warning(f"{buffer.name}: {notice.text}" if buffer else notice.text)
+
+    def skipped(self, skip: Skip, buffer: LaneBuffer, step: int) -> None:
         message = f"skipped record {skip.key} at step {step}: {buffer.name} {skip.cause} on it."
         logger.warning(message)  # every one: `max_skipped_records` bounds them
         worker = buffer.assignment.number

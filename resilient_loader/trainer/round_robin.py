@@ -1,90 +1,108 @@
 """Reads a pipeline's lanes in turn, exactly as grain does.
 
-The cursor is replaced in one assignment, and what is left in an inbox is judged against it, so an
+The position is replaced in one assignment, and what is left in a buffer is judged against it, so an
 interrupt at any point loses and repeats nothing.
 """
 
 import contextlib
 import functools
+from collections.abc import Callable
 
-from resilient_loader.core import messages as p
 from resilient_loader.core.feed import END, Item
+from resilient_loader.core.positions import LanePosition, PipelinePosition
 from resilient_loader.errors import ClosedError
-from resilient_loader.pipelines.cursor import PipelinePosition
-from resilient_loader.shipping.pipeline_file import PickledPipeline
-from resilient_loader.trainer import messages as messages
-from resilient_loader.trainer.lane_buffer import History, LaneBuffer, ReceivedBatch
-from resilient_loader.trainer.run import Session
+from resilient_loader.trainer import messages
+from resilient_loader.trainer.lane_buffer import LaneBuffer, ReceivedBatch
+from resilient_loader.trainer.run import Run
 
-_EXTRA_BATCHES = 2  # besides its buffer, a worker of grain's has one being made and one in transit
+NewBuffer = Callable[[PipelinePosition, int, int, Callable[[int], int]], LaneBuffer]
+"""Takes a position, a lane's number, its `skip_to`, and its `step_of`."""
+
+# Fewer batches of a lane than this are quicker to take and drop than to start a worker for.
+_LEAST_LATER_SKIP = 256
 
 
 class RoundRobin:
-    """A `Feed`."""
+    """A `Feed`. If it `drops_none`, a None is a filtered element that only keeps its turn."""
 
     def __init__(
-        self,
-        session: Session,
-        pickled: PickledPipeline,
-        histories: dict[int, History],
-        origin: PipelinePosition,
+        self, run: Run, origin: PipelinePosition, new_buffer: NewBuffer, *, drops_none: bool
     ) -> None:
         self.origin = origin
         self.has_failed = False
-        self._session = session
-        # In a list, which the inboxes share without holding on to this object.
-        self._cursor = [origin]
+        self._run, self._new_buffer, self._drops_none = run, new_buffer, drops_none
+        # In a list, which the buffers share without holding on to this object.
+        self._latest = [origin]
         self._head: tuple[PipelinePosition, Item] | None = None
-        self._started = False
         self._closed = False
-        self._drops_none = origin.spec.layout == "counter"
-        shard = origin.plan.identity["shard"]
-        several = " of " in shard and "," not in shard and shard != "0 of 1"
-        self._limit = session.options.recovery.max_skipped_records
-        could_skip = not self._limit and origin.plan.why_not_skippable() is None
+        self._limit = run.options.recovery.max_skipped_records
+        self._buffers: list[LaneBuffer] = []
+        self._renew_buffers(0)
+
+    def _renew_buffers(self, skip: int) -> None:
+        for buffer in self._buffers:
+            self._run.release(buffer)
+        position, self._started = self._latest[0], False
         self._buffers = [
-            LaneBuffer(
-                pickled.file,
-                p.Assignment(origin.spec, number, pickled.span),
+            self._new_buffer(
                 position,
-                history=histories[number],
-                window=max(origin.plan.buffer_size, 1) + _EXTRA_BATCHES,
-                name=f"worker {number}" + (f" (shard {shard})" if several else ""),
-                could_skip=could_skip,
-                step_of=functools.partial(_step_of, self._cursor, number),
+                n,
+                skip and lane.batches + skip,
+                functools.partial(_step_of, self._latest, n),
             )
-            for number, position in enumerate(origin.lanes)
+            for n, lane in enumerate(position.lanes)
         ]
+
+    def skip(self, batches: int) -> None:
+        """Move the origin on, before the feed is used. Whole rounds are passed within the workers."""
+        goal, least = self.origin.step + batches, 1
+        while live := sum(not lane.ended for lane in self._latest[0].lanes):
+            # Short of the last batch, after which no lane may be found to have ended.
+            if (rounds := (goal - self._latest[0].step - 1) // live) < least:
+                break
+            self._renew_buffers(rounds)
+            self.start()
+            for _ in self._buffers:
+                position = self._latest[0]
+                self._move(position, self._next_turn(position)[1])
+            least = _LEAST_LATER_SKIP
+        while self._latest[0].step < goal and (item := self.peek()).batch is not END:
+            self.advance(item)
+        self.origin = self._latest[0]
 
     def start(self) -> None:
         if not self._started:
             for buffer in self._buffers:
-                self._session.open(buffer)
+                self._run.open(buffer)
             self._started = True
 
     def peek(self) -> Item:
         if self._closed:
             raise ClosedError
-        if self._head is not None and self._head[0] is self._cursor[0]:
+        if self._head is not None and self._head[0] is self._latest[0]:
             return self._head[1]
         self.start()
         while True:
-            cursor = self._cursor[0]
-            if cursor.lanes[cursor.turn].ended:
-                if all(lane.ended for lane in cursor.lanes):
-                    return Item(END, cursor)
-                self._move(cursor, cursor.after(cursor.lanes[cursor.turn], delivered=False))
-                continue
-            received = self._wait(self._buffers[cursor.turn], cursor.lanes[cursor.turn])
-            batch = received.batch
-            delivered = batch is not END and not (batch is None and self._drops_none)
-            after = cursor.after(received.position, delivered=delivered)
-            if error := messages.too_many_skips(cursor, after, self._limit):
-                raise self._failed(error)
-            if delivered:
-                self._head = cursor, Item(batch, after)
+            position = self._latest[0]
+            if position.lanes[position.turn].ended and all(lane.ended for lane in position.lanes):
+                return Item(END, position)
+            batch, after = self._next_turn(position)
+            if after.step > position.step:
+                self._head = position, Item(batch, after)
                 return self._head[1]
-            self._move(cursor, after)
+            self._move(position, after)
+
+    def _next_turn(self, position: PipelinePosition) -> tuple[object, PipelinePosition]:
+        """What the lane whose turn it is gives, and the position after that."""
+        lane = position.lanes[position.turn]
+        if lane.ended:
+            return END, position.after(lane, delivered=0)
+        moved, batch, blanks = self._wait(self._buffers[position.turn], lane)
+        dropped = (batch is None if blanks is None else blanks) if self._drops_none else 0
+        after = position.after(moved, delivered=moved.batches - lane.batches - dropped)
+        if error := messages.too_many_skips(position, after, self._limit):
+            raise self._failed(error)
+        return batch, after
 
     def advance(self, item: Item) -> None:
         if (head := self._head) is not None and head[1] is item:
@@ -95,42 +113,31 @@ class RoundRobin:
     def close(self) -> None:
         self._closed, self._head = True, None
         for buffer in self._buffers:
-            self._session.release(buffer)
+            self._run.release(buffer)
 
     def _move(self, old: PipelinePosition, new: PipelinePosition) -> None:
-        moved = self._cursor[0] is old
-        self._cursor[0] = new
-        buffer, position = self._buffers[old.turn], new.lanes[old.turn]
-        self._discard(buffer, position)
+        moved = self._latest[0] is old
+        self._latest[0] = new
+        buffer, lane = self._buffers[old.turn], new.lanes[old.turn]
+        self._discard(buffer, lane)
         if moved:
-            for skip in position.skipped[len(old.lanes[old.turn].skipped) :]:
-                self._session.reporter.skipped(skip, buffer, old.step)
+            for skip in lane.skipped[len(old.lanes[old.turn].skipped) :]:
+                self._run.reporter.skipped(skip, buffer, old.step)
 
-    def _discard(self, buffer: LaneBuffer, passed: p.LanePosition) -> None:
+    def _discard(self, buffer: LaneBuffer, passed: LanePosition) -> None:
         with contextlib.suppress(IndexError):  # it is empty, or `close` has emptied it
             if buffer.received[0].position is passed:
                 buffer.received.popleft()
-        # With more credit out than this, the pump is about to wake for a batch anyway.
+        # With more credit out than this, the client is about to wake for a batch anyway.
         if buffer.credit < 2 and not passed.ended:
-            self._session.wake()
+            self._run.wake()
 
-    def _wait(self, buffer: LaneBuffer, passed: p.LanePosition) -> ReceivedBatch:
-        while True:
-            failure = buffer.failure  # before the arrivals, since it follows the last of them
-            if buffer.closed:
-                raise ClosedError
-            try:
-                received = buffer.received[0]
-            except IndexError:
-                received = None
-            if received is not None and received.position is not passed:
-                return received
-            if received is not None:
-                self._discard(buffer, passed)
-            elif failure is not None:
-                raise self._failed(failure())
-            elif not buffer.closed:
-                buffer.wakeup.wait()
+    def _wait(self, buffer: LaneBuffer, passed: LanePosition) -> ReceivedBatch:
+        while isinstance(first := buffer.first(), ReceivedBatch):
+            if first.position is not passed:
+                return first
+            self._discard(buffer, passed)
+        raise self._failed(first())
 
     def _failed(self, error: BaseException) -> BaseException:
         self.has_failed = True
@@ -139,8 +146,10 @@ class RoundRobin:
 
 def _step_of(latest: list[PipelinePosition], number: int, batches: int) -> int:
     """The step of a lane's batch that follows its first `batches`, if no lane ends before it."""
-    cursor = latest[0]
-    total = len(cursor.lanes)
-    order = [(cursor.turn + i) % total for i in range(total)]
-    live = [i for i in order if i == number or not cursor.lanes[i].ended]
-    return cursor.step + (batches - cursor.lanes[number].batches) * len(live) + live.index(number)
+    position = latest[0]
+    total = len(position.lanes)
+    order = [(position.turn + i) % total for i in range(total)]
+    live = [i for i in order if i == number or not position.lanes[i].ended]
+    return (
+        position.step + (batches - position.lanes[number].batches) * len(live) + live.index(number)
+    )

@@ -1,76 +1,81 @@
-"""One iterator's share of the machine: its supervisor, and the lanes that run under it."""
+"""One iterator's use of a pool: its pickled pipelines, and the lanes that run them."""
 
 import contextlib
-import os
 import threading
 import time
 
 import psutil
 
-from resilient_loader.core import messages as p
+from resilient_loader.core.adapter import Adapter
 from resilient_loader.errors import ClosedError, ConfigError
 from resilient_loader.options import HostOptions
-from resilient_loader.shipping.pipeline_file import PipelineFile
-from resilient_loader.stats import Stats, WorkerStats
-from resilient_loader.system import processes
-from resilient_loader.trainer import launch
+from resilient_loader.shipping import script
+from resilient_loader.shipping.pipeline_file import PickledPipeline, PipelineFile
+from resilient_loader.shipping.settings import Settings
+from resilient_loader.shipping.worker_options import WorkerOptions
+from resilient_loader.stats import StageStats, Stats, WorkerStats
+from resilient_loader.system import processes, usage
 from resilient_loader.trainer.client import SupervisorClient
-from resilient_loader.trainer.lane_buffer import LaneBuffer
-from resilient_loader.trainer.reporter import Reporter
+from resilient_loader.trainer.lane_buffer import LaneBuffer, Tally
+from resilient_loader.trainer.launch import Launch
+from resilient_loader.trainer.pool import ProcessPool
 
 
-class Session:
-    """Its methods may be called from any thread."""
+class Run:
+    """Any thread may call its methods."""
 
-    def __init__(self, options: HostOptions) -> None:
+    def __init__(
+        self, pool: ProcessPool, options: HostOptions, *, always_probe: bool = False
+    ) -> None:
         if processes.is_ours:
             raise ConfigError(
                 "a loader was started inside a worker. Workers import the modules that define the "
                 'pipeline\'s stages, so in those, iterate only under `if __name__ == "__main__":`'
             )
-        recovery = options.recovery
-        limits = p.SupervisorOptions(
-            max_attempts=int(recovery.max_attempts),
-            stall_timeout=float(recovery.stall_timeout),
-            startup_timeout=float(recovery.startup_timeout),
-            retry_for=float(recovery.retry_for),
-            skipping=bool(recovery.max_skipped_records),
+        self.options, self.reporter, self.tally = options, pool.reporter, Tally()
+        self.launch = Launch.now(options, ())
+        self._pool, self._file = pool, PipelineFile()
+        self._worker_options = WorkerOptions(
+            recovery=options.recovery, fast_path=options.fast_path, always_probe=always_probe
         )
-        self.options = options
-        self.reporter = Reporter(options.on_event)
-        self.file = PipelineFile()
-        self._config = p.Configure(limits, options.preload)
-        self._env = launch.environment(options.worker_env)
-        self._directory: str | None = None
-        with contextlib.suppress(FileNotFoundError):
-            self._directory = os.getcwd()
+        self._earlier_restarts = pool.reporter.restarts
         self._lock = threading.RLock()
         self._client: SupervisorClient | None = None
         self._buffers: dict[LaneBuffer, None] = {}
         self._closed = False
 
+    @property
+    def has_ended(self) -> bool:
+        buffers = list(self._buffers)
+        return bool(buffers) and all(buffer.position.ended for buffer in buffers)
+
+    def ship(self, adapter: Adapter) -> PickledPipeline:
+        """Pickle a pipeline as it is now. The parts stand in the order in which a worker takes them."""
+        main = script.for_workers(self.options.import_main, has_own_workers=adapter.has_own_workers)
+        if main is not None and self._client is None:
+            config = self.launch.config._replace(script_imports=main.installed_imports())
+            self.launch = self.launch._replace(config=config)
+        return self._file.pack(
+            [
+                ("the script's settings", Settings.of_this_process(self.options.preload, main)),
+                ("Recovery.retry_on", self._worker_options),
+                *adapter.parts(),
+            ]
+        )
+
     def warm_up(self) -> SupervisorClient:
-        """Start the supervisor and its template, unless they are running."""
         with self._lock:
             if self._closed:
                 raise ClosedError
-            if self._client is None:
-                client = SupervisorClient(self._config, self._env, self._directory, self.reporter)
-                try:
-                    client.start()
-                    self._client = client
-                except BaseException:
-                    client.stop()
-                    raise
-            return self._client
+            self._client = client = self._pool.acquire(self)
+        return client
 
     def open(self, buffer: LaneBuffer) -> None:
         """Run a lane. Doing so twice does no harm."""
         with self._lock:
             if not buffer.closed:
-                client = self.warm_up()
-                self._buffers[buffer] = None
-                client.add(buffer)
+                self._buffers[buffer] = None  # first, so that the pool does not take us for ended
+                self.warm_up().add(buffer)
 
     def release(self, buffer: LaneBuffer) -> None:
         buffer.closed = True
@@ -83,19 +88,18 @@ class Session:
         if client := self._client:
             client.wake()
 
-    def rest(self) -> None:
-        """End every lane and process. The next lane that is opened starts them again."""
+    def rest(self, *, keep_warm: bool = False) -> None:
+        """End every lane. The next that is opened starts processes again, if it must."""
         with self._lock:
             for buffer in list(self._buffers):
                 self.release(buffer)
-            client, self._client = self._client, None
-        if client is not None:
-            client.stop()
+            self._client = None
+        self._pool.release(self, keep_warm=keep_warm)
 
-    def close(self) -> None:
+    def close(self, *, keep_warm: bool = False) -> None:
         self._closed = True
-        self.rest()
-        self.file.close()
+        self.rest(keep_warm=keep_warm)
+        self._file.close()
 
     def stats(self, *, batches: int, skipped: int, wait_seconds: float, seconds: float) -> Stats:
         client, buffers = self._client, list(self._buffers)
@@ -103,18 +107,21 @@ class Session:
         capacity = sum(
             buffer.window for buffer in buffers if buffer.wants_batches or buffer.received
         )
+        stages = self.tally.stage_seconds.most_common()
+        timed = sum(s for _, s in stages)
         return Stats(
             batches=batches,
             batches_per_second=batches / seconds if seconds else 0.0,
             wait_seconds=wait_seconds,
             wait_fraction=min(wait_seconds / seconds, 1.0) if seconds else 0.0,
             buffer_fill=min(sum(w.buffered for w in workers) / capacity, 1.0) if capacity else 0.0,
-            restarts=self.reporter.restarts,
-            inexact_recoveries=self.reporter.inexact_recoveries,
+            restarts=self.tally.restarts + self.reporter.restarts - self._earlier_restarts,
+            inexact_recoveries=self.tally.inexact_recoveries,
             skipped_records=skipped,
             shared_bytes=client.shared_bytes if client else 0,
             supervisor_pid=client.supervisor_pid if client else None,
             workers=workers,
+            stages=tuple(StageStats(name=name, share=s / timed) for name, s in stages if s > 0),
         )
 
 
@@ -127,7 +134,7 @@ def _worker_stats(buffer: LaneBuffer) -> WorkerStats:
             times = process.cpu_times()
             cpu_seconds = times.user + times.system
             cpu_fraction = cpu_seconds / max(time.monotonic() - buffer.running_since, 0.01)
-            private_bytes = max(processes.anonymous_bytes(process) - inherited_bytes, 0)
+            private_bytes = max(usage.anonymous_bytes(pid) - inherited_bytes, 0)
     return WorkerStats(
         index=buffer.assignment.number,
         pid=pid,

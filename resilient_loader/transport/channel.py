@@ -46,8 +46,9 @@ class Channel:
     def __init__(self, sock: socket.socket, *, blocking: bool) -> None:
         sock.setblocking(blocking)
         self._socket = sock
-        self._outbox: collections.deque[_Chunk] = collections.deque()
-        self._inbox = bytearray()
+        self.peer_is_gone = False
+        self._unsent: collections.deque[_Chunk] = collections.deque()
+        self._unread = bytearray()
         self._fd_groups: collections.deque[list[int]] = collections.deque()
         self._scratch = memoryview(bytearray(1 << 18))
 
@@ -56,7 +57,7 @@ class Channel:
 
     @property
     def backlog(self) -> bool:
-        return bool(self._outbox)
+        return bool(self._unsent)
 
     def post(self, message: object, fds: Sequence[int] = (), *, owner: object = None) -> None:
         """Queue a message for `flush`. The caller still owns `fds`.
@@ -68,10 +69,10 @@ class Channel:
             chunk.fds.extend(os.dup(fd) for fd in (() if owner else fds))
         except OSError:
             chunk.let_go()
-        if chunk.fds or not self._outbox:
-            self._outbox.append(chunk)
+        if chunk.fds or not self._unsent:
+            self._unsent.append(chunk)
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self._outbox[-1].data.extend(_HEADER.pack(bool(chunk.fds), len(data)) + data)
+        self._unsent[-1].data.extend(_HEADER.pack(bool(chunk.fds), len(data)) + data)
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
         self.post(message, fds)
@@ -79,23 +80,23 @@ class Channel:
 
     def flush(self) -> None:
         """Write what fits. If the peer is gone the rest is dropped: `receive` reports that."""
-        while self._outbox:
-            chunk, fds, _ = self._outbox[0]
+        while self._unsent:
+            chunk, fds, _ = self._unsent[0]
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
             try:
                 sent = self._socket.sendmsg([chunk], rights, _SEND_FLAGS)
             except BlockingIOError:
                 return
             except ConnectionError:
-                sent = len(chunk)
+                sent, self.peer_is_gone = len(chunk), True
             except OSError as error:
                 if error.errno != errno.ETOOMANYREFS:
                     raise
                 chunk[0], sent = False, 0
-            self._outbox[0].let_go()
+            self._unsent[0].let_go()
             del chunk[:sent]
             if not chunk:
-                self._outbox.popleft()
+                self._unsent.popleft()
 
     def receive(self) -> list[tuple[Any, list[int]]] | None:
         """Read once, and return the messages that completes. None if nothing was there to read.
@@ -119,18 +120,18 @@ class Channel:
                 close_all(fds)
                 fds = []
             self._fd_groups.append(fds)
-        self._inbox += self._scratch[:size]
+        self._unread += self._scratch[:size]
         return self._complete_messages()
 
     def _complete_messages(self) -> list[tuple[Any, list[int]]]:
-        inbox, messages = self._inbox, []
-        while len(inbox) >= _HEADER.size:
-            has_fds, length = _HEADER.unpack_from(inbox)
+        unread, messages = self._unread, []
+        while len(unread) >= _HEADER.size:
+            has_fds, length = _HEADER.unpack_from(unread)
             end = _HEADER.size + length
-            if len(inbox) < end:
+            if len(unread) < end:
                 break
-            message = pickle.loads(inbox[_HEADER.size : end])
-            del inbox[:end]
+            message = pickle.loads(unread[_HEADER.size : end])
+            del unread[:end]
             messages.append((message, self._fd_groups.popleft() if has_fds else []))
         return messages
 
@@ -143,8 +144,8 @@ class Channel:
     def close(self) -> None:
         for fds in self._fd_groups:
             close_all(fds)
-        for chunk in self._outbox:
+        for chunk in self._unsent:
             chunk.let_go()
         self._fd_groups.clear()
-        self._outbox.clear()
+        self._unsent.clear()
         self._socket.close()

@@ -5,6 +5,7 @@ own class with copies whose globals are the worker's.
 """
 
 import io
+import pickle
 import weakref
 from typing import Any
 
@@ -38,3 +39,10 @@ def dumps_reply(value: Any) -> bytes:
     file = io.BytesIO()
     ReplyPickler(file).dump(value)
     return file.getvalue()
+
+
+def dumps_state(state: Any) -> bytes:
+    try:
+        return pickle.dumps(state, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError):  # it holds a class of the main script
+        return dumps_reply(state)

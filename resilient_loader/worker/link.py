@@ -13,12 +13,15 @@ from resilient_loader.transport.channel import Channel
 from resilient_loader.transport.encoding import EncodedBatch
 
 
+class Dismissed(BaseException):
+    """The supervisor has hung up."""
+
+
 class Link:
     def __init__(self, fd: int) -> None:
         os.set_inheritable(fd, False)
-        self.fd = fd
         self._channel = Channel(socket.socket(fileno=fd), blocking=True)
-        self._inbox: collections.deque[tuple[Any, list[int]]] = collections.deque()
+        self._unread: collections.deque[tuple[Any, list[int]]] = collections.deque()
         self._grants: collections.deque[int | None] = collections.deque()
         self._mappings: dict[int | None, segments.Mapping] = {}
         self._sending = threading.Lock()
@@ -29,18 +32,23 @@ class Link:
             self._channel.send(message)
 
     def receive(self) -> tuple[Any, list[int]]:
-        while not self._inbox:
+        while not self._unread:
             try:
-                self._inbox.extend(self._channel.receive() or ())
+                self._unread.extend(self._channel.receive() or ())
             except EOFError:
-                os._exit(0)
-        return self._inbox.popleft()
+                raise Dismissed from None
+        return self._unread.popleft()
+
+    def check_wanted(self) -> None:
+        if self._channel.peer_is_gone:
+            raise Dismissed
 
     def wait_for_grant(self) -> None:
+        self.check_wanted()
         while not self._grants:
             self._hear()
 
-    def store(self, encoded: EncodedBatch) -> tuple[int | None, bytes]:
+    def write(self, encoded: EncodedBatch) -> tuple[int | None, bytes]:
         """Use up a grant. Returns the segment that holds the batch or, failing that, its bytes."""
         if len(self._mappings.get(self._grants[0], b"")) < encoded.nbytes:
             self.send(p.NeedSegment(encoded.nbytes))

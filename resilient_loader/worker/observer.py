@@ -1,9 +1,9 @@
-"""After a failure, tells the supervisor which record is being read, in case it fails again."""
+"""The worker's part in skipping bad records: it leaves them out, and says which one it reads."""
 
 from collections.abc import Callable
 
 from resilient_loader.core import messages as p
-from resilient_loader.core.reading import Watch
+from resilient_loader.core.reading import RecordObserver
 
 # A crash may have come from a record this far ahead, on one of grain's reader threads.
 _READ_AHEAD_RECORDS = 512
@@ -11,21 +11,23 @@ _READ_AHEAD_RECORDS = 512
 _MOST_RECORDS = 100_000
 
 
-def _names_a_key(skip: p.Skip) -> bool:
-    return skip.lasting and not skip.key.startswith("index ")
+class BadRecordObserver(RecordObserver):
+    """It reports only after a failure, in case that happens again."""
 
-
-class RecordObserver:
     def __init__(self, job: p.Job, send: Callable[[object], None]) -> None:
+        skips = job.position.skipped
+        super().__init__(
+            skipped=frozenset({*(skip.place for skip in skips), *job.suspects}),
+            # A record whose key is not known is named by its place, which holds for one epoch.
+            skipped_keys={
+                s.key: s.place for s in skips if s.lasting and not s.key.startswith("index ")
+            },
+            report=self._report if job.careful else None,
+            alone=job.options.skipping,
+        )
         self._send = send
         self._resumed = False
         self._reported = 0
-        self.watch = Watch(
-            skipped=frozenset({*(skip.place for skip in job.position.skipped), *job.suspects}),
-            skipped_keys={s.key: s.place for s in job.position.skipped if _names_a_key(s)},
-            report=self._report if job.careful else None,
-            alone=job.limits.skipping,
-        )
 
     @property
     def has_read(self) -> bool:
@@ -36,15 +38,15 @@ class RecordObserver:
         self._resumed = True
 
     def batch_made(self) -> None:
-        if not self.watch.alone or self._reported > _READ_AHEAD_RECORDS:
-            self.watch.report = None
+        if not self.alone or self._reported > _READ_AHEAD_RECORDS:
+            self.report = None
 
     def _report(self, place: int | None, key: str) -> None:
         if not self._resumed:
             return
         self._reported += place is not None
         if self._reported > _MOST_RECORDS:
-            self.watch.report = None
+            self.report = None
             self._send(p.Reading(None))
         else:
             self._send(p.Reading(place, key))

@@ -1,194 +1,203 @@
-"""Brings a fresh lane to a position, and checks that it is there.
-
-Restoring grain's state is quick, but some pipelines keep more than their state says. So the last
-batch is made again and compared, and if it differs, a fresh process tries a fast-forward.
-"""
+"""Carries out one strategy of `replay.table` on a fresh lane, and says how it went."""
 
 import pickle
 import time
 from collections.abc import Callable
 
 from resilient_loader.core import messages as p
+from resilient_loader.core.adapter import CutShort, Lane
+from resilient_loader.core.messages import Strategy
+from resilient_loader.core.positions import UNKNOWN_STATE, is_milestone
 from resilient_loader.errors import DivergenceError, WorkerFailedError
 from resilient_loader.options import Recovery
-from resilient_loader.pipelines.blueprint import LaneIterator
-from resilient_loader.state.parsing import same
-from resilient_loader.state.shapes import is_past
+from resilient_loader.replay import table
+from resilient_loader.replay.table import Outcome
+from resilient_loader.state.equality import same
+from resilient_loader.state.shapes import check_shape, is_past
+from resilient_loader.transport.classes import dumps_state
 from resilient_loader.transport.fingerprint import fingerprint
 
 
-class Reroute(Exception):
-    """This process has read from the pipeline, and another try needs a pristine one."""
-
-    def __init__(self, position: p.LanePosition, *, trial: bool = False) -> None:
-        self.message = p.Rerouted(position, trial)
-
-
-class CutShort(Exception):
-    """The data ended before the position, as a connection that closes cleanly makes it seem to."""
-
-    def __init__(self) -> None:
-        super().__init__(
-            "the data ended during a replay, before the last batch that had been delivered. The "
-            "source was cut off, or has shrunk since; restore it, and go on from get_state()"
-        )
-
-
-def is_milestone(batches: int) -> bool:
-    return batches & (batches - 1) == 0
-
-
 class Replay:
-    """One try. `hidden_state` says that no state of grain's can be trusted, even a plain one."""
+    """`holds_records_back` says that no state of grain's can be trusted, even a plain one."""
 
     def __init__(
         self,
-        lane: LaneIterator,
+        lane: Lane,
         job: p.Job,
         recovery: Recovery,
         *,
-        hidden_state: bool,
+        holds_records_back: bool,
         send: Callable[[object], None],
     ) -> None:
-        self._lane = lane
-        self._job = job
-        self._position = job.position
-        self._recovery = recovery
-        self._hidden_state = hidden_state or recovery.replay == "from_start"
-        self._send = send
-        self.unchecked = False
+        self._lane, self._job, self._recovery, self._send = lane, job, recovery, send
+        self._position = position = job.position
+        may_stream = position.source == "streams" or table.is_unsure(position)
+        self._distrusts_origin = holds_records_back or may_stream or recovery.replay == "from_start"
         self._began = self._reported = time.monotonic()
+        self._waypoint: p.Waypoint | None = None
 
-    def run(self) -> tuple[p.LanePosition, bool]:
-        """Return the position, with what was learnt, and whether the replay is exact."""
-        exact = self._reach_position()
-        if not exact:
-            self._position = self._position._replace(inexact=True)
-            if self._recovery.on_divergence == "raise":
-                raise DivergenceError(
-                    "the last batch could not be reproduced, so the stream from here on may "
-                    "differ from an undisturbed one. Seed every source of randomness, and read a "
-                    'streaming source with one thread; or set Recovery(on_divergence="warn").'
-                )
-        if self.unchecked and self._recovery.on_divergence == "raise":
-            raise DivergenceError(
-                "the replay is unchecked: the last batch holds an object whose contents cannot be "
-                'read. Return arrays and plain values, or set Recovery(on_divergence="warn").'
-            )
-        return self._position, exact
-
-    def _matches(self, made: str | None, saved: str) -> bool:
-        if made is None:
-            return False
-        if "+" not in saved:  # format 1 knew some leaves only by their class
-            made = made.partition("+")[0]
-        self.unchecked = made == saved and made.endswith("?")
-        return made == saved
-
-    def _reach_position(self) -> bool:
+    def run(self) -> table.Arrived | p.Rerouted:
         position, mode = self._position, self._recovery.replay
-        if not position.state:
-            # An index alone cannot say where in its stream a streaming source was.
-            return not (self._job.assignment.spec.base and position.source == "streams")
-        unsure = position.source in ("", "unknown")
-        must_forward = position.forward or (unsure and not position.batches)
-        if mode == "from_start" or (mode == "auto" and must_forward):
-            return self._fast_forward(strict=False, by_state=self._hidden_state or unsure)
-        if not position.fingerprint or (self._job.trial and position.inexact):
-            self._lane.set_state(pickle.loads(position.state))
-            return not position.inexact
-        if self._job.trial:
-            if self._fast_forward(strict=True, by_state=False):
-                self._position = position._replace(forward=True)
-                return True
-        elif self._remake_last():
-            return True
-        elif mode == "auto" and not position.inexact:
-            # A source that could not be probed may stream, and must not go back to record 0.
-            raise Reroute(position._replace(forward=unsure), trial=not unsure)
-        raise Reroute(position._replace(inexact=True), trial=True)
+        if position.unchecked_shape and position.state:
+            check_shape(pickle.loads(position.state), self._lane.take()[0] or {}, sliced=True)
+        strategy = self._job.strategy or table.first_strategy(
+            position, mode, has_bookmarks=self._lane.has_bookmarks
+        )
+        outcome = self._carry_out(strategy)
+        verdict = table.after(strategy, outcome, position, mode)
+        if isinstance(verdict, table.TryAgain):
+            raise CutShort
+        if isinstance(verdict, p.Rerouted):
+            if strategy is Strategy.BOOKMARK:
+                text = f"its bookmark did not work ({outcome.value}), so it fast-forwards."
+                self._send(p.Notice("bookmark", text))
+        elif not verdict.exact and self._recovery.on_divergence == "raise":
+            raise DivergenceError(_UNCHECKED if verdict.unchecked else _DIVERGED)
+        return verdict
 
-    def _remake_last(self) -> bool:
-        before = self._position.before
-        if before == p.UNKNOWN_STATE:
-            return False
-        if before:
-            try:
-                self._lane.set_state(pickle.loads(before))
-            except self._recovery.retry_on:
+    def _carry_out(self, strategy: Strategy) -> Outcome:
+        position = self._position
+        try:
+            match strategy:
+                case Strategy.START:
+                    # An index alone cannot say where in its stream a streaming source was.
+                    lost = self._job.assignment.spec.base and position.source == "streams"
+                    return Outcome.DIFFERS if lost else Outcome.EXACT
+                case Strategy.RESTORE:
+                    self._lane.set_state(pickle.loads(position.state))
+                    return Outcome.EXACT
+                case Strategy.REMAKE | Strategy.BOOKMARK:
+                    return self._remake_last(by_bookmark=strategy is Strategy.BOOKMARK)
+            return self._fast_forward(strict=strategy is Strategy.TRY_FORWARD)
+        except CutShort:
+            return Outcome.SHORT
+
+    def _remake_last(self, *, by_bookmark: bool) -> Outcome:
+        position = self._position
+        if position.before == UNKNOWN_STATE:
+            return Outcome.REFUSED
+        try:
+            if by_bookmark:
+                self._resume(position.before, position.bookmark)
+            elif position.before:
+                self._lane.set_state(pickle.loads(position.before))
+        except Exception as error:
+            if isinstance(error, (CutShort, *self._recovery.retry_on)):
                 raise
-            except Exception:
-                return False  # a fast-forward needs no `set_state`
-        made, position = self._next_fingerprint(), self._position
+            return Outcome.REFUSED  # a fast-forward needs no `set_state`
+        made = self._next_fingerprint()
+        # A fingerprint of format 1 that missed a leaf cannot show that the state was enough.
+        partly = "+" in made and "+" not in position.fingerprint
+        if partly and position.source != "indexed" and self._recovery.replay == "auto":
+            return Outcome.DIFFERS
+        return _compare(made, position.fingerprint)
+
+    def _resume(self, state: bytes, bookmark: str) -> None:
+        self._lane.resume(pickle.loads(state), bookmark, lambda: self._send(p.Alive()))
+
+    def _fast_forward(self, *, strict: bool) -> Outcome:
+        position, waypoint = self._position, self._job.waypoint
+        if position.origin == UNKNOWN_STATE and strict:
+            return Outcome.REFUSED
+        # Plain grain's state has no count of batches, so then go on until the states are equal.
+        by_state = position.origin == UNKNOWN_STATE or (
+            bool(position.origin) and self._distrusts_origin and not strict
+        )
         if (
-            made is None
-            and (position.inexact or self._recovery.replay == "state")
+            position.batches
+            and not self._lane.has_bookmarks
+            and not strict
             and position.source != "indexed"
         ):
-            raise CutShort
-        # Such a fingerprint cannot show that the state was enough.
-        partly = made is not None and "+" in made and "+" not in position.fingerprint
-        if partly and position.source != "indexed" and self._recovery.replay == "auto":
-            return False
-        return self._matches(made, position.fingerprint)
-
-    def _fast_forward(self, *, strict: bool, by_state: bool) -> bool:
-        """If `strict`, give up at the first batch that differs."""
-        position = self._position
-        if position.origin:
-            if by_state:
-                return self._forward_to_state()
-            if position.origin == p.UNKNOWN_STATE:
-                return False if strict else self._forward_to_state()
+            reason = f"it has no bookmark, so it fast-forwards. {self._lane.why_no_bookmark}"
+            self._send(p.Notice("no bookmark", reason.strip()))
+        if waypoint:
+            self._resume(waypoint.state, waypoint.bookmark)
+        elif position.origin and not by_state:
             self._lane.set_state(pickle.loads(position.origin))
-        milestones = iter(position.milestones)
-        made = None
-        for done in range(1, position.batches + 1):
-            checked = done == position.batches or (strict and is_milestone(done))
-            made = self._next_fingerprint(needed=checked)
-            if made is None:
-                raise CutShort
-            if strict and is_milestone(done) and not self._matches(made, next(milestones, made)):
-                return False
-            self._report(done, position.batches)
-        return not position.batches or self._matches(made, position.fingerprint)
-
-    def _forward_to_state(self) -> bool:
-        """Plain grain's state has no count of batches, so go on until the states are equal."""
-        target = pickle.loads(self._position.state)
-        done, made = 0, None
-        while True:
-            state = self._lane.get_state()
-            if not is_past(target, state) and same(state, target):
-                return not self._position.fingerprint or self._matches(
-                    made, self._position.fingerprint
+        done = waypoint.batches if waypoint else 0
+        try:
+            return self._to_state(done) if by_state else self._to_count(done, strict=strict)
+        except self._recovery.retry_on:
+            if self._waypoint:
+                self._report(
+                    self._waypoint.batches, None if by_state else position.batches, now=True
                 )
-            if is_past(state, target):
-                return False
-            if (made := self._next_fingerprint()) is None and is_past(
-                target, self._lane.get_state()
-            ):
-                raise CutShort
-            if made is None:
-                return same(self._lane.get_state(), target)
-            done += 1
-            self._report(done, None)
+            raise
 
-    def _next_fingerprint(self, *, needed: bool = True) -> str | None:
+    def _to_count(self, start: int, *, strict: bool) -> Outcome:
+        position, made = self._position, ""
+        milestones = iter(position.milestones)
+        for done in range(start + 1, position.batches + 1):
+            if self._lane.has_bookmarks:
+                self._note_waypoint(done - 1)
+            checked = strict and is_milestone(done)
+            made = self._next_fingerprint(needed=checked or done == position.batches)
+            if checked and _compare(made, next(milestones, made)) is Outcome.DIFFERS:
+                return Outcome.DIFFERS
+            self._report(done, position.batches, now=done in (start + 1, position.batches))
+        return _compare(made, position.fingerprint)
+
+    def _to_state(self, done: int) -> Outcome:
+        target, made = pickle.loads(self._position.state), ""
+        while True:
+            state = self._lane.take()[0]
+            if not is_past(target, state) and same(state, target):
+                return _compare(made, self._position.fingerprint)
+            if is_past(state, target):
+                return Outcome.DIFFERS
+            self._note_waypoint(done)
+            try:
+                made = self._next_fingerprint()
+            except CutShort:
+                if is_past(target, state := self._lane.take()[0]):
+                    raise
+                return Outcome.EXACT if same(state, target) else Outcome.DIFFERS
+            done += 1
+            self._report(done, None, now=done == 1)
+
+    def _note_waypoint(self, done: int) -> None:
+        if done and not self._position.bookmarks_failed and self._lane.has_bookmarks:
+            state, bookmark = self._lane.take()
+            self._waypoint = (
+                p.Waypoint(done, dumps_state(state), bookmark) if bookmark else self._waypoint
+            )
+
+    def _next_fingerprint(self, *, needed: bool = True) -> str:
         try:
             batch = next(self._lane)
         except StopIteration:
-            return None
+            raise CutShort from None
         return fingerprint(batch) if needed else ""
 
-    def _report(self, done: int, total: int | None) -> None:
-        now, limit = time.monotonic(), self._recovery.max_fast_forward_seconds
-        if limit is not None and now - self._began > limit:
+    def _report(self, done: int, total: int | None, *, now: bool) -> None:
+        moment, limit = time.monotonic(), self._recovery.max_fast_forward_seconds
+        if limit is not None and moment - self._began > limit:
             raise WorkerFailedError(
                 f"a fast-forward had made {done} of {total or 'an unknown number of'} batches "
                 f"after {limit:g} s. Raise Recovery(max_fast_forward_seconds=...), or use a "
-                "source that can be read by index."
+                "source that can be read by index or has state_dict and load_state_dict."
             )
-        if done in (1, total) or now - self._reported >= self._job.limits.progress_interval:
-            self._reported = now
-            self._send(p.Forwarding(done, total))
+        if now or moment - self._reported >= self._job.options.progress_interval:
+            self._reported = moment
+            self._send(p.Forwarding(done, total, self._waypoint))
+
+
+def _compare(made: str, saved: str) -> Outcome:
+    if "+" not in saved:  # format 1 knew some leaves only by their class
+        made = made.partition("+")[0]
+    if saved and made != saved:
+        return Outcome.DIFFERS
+    return Outcome.UNCHECKED if made.endswith("?") else Outcome.EXACT
+
+
+_DIVERGED = (
+    "the last batch could not be reproduced, so the stream from here on may differ from an "
+    "undisturbed one. Seed every source of randomness, and read a streaming source with one "
+    'thread; or set Recovery(on_divergence="warn").'
+)
+_UNCHECKED = (
+    "the replay is unchecked: the last batch holds an object whose contents cannot be read. "
+    'Return arrays and plain values, or set Recovery(on_divergence="warn").'
+)

@@ -1,29 +1,20 @@
 """A fresh interpreter that has imported grain, and forks a worker whenever it is asked to."""
 
-import contextlib
 import gc
-import importlib
 import os
 import signal
 import socket
-import sys
 import threading
 import traceback
-from pathlib import Path
 from typing import Any, NoReturn
-
-import psutil
 
 from resilient_loader.core import messages as p
 from resilient_loader.errors import ConfigError
-from resilient_loader.system import processes
+from resilient_loader.system import processes, usage
 from resilient_loader.transport import exceptions
 from resilient_loader.transport.channel import Channel, close_all
 from resilient_loader.transport.poller import Poller
-from resilient_loader.worker.forks import quiet_fork
-
-_WORKER_MODULE = "resilient_loader.worker.work"
-_FORK_SAFE_THREADS = ("jemalloc",)
+from resilient_loader.worker import cleanup, imports, work
 
 
 class Template:
@@ -41,7 +32,7 @@ class Template:
 
     def _hear(self, message: Any, fds: list[int]) -> None:
         if isinstance(message, p.Configure):
-            self._prepare(message.preload)
+            self._prepare(message)
             return
         try:
             if not fds:
@@ -54,39 +45,30 @@ class Template:
             close_all(fds)
             self._poller.touch({self._channel})
 
-    def _prepare(self, preload: tuple[str, ...]) -> None:
-        name = _WORKER_MODULE
+    def _prepare(self, config: p.Configure) -> None:
         gc.disable()  # importing makes little garbage, and looking for it is a tenth of the time
         try:
-            importlib.import_module(name)
-            threads = _lasting_threads() if preload else 0
-            for name in preload:
-                importlib.import_module(name)
-        except Exception as cause:
-            error = ConfigError(f"workers cannot import {name!r} ({type(cause).__name__}: {cause})")
-            error.__cause__ = cause
+            notice = imports.import_all(config)
+        except ConfigError as error:
             self._channel.send(p.TemplateFailed(exceptions.pack(error)))
             _leave()
-        # A fork keeps one thread, and any lock that another held stays held for ever.
-        self._fork_is_safe = threading.active_count() == 1 and (
-            not preload or _lasting_threads() <= threads
-        )
+        self._fork_is_safe = notice is None and threading.active_count() == 1
         # Only now, since an imported module may take the signal or the wakeup descriptor.
         self._alarm = processes.child_exit_alarm()
         self._poller.watch(self._alarm[0], self._reap)
         gc.freeze()  # or each worker's collector would write to, and so copy, every page
         gc.enable()
-        self._channel.send(p.TemplateReady())
+        self._channel.send(p.TemplateReady(notice))
 
     def _fork(self, worker: int, fd: int) -> p.Forked:
         inherited_bytes = 0
         if self._fork_is_safe:
-            inherited_bytes = processes.anonymous_bytes(psutil.Process())
-            if (pid := quiet_fork()) == 0:
+            inherited_bytes = usage.anonymous_bytes()
+            if (pid := processes.quiet_fork()) == 0:
                 self._become_worker(fd)
         else:
             os.set_inheritable(fd, True)
-            command = processes.command(_WORKER_MODULE, fd)
+            command = processes.command(work.__name__, fd)
             pid = os.posix_spawn(command[0], command, os.environ, setpgroup=0)
         self._workers[pid] = worker
         return p.Forked(worker, pid, inherited_bytes)
@@ -98,7 +80,9 @@ class Template:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             close_all(list(self._alarm))
             self._channel.close()
-            sys.modules[_WORKER_MODULE].main(fd)
+            imports.reseed()
+            cleanup.forget_inherited()
+            work.main(fd)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -109,18 +93,6 @@ class Template:
         for pid, cause in processes.reap():
             if pid in self._workers:
                 self._poller.post(self._channel, p.Exited(self._workers.pop(pid), cause))
-
-
-def _lasting_threads() -> int:
-    """How many threads outlast a fork. Libraries that are safe to fork stop theirs before one."""
-    if (pid := quiet_fork()) == 0:
-        os._exit(0)
-    os.waitpid(pid, 0)
-    lasting = 0
-    for task in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):
-            lasting += not (task / "comm").read_text().startswith(_FORK_SAFE_THREADS)
-    return lasting
 
 
 def _leave() -> NoReturn:

@@ -18,6 +18,7 @@ class _Record:
         self.skipped = request.position.skipped
         self.tries = []
         self.furthest = 0
+        self.replayed_seconds = 0.0
         self.dismissed_at = 0.0
         self.faults_by_place = collections.defaultdict(list)
 
@@ -33,6 +34,20 @@ class Referee:
     def opened(self, request):
         self._lanes[request.lane] = _Record(request)
 
+    def heard(self, line, message):
+        """Note how long a replay that read records took."""
+        if isinstance(message, p.Loaded):
+            line.loaded_at = self._world.now
+        elif isinstance(message, p.Forwarding):
+            line.replay_has_read = True
+        elif isinstance(message, p.Resumed):
+            line.replay_has_read |= message.exact and line.has_last_batch
+            self._end_replay(line)
+
+    def _end_replay(self, line):
+        if line.replay_has_read:
+            line.replay_seconds, line.replay_has_read = self._world.now - line.loaded_at, False
+
     def interrupted(self, line):
         if not line.blows:
             raise Violation(f"a healthy worker was called stalled while {line.process.stage}")
@@ -43,10 +58,11 @@ class Referee:
             raise Violation("a healthy template was replaced")
 
     def dismissed(self, line):
-        self._dismissed = line  # the news that follows says whose it was
+        self._dismissed = line  # the report that follows says whose it was
 
     def assigned(self, action, line):
         lane, scenario = self._lanes[action.lane], self._world.scenario
+        line.has_last_batch = bool(action.job.position.fingerprint)
         if self._limits.skipping and lane.tries and not scenario.hopeless:
             waited = line.spawned_at - lane.dismissed_at
             if waited > _QUICK_SECONDS and not self._other_faults(lane):
@@ -61,31 +77,33 @@ class Referee:
         lane.skipped = action.job.position.skipped
 
     def told(self, message, template):
-        lane, news = self._lanes.get(message.lane), message.news
-        if isinstance(news, p.BatchReady):
+        lane, report = self._lanes.get(message.lane), message.report
+        if isinstance(report, p.BatchReady):
             lane.proven, lane.furthest = True, 0
             lane.tries.clear()
-        elif isinstance(news, p.Forwarding) and news.done > lane.furthest:
-            lane.furthest = news.done
+        elif isinstance(report, p.Forwarding) and report.done > lane.furthest:
+            lane.proven, lane.furthest = True, report.done
             lane.tries.clear()
-        elif isinstance(news, p.Running) and news.pid is None:
+        elif isinstance(report, p.Running) and report.pid is None:
             self._add_try(lane, self._dismissed)
-        elif isinstance(news, p.Failed):
-            if news.fault.kind is FaultKind.TEMPLATE:
-                enough = news.report or self.templates_in_vain >= self._limits.max_attempts
-                justified = enough and (template is None or template.faulty or news.report)
+        elif isinstance(report, p.Failed):
+            if report.fault.kind is FaultKind.TEMPLATE:
+                enough = report.error or self.templates_in_vain >= self._limits.max_attempts
+                justified = enough and (template is None or template.faulty or report.error)
             else:
                 justified = self._may_give_up(lane)
             if not justified:
-                raise Violation(f"a lane was given up too soon: {news.fault}, after {lane.tries}")
-            self._world.note(f"lane given up: {news.fault.kind.value}")
+                raise Violation(f"a lane was given up too soon: {report.fault}, after {lane.tries}")
+            self._world.note(f"lane given up: {report.fault.kind.value}")
 
     def _add_try(self, lane, line):
         lane.dismissed_at = self._world.now
+        self._end_replay(line)
         if line.has_rested:
             lane.tries.clear()
+        lane.replayed_seconds += line.replay_seconds  # they use up none of retry_for
         if line.blows:
-            lane.tries.append((self._world.now, line.blows))
+            lane.tries.append((self._world.now - lane.replayed_seconds, line.blows))
         for blow in line.blows:
             lane.faults_by_place[blow.place].append(blow.fault)
 

@@ -41,7 +41,8 @@ class Scenario(NamedTuple):
 
     Attributes:
         replay: What brings a worker back: "restore"; "forward" for a stream; "hidden" if only a
-            trial shows that it takes a fast-forward; "random" if nothing reproduces a batch.
+            trial shows that it takes a fast-forward; "random" if nothing reproduces a batch;
+            "bookmark" for a stream that has them, and "wrong bookmark" if they do not work.
         bad: How each bad record fails, by its place.
         hopeless: Whether there are too many in a row to be told from an outage.
         outage: How every read fails during the one outage.
@@ -67,13 +68,15 @@ class Scenario(NamedTuple):
 
 
 def draw_scenario(rng):
-    replay = rng.choice(("restore", "restore", "forward", "hidden", "random"))
+    replay = rng.choice(
+        ("restore",) * 3 + ("forward", "hidden", "random", "bookmark", "wrong bookmark")
+    )
     limits = SupervisorOptions(
         max_attempts=rng.choice((1, 2, 3, 4, 4, 4)),
         stall_timeout=rng.choice((2.0, 300.0)),
         startup_timeout=rng.choice((20.0, 600.0)),
         retry_for=rng.choice((0.0, 5.0, 120.0, 120.0)),
-        skipping=replay != "forward" and rng.random() < 0.5,
+        skipping=replay in ("restore", "hidden", "random") and rng.random() < 0.5,
     )
     batch_size = rng.randint(1, 3)
     records = rng.choice((0, 2, 5, 8, 8, 12, 20)) * batch_size + rng.randrange(batch_size)

@@ -66,6 +66,7 @@ class Supervisor:
 
     def _hear_worker(self, worker, message):
         self._world.log("worker", worker, "says", "nothing more" if message is HANG_UP else message)
+        self._referee.heard(self.lines[worker], message)
         if message is HANG_UP:
             self._policy.worker_hung_up(worker, self._world.now)
         else:
@@ -107,8 +108,8 @@ class Supervisor:
         match action:
             case p.LaneMessage():
                 self._referee.told(action, self.template)
-                if isinstance(action.news, p.BatchReady) and action.news.segment is not None:
-                    self._share(action.news.segment, self.to_trainer)
+                if isinstance(action.report, p.BatchReady) and action.report.segment is not None:
+                    self._share(action.report.segment, self.to_trainer)
                 self.to_trainer.send((action, None))
             case a.Lend():
                 self._lend(action)

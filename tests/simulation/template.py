@@ -17,6 +17,9 @@ class Line:
         self.dismissed = False
         self.spawned_at = world.now
         self.blows = []
+        self.has_last_batch = False
+        self.replay_seconds = 0.0
+        self.loaded_at, self.replay_has_read = None, False
         self.has_rested = False  # it was back at its position, and waited there for the trainer
 
 

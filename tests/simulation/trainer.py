@@ -4,6 +4,7 @@ import collections
 import itertools
 
 from resilient_loader.core import messages as p
+from resilient_loader.core.positions import LanePosition, LaneSpec
 from simulation.supervisor import Supervisor
 from simulation.world import Violation
 
@@ -37,7 +38,7 @@ class Trainer:
     def __init__(self, world):
         self._world = world
         self._scenario = scenario = world.scenario
-        start = p.LanePosition(forward=scenario.replay == "forward")
+        start = LanePosition(source="streams" if scenario.replay == "forward" else "")
         self.unfinished = collections.deque(LaneBuffer(n, start) for n in range(scenario.lanes))
         self.pause_seconds = 0.0
         self._lanes = {}
@@ -78,7 +79,7 @@ class Trainer:
         self._lanes[buffer.lane] = buffer
         buffer.leases = []
         buffer.credit = max(self._scenario.window - len(buffer.received), 0)
-        where = p.Assignment(p.LaneSpec("loader", self._scenario.lanes), buffer.number)
+        where = p.Assignment(LaneSpec("loader", self._scenario.lanes), buffer.number)
         proven, inline = buffer.arrived.batches > 0, buffer.lost_segments > 1
         request = p.Open(buffer.lane, where, buffer.arrived, buffer.credit, proven, inline)
         self.supervisor.from_trainer.send(request)
@@ -95,7 +96,7 @@ class Trainer:
         elif isinstance(message, p.Detach):
             del self._mappings[message.segment]
         elif buffer := self._lanes.get(message.lane):
-            report = message.news
+            report = message.report
             if isinstance(report, p.BatchReady):
                 self._receive(buffer, report)
             elif isinstance(report, p.Ended):

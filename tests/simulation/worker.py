@@ -1,4 +1,4 @@
-"""A worker, as `work`, `link` and `replay` behave. Its witness is the real one.
+"""A worker, as `work` and `link` behave. Its observer and its replay table are the real ones.
 
 A batch is the tuple of its records' places, and grain's state is the next place.
 """
@@ -10,11 +10,25 @@ from typing import NamedTuple
 
 from resilient_loader.core import messages as p
 from resilient_loader.events import FaultKind
-from resilient_loader.worker.observer import RecordObserver
+from resilient_loader.replay import table
+from resilient_loader.replay.table import Outcome
+from resilient_loader.worker.observer import BadRecordObserver
 from simulation.world import HANG_UP, Process, Violation
 
 # An outage of nothing but a lane's last few records is just what bad records look like.
 _TAIL_RECORDS = 20
+
+
+# What the probe says of each kind of pipeline, and the strategies that reproduce its batches.
+_FORWARDS = {p.Strategy.FORWARD, p.Strategy.TRY_FORWARD}
+_TRUTH = {
+    "restore": ("indexed", {p.Strategy.REMAKE, *_FORWARDS}),
+    "hidden": ("indexed", _FORWARDS),
+    "random": ("indexed", set()),
+    "forward": ("streams", _FORWARDS),
+    "bookmark": ("streams", {p.Strategy.BOOKMARK, *_FORWARDS}),
+    "wrong bookmark": ("streams", _FORWARDS),
+}
 
 
 class Blow(NamedTuple):
@@ -69,7 +83,12 @@ class Worker(Process):
             yield from self._fail("hang at start-up", "hangs")
         if self.world.strikes("error at start-up"):
             yield from self._fail("error at start-up", "raises OSError")
-        self._observer = RecordObserver(job, self._send)
+        if job.probe is not None and job.position.state and not job.position.source:
+            self.stage = "probing"
+            self._send(p.Probing())
+            yield self.world.moment()
+            raise _LastWords(p.Probed(_TRUTH[self.world.scenario.replay][0]))
+        self._observer = BadRecordObserver(job, self._send)
         self._send(p.Loaded())
         position = yield from self._replay(job)
         self._observer.resumed()
@@ -90,23 +109,35 @@ class Worker(Process):
                 raise _LastWords(p.OverMemory(1 << 30))
 
     def _replay(self, job):
-        position, kind = job.position, self.world.scenario.replay
+        scenario = self.world.scenario
         self.stage = "replaying"
-        if not position.state or position.inexact:
-            return position
-        if position.forward or (job.trial and kind == "hidden"):
+        position = job.position._replace(
+            forward=job.position.forward or job.position.source == "streams"
+        )
+        strategy = job.strategy or table.first_strategy(
+            position, "auto", has_bookmarks="bookmark" in scenario.replay
+        )
+        self.world.note(f"strategy {strategy.name}")
+        reproduces = strategy in _TRUTH[scenario.replay][1]
+        if strategy in _FORWARDS:
             self.stage, reported = "forwarding", -math.inf
-            for done in range(1, position.batches + 1):
+            gives_up = strategy is p.Strategy.TRY_FORWARD and not reproduces
+            for done in range(1, 2 if gives_up else position.batches + 1):
                 yield from self._remake(position)
-                if self.world.now - reported >= job.limits.progress_interval:
+                if self.world.now - reported >= job.options.progress_interval and not gives_up:
                     reported = self.world.now
                     self._send(p.Forwarding(done, position.batches))
-            return position._replace(forward=True)
-        yield from self._remake(position)
-        if kind == "restore":
-            return position
-        self.world.note("reroute")
-        raise _LastWords(p.Rerouted(position._replace(inexact=job.trial), trial=not job.trial))
+        elif strategy in (p.Strategy.REMAKE, p.Strategy.BOOKMARK):
+            yield from self._remake(position)
+        unchecked = strategy in (p.Strategy.START, p.Strategy.RESTORE)
+        outcome = Outcome.EXACT if reproduces or unchecked else Outcome.DIFFERS
+        verdict = table.after(strategy, outcome, position, "auto")
+        if isinstance(verdict, p.Rerouted):
+            self.world.note("reroute")
+            raise _LastWords(verdict)
+        if verdict.exact != (scenario.replay != "random" or not position.state):
+            raise Violation(f"a replay by {strategy.name} was called {verdict}")
+        return verdict.position
 
     def _remake(self, position):
         scenario = self.world.scenario
@@ -128,12 +159,18 @@ class Worker(Process):
         if self.world.scenario.growing:
             nbytes = self.world.rng.randrange(position.batches + 2) * 50_000
         segment = yield from self._store(batch, nbytes)
-        position = position._replace(batches=position.batches + 1, state=b"%d" % (batch[-1] + 1))
+        marked = "bookmark" in self.world.scenario.replay and not position.bookmarks_failed
+        position = position._replace(
+            batches=position.batches + 1,
+            state=b"%d" % (batch[-1] + 1),
+            fingerprint="a digest",
+            bookmark="a bookmark" * marked,
+        )
         self._send(p.BatchReady(position, b"", nbytes, segment, batch if segment is None else b""))
         return position
 
     def _next(self, position):
-        scenario, watch, batch = self.world.scenario, self._observer.watch, ()
+        scenario, watch, batch = self.world.scenario, self._observer, ()
         for place in range(int(position.state or 0), scenario.records):
             if place in watch.skipped:
                 continue

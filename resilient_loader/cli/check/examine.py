@@ -9,26 +9,27 @@ from resilient_loader.cli.check import recovery, rows
 from resilient_loader.cli.check.reference import Reference
 from resilient_loader.cli.check.report import QUESTIONS, Answer, Answers, finding, ok, unknown
 from resilient_loader.cli.check.rig import Rig, Sample
-from resilient_loader.errors import ConfigError
-from resilient_loader.pipelines.plan import Plan, make_plan
+from resilient_loader.errors import PicklingError
+from resilient_loader.pipelines.adapter import Adapter
+from resilient_loader.pipelines.kinds import adapt
 
 _LEAST_BATCHES = 200
 
 
 def examine(args: argparse.Namespace) -> Answers:
-    plan = make_plan(load_pipeline(args.target), args.workers)
+    adapter = adapt(load_pipeline(args.target), args.workers)
     # A killed worker is replayed only beyond its buffer, and the sample must reach that far.
-    count = args.batches or max(_LEAST_BATCHES, 4 * plan.spec.lanes * (plan.buffer_size + 3))
+    count = args.batches or max(_LEAST_BATCHES, 4 * adapter.spec.lanes * (adapter.buffer_size + 3))
     with contextlib.closing(Rig(seconds=args.seconds, preload=args.preload)) as rig:
-        sample = rig.run(plan, count, first=True)
-        if isinstance(sample.error, ConfigError) and "pickled" in str(sample.error):
+        sample = rig.run(adapter, count, first=True)
+        if isinstance(sample.error, PicklingError):
             return _unpicklable(sample.error)
         _require_success(args.target, sample)
         if not sample.items:
             why = "it is empty" if sample.ended else f"none came in {rig.seconds:g} s (--seconds)"
             raise UsageError(f"{args.target} gave no batch: {why}")
-        reference = Reference(rig, plan, sample, count)
-        rebuilt = make_plan(load_pipeline(args.target), args.workers)
+        reference = Reference(rig, adapter, sample, count)
+        rebuilt = adapt(load_pipeline(args.target), args.workers)
         determinism, repeatable = _determinism(args.target, reference, rebuilt)
         return {
             "pickle": ok("Workers loaded it, and sent its batches back."),
@@ -39,7 +40,7 @@ def examine(args: argparse.Namespace) -> Answers:
         }
 
 
-def _unpicklable(error: ConfigError) -> Answers:
+def _unpicklable(error: PicklingError) -> Answers:
     answers = dict.fromkeys(QUESTIONS, unknown("Not tried, since it cannot run in workers."))
     answers["pickle"] = finding(
         f"No: {error}.",
@@ -57,7 +58,7 @@ def _require_success(target: str, sample: Sample) -> None:
         raise UsageError(f"{target} failed at step {len(sample.items)}:\n{text}")
 
 
-def _determinism(target: str, reference: Reference, rebuilt: Plan) -> tuple[Answer, bool]:
+def _determinism(target: str, reference: Reference, rebuilt: Adapter) -> tuple[Answer, bool]:
     """The answer, and whether one build of the pipeline can repeat its own stream."""
     if threads := reference.racing_threads:  # two runs may agree by luck
         return finding(

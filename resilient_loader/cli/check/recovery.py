@@ -2,11 +2,12 @@
 
 import dataclasses
 
-from resilient_loader.cli.check.reference import Reference
+from resilient_loader.cli.check.reference import Reference, saved_pipeline
 from resilient_loader.cli.check.report import Answer, duration, finding, ok, unknown
 from resilient_loader.cli.check.rig import Sample
 from resilient_loader.events import FastForward, Recovered
 from resilient_loader.state import parsing as states
+from resilient_loader.state.records import plain_state
 
 _NO_REFERENCE = unknown(
     "Its stream does not repeat, so there is nothing to compare with.",
@@ -34,18 +35,18 @@ def check_state(reference: Reference, *, repeatable: bool, step: int) -> Answer:
         states.to_json(reference.state_at(reference.size))
     except (TypeError, ValueError) as error:
         return finding(f"No: {error}.", "have get_state return only numbers, text and containers.")
-    legacy = reference.plan.blueprint.may_hold_records_back
+    legacy = reference.adapter.recipe.may_hold_records_back
     steps = sorted({reference.size // 3 | 1, 2 * reference.size // 3} - {0, reference.size})
     if reference.streams:
         return _needs_fast_forward(reference, step, *_STREAMS)
     if not repeatable:
         return _needs_fast_forward(reference, step, *_HOLDS_BACK) if legacy else _NO_REFERENCE
     for start in steps:
-        plain = states.plain_state(states.to_json(reference.state_at(start)))
+        plain = plain_state(states.to_json(reference.state_at(start)))
         if plain == "{}":
             return _needs_fast_forward(reference, step, "its state is empty", _HIDDEN[1])
         count = reference.size - start + reference.sample.ended
-        sample = reference.rig.run(reference.plan, count, state=plain, replay="state")
+        sample = reference.rig.run(reference.adapter, count, state=plain, replay="state")
         if sample.error is not None:
             cause = f"a restore at step {start} raised {states.brief(sample.error)}"
             return _needs_fast_forward(reference, step, cause, "mend the stage's set_state.")
@@ -79,12 +80,12 @@ def _needs_fast_forward(
 
 def _seconds_per_step(reference: Reference) -> float | None:
     """Time a real fast-forward of all workers, less their start-up, by the slowest of them."""
-    start = reference.size - reference.sample.ended * reference.plan.spec.lanes
+    start = reference.size - reference.sample.ended * reference.adapter.spec.lanes
     if start < 2:
         return None
     # A batch from each worker, so that each is known to have arrived.
-    count, state = reference.plan.spec.lanes, reference.state_at(start)
-    sample = reference.rig.run(reference.plan, count, state=state, replay="from_start")
+    count, state = reference.adapter.spec.lanes, reference.state_at(start)
+    sample = reference.rig.run(reference.adapter, count, state=state, replay="from_start")
     first: dict[int | None, tuple[float, int, int]] = {}
     spans = []
     for moment, event in sample.events:
@@ -100,7 +101,7 @@ def check_kill(reference: Reference, *, repeatable: bool) -> Answer:
     """Kill every worker half way; or early, if they had by then made all that is compared."""
     if not repeatable:
         return _NO_REFERENCE
-    early = min(reference.plan.spec.lanes, reference.size // 2)
+    early = min(reference.adapter.spec.lanes, reference.size // 2)
     for step in dict.fromkeys((reference.size // 2, early)):
         sample = reference.repeat(kill_after=step)
         killed = f"After SIGKILL at step {step}"
@@ -133,10 +134,8 @@ def _compared_replays(reference: Reference, sample: Sample) -> list[Recovered]:
     """The recoveries after which the new worker made a batch of the sample."""
     replays = (event for _, event in sample.events if isinstance(event, Recovered))
     # An event counts what `mp_prefetch` yields, and later stages may batch that.
-    ours = next(states.extras(sample.positions[-1].state()))
+    saved = saved_pipeline(sample.positions[-1].state())
     made = (
-        sum(lane["batches"] for lane in ours["lanes"])
-        if reference.plan.downstream
-        else ours["step"]
+        sum(lane.batches for lane in saved.lanes) if reference.adapter.later_stages else saved.step
     )
     return [event for event in replays if event.step is not None and event.step < made]

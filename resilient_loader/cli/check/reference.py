@@ -4,10 +4,16 @@ import dataclasses
 import functools
 from typing import Any
 
-from resilient_loader.cli.check import taps as cuts
 from resilient_loader.cli.check.rig import Rig, Sample
-from resilient_loader.pipelines.plan import Plan
+from resilient_loader.core.positions import LanePosition
+from resilient_loader.pipelines import graph
+from resilient_loader.pipelines.adapter import Adapter
 from resilient_loader.state import parsing as states
+from resilient_loader.state.records import SavedPipeline
+
+
+def saved_pipeline(state: dict[str, Any]) -> SavedPipeline:
+    return SavedPipeline.read(states.our_node(state) or {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +21,7 @@ class Reference:
     """`asked` is how many batches were asked for; the sample may have fewer."""
 
     rig: Rig
-    plan: Plan
+    adapter: Adapter
     sample: Sample
     asked: int
 
@@ -32,28 +38,32 @@ class Reference:
         return f"the first {self.size} batches{late}"
 
     @functools.cached_property
-    def _lanes(self) -> list[dict[str, Any]]:
+    def _lanes(self) -> list[LanePosition]:
         # At several steps, since a stage after `mp_prefetch` may just have rewound the lanes.
-        extras = states.extras({"at": [self.state_at(1 + self.size * n // 4) for n in range(4)]})
-        return [lane for extra in extras for lane in extra["lanes"]]
+        steps = (1 + self.size * n // 4 for n in range(4))
+        return [lane for step in steps for lane in saved_pipeline(self.state_at(step)).lanes]
+
+    @property
+    def has_bookmarks(self) -> bool:
+        return any(lane.bookmark for lane in self._lanes)
 
     @property
     def streams(self) -> bool:
         """Whether the workers' probe found a source that ignores its key."""
-        return any(lane["source"] == "streams" for lane in self._lanes)
+        return any(lane.source == "streams" for lane in self._lanes)
 
     @property
     def racing_threads(self) -> int:
         """How many threads of one worker read such a source, if there are several."""
-        threads = cuts.reader_threads(self.plan) if self.streams else 0
+        threads = graph.reader_threads(self.adapter.lane) if self.streams else 0
         return threads if threads > 1 else 0
 
     def state_at(self, step: int) -> dict[str, Any]:
         return self.sample.positions[step - 1].state()
 
-    def repeat(self, plan: Plan | None = None, **options: Any) -> Sample:
+    def repeat(self, adapter: Adapter | None = None, **options: Any) -> Sample:
         """Run from the start again, as far as the sample goes."""
-        return self.rig.run(plan or self.plan, self.size + self.sample.ended, **options)
+        return self.rig.run(adapter or self.adapter, self.size + self.sample.ended, **options)
 
     def difference(self, other: Sample, start: int = 0) -> str | None:
         """Where a run that began at step `start` first differs."""

@@ -1,6 +1,6 @@
 """Runs samples of pipelines under one supervisor, each within a time limit.
 
-They share a session, where iterators would each start a template and import grain again.
+They share a pool, where loaders would each start a template and import grain again.
 """
 
 import contextlib
@@ -20,10 +20,11 @@ from resilient_loader.core.feed import END, Feed, Position
 from resilient_loader.errors import ClosedError
 from resilient_loader.events import Event
 from resilient_loader.options import HostOptions, Recovery
-from resilient_loader.pipelines.plan import Plan
-from resilient_loader.shipping.pipeline_file import PipelineFile
+from resilient_loader.pipelines.adapter import Adapter
+from resilient_loader.stats import StageStats, Stats
 from resilient_loader.trainer.opener import HostOpener
-from resilient_loader.trainer.run import Session
+from resilient_loader.trainer.pool import ProcessPool
+from resilient_loader.trainer.run import Run
 from resilient_loader.transport.fingerprint import fingerprint
 
 _REPEAT_ALLOWANCE = 3  # a repeat may have to fast-forward, and must not fail for being a bit slower
@@ -52,8 +53,9 @@ class Sample:
 
     Attributes:
         items: What was kept of each batch.
-        marks: The position after each batch.
+        positions: The position after each batch.
         events: The loader's events, each with the time at which it came.
+        stages: Where the workers' time went.
         ended: Whether the data ended.
         error: What stopped the run, other than the time limit.
     """
@@ -61,6 +63,7 @@ class Sample:
     items: list[Any] = dataclasses.field(default_factory=list)
     positions: list[Position] = dataclasses.field(default_factory=list)
     events: list[tuple[float, Event]] = dataclasses.field(default_factory=list)
+    stages: tuple[StageStats, ...] = ()
     ended: bool = False
     error: Exception | None = None
 
@@ -72,20 +75,21 @@ class Rig:
         self._options = HostOptions(
             recovery=Recovery(),
             workers=None,
-            on_event=lambda event: self._events.append((time.monotonic(), event)),
+            on_event=None,
+            import_main=False,
             preload=tuple(preload),
             worker_env={},
             fast_path=True,
             allow_changed_pipeline=False,
         )
-        self._session = Session(self._options)
+        self._pool = ProcessPool(lambda event: self._events.append((time.monotonic(), event)))
 
     def close(self) -> None:
-        self._session.close()
+        self._pool.release()
 
     def run(
         self,
-        plan: Plan,
+        adapter: Adapter,
         count: int,
         *,
         first: bool = False,
@@ -97,32 +101,34 @@ class Rig:
         """Read up to `count` batches. `first` says that no earlier sample sets their number."""
         sample = Sample()
         self._events = sample.events
-        # A stream takes its options from the session when it is made.
-        self._session.options = dataclasses.replace(
+        options = dataclasses.replace(
             self._options,
             recovery=Recovery(replay=replay, retry_for=0),
             fast_path=replay != "state",  # that mode is to show what grain itself does
         )
-        self._session.file = PipelineFile()  # or every run's copy of the pipeline would be kept
+        run = Run(self._pool, options, always_probe=True)
         seconds = self.seconds * (1 if first else _REPEAT_ALLOWANCE)
         try:
-            stream = HostOpener(plan, self._session)
-            feed = stream.open() if state is None else stream.restore(state)
+            opener = HostOpener(adapter, run)
+            feed = opener.open() if state is None else opener.restore(state)
             timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), feed.close)
             with contextlib.ExitStack() as stack:
                 stack.callback(feed.close)
                 stack.callback(timer.cancel)
                 timer.start()
-                self._read(feed, sample, count, kill_after, keep)
+                self._read(run, feed, sample, count, kill_after, keep)
         except ClosedError:
             pass  # the time is up
         except Exception as error:
             sample.error = error
-        self._events = []
+        finally:
+            run.close(keep_warm=True)
+        self._events, sample.stages = [], _stats(run).stages
         return sample
 
     def _read(
         self,
+        run: Run,
         feed: Feed,
         sample: Sample,
         count: int,
@@ -131,7 +137,7 @@ class Rig:
     ) -> None:
         while len(sample.items) < count:
             if len(sample.items) == kill_after:
-                self._kill_workers()
+                _kill_workers(run)
             item = feed.peek()
             if item.batch is END:
                 sample.ended = True
@@ -140,9 +146,13 @@ class Rig:
             sample.items.append(keep(item.batch))
             sample.positions.append(item.position)
 
-    def _kill_workers(self) -> None:
-        stats = self._session.stats(batches=0, skipped=0, wait_seconds=0, seconds=0)
-        for worker in stats.workers:
-            if worker.pid is not None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(worker.pid, signal.SIGKILL)
+
+def _stats(run: Run) -> Stats:
+    return run.stats(batches=0, skipped=0, wait_seconds=0, seconds=0)
+
+
+def _kill_workers(run: Run) -> None:
+    for worker in _stats(run).workers:
+        if worker.pid is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(worker.pid, signal.SIGKILL)

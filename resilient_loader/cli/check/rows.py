@@ -12,7 +12,7 @@ from resilient_loader.cli.check import taps as cuts
 from resilient_loader.cli.check.reference import Reference
 from resilient_loader.cli.check.report import Answer, Status, finding, ok, unknown
 from resilient_loader.cli.check.rig import Sample
-from resilient_loader.pipelines.plan import make_plan
+from resilient_loader.pipelines.kinds import adapt
 from resilient_loader.state.parsing import brief
 from resilient_loader.transport.fingerprint import fingerprint
 
@@ -31,25 +31,25 @@ def _label(record: Any) -> tuple[int, str]:
 
 
 def check_rows(reference: Reference, *, repeatable: bool, records: int) -> Answer:
-    plan, workers = reference.plan, reference.plan.spec.lanes
+    adapter, workers = reference.adapter, reference.adapter.spec.lanes
     if workers == 1:
         return ok("It has one worker, so nothing is divided.")
-    taps = cuts.taps(plan, _label, streams=reference.streams)
+    taps = cuts.taps(adapter, _label, streams=reference.streams)
     answers = []
     for tap in taps[:_MOST_TAPS]:
         one, many = (
-            reference.rig.run(make_plan(tap(n), None), records, first=n == 1, keep=lambda x: x)
+            reference.rig.run(adapt(tap(n), None), records, first=n == 1, keep=lambda x: x)
             for n in (1, workers)
         )
-        answer = _Division(one, many, workers).judge(repeatable, plan.spec.sequential)
+        answer = _Division(one, many, workers).judge(repeatable, adapter.spec.sequential)
         if answer.status is Status.FINDING:
             return answer
         answers.append(answer)
     if len(taps) > _MOST_TAPS:
         answers.append(unknown(f"Only {_MOST_TAPS} of its {len(taps)} sources were examined."))
     unsettled = [answer for answer in answers if answer.status is Status.UNKNOWN]
-    if unsettled and (loss := plan.known_loss()):
-        harm, _, advice = loss.rpartition(". ")
+    if unsettled and (loss := adapter.known_loss()):
+        harm, advice = loss
         return finding(f"No: {harm}.", advice)
     if unsettled or len(answers) == 1:
         return (unsettled or answers)[0]

@@ -11,58 +11,32 @@ import grain
 
 from resilient_loader.pipelines import graph
 from resilient_loader.pipelines import internals as g
-from resilient_loader.pipelines.plan import Plan
+from resilient_loader.pipelines.adapter import Adapter
 
 Tap = Callable[[int], Any]
 """Given a worker count, returns a pipeline of the records at one cut."""
 
 
-class _Apply(grain.transforms.Map):  # type: ignore[misc]
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._function = function
-
-    def map(self, element: Any) -> Any:
-        return self._function(element)
-
-
-def taps(plan: Plan, label: Callable[[Any], Any], *, streams: bool) -> list[Tap]:
+def taps(adapter: Adapter, label: Callable[[Any], Any], *, streams: bool) -> list[Tap]:
     """One tap for each cut. It yields `label(record)`, which is computed in the worker.
 
     For a record that a `MapDataset` filters out, it yields None. If a source `streams`, the cut
     moves down to it: a `random_map` would disguise its repeats.
     """
-    if (arguments := plan.blueprint.loader) is not None:
-        bare = {**arguments, "operations": [_Apply(label)]}
-        return [lambda count: grain.DataLoader(**bare, worker_count=count)]
+
+    def labelled(record: Any) -> Any:
+        return label(record.data if isinstance(record, grain.Record) else record)
 
     def tap(node: Any) -> Tap:
-        return lambda count: node.map(label).mp_prefetch(
+        return lambda count: node.map(labelled).mp_prefetch(
             grain.multiprocessing.MultiprocessingOptions(
-                num_workers=count, per_worker_buffer_size=max(plan.buffer_size, 16)
+                num_workers=count, per_worker_buffer_size=max(adapter.buffer_size, 16)
             ),
-            worker_init_fn=plan.worker_init_fn,
-            sequential_slice=plan.spec.sequential,
+            worker_init_fn=adapter.worker_init_fn,
+            sequential_slice=adapter.spec.sequential,
         )
 
-    return [tap(reader) for node in _cuts(_iterable(plan)) for reader in _readers(node, streams)]
-
-
-def reader_threads(plan: Plan) -> int:
-    """The most threads that read one `MapDataset` at a time, in one worker."""
-    found = (vars(node).get("_read_options") for node in graph.walk(_iterable(plan)))
-    counts = (
-        min(int(options.num_threads), int(options.prefetch_buffer_size))
-        for options in found
-        if options is not None
-    )
-    return max(counts, default=0)
-
-
-def _iterable(plan: Plan) -> Any:
-    if not isinstance(plan.lane, grain.MapDataset):
-        return plan.lane
-    elastic = plan.blueprint.elastic
-    return plan.lane.to_iter_dataset(elastic[2] if elastic else None)
+    return [tap(reader) for node in _cuts(adapter.lane) for reader in _readers(node, streams)]
 
 
 def _cuts(root: Any) -> list[Any]:
@@ -70,7 +44,7 @@ def _cuts(root: Any) -> list[Any]:
     while stack:
         node = stack.pop()
         # grain's own stages that read an `IterDataset` pass a slice on to it.
-        slices = hasattr(node, "set_slice") and not type(node).__module__.startswith("grain.")
+        slices = hasattr(node, "set_slice") and not graph.is_grains(node)
         parents = node.parents
         if slices or not parents or any(isinstance(p, grain.MapDataset) for p in parents):
             found[id(node)] = node

@@ -5,6 +5,5 @@ Only exact types are recognised. Anything else, subclasses included, runs throug
 
 from resilient_loader.pipelines.fast.data_loader import direct
 from resilient_loader.pipelines.fast.stages import accelerate
-from resilient_loader.pipelines.skippable import why_not_skippable
 
-__all__ = ["accelerate", "direct", "why_not_skippable"]
+__all__ = ["accelerate", "direct"]

@@ -22,7 +22,7 @@ from resilient_loader.pipelines import blame
 from resilient_loader.pipelines.fast.batching import deferred_batch
 from resilient_loader.pipelines.fast.generators import KeyedGenerators, Resettable
 from resilient_loader.pipelines.fast.shuffle import Shuffle
-from resilient_loader.pipelines.fast.versions import random_mapping
+from resilient_loader.pipelines.internals import random_mapping
 
 Ticket = Any
 Indices = Sequence[int]  # A `range` stays one for as long as it can, which costs nothing.

@@ -15,23 +15,15 @@ from grain._src.python.dataset.base import DatasetOptions
 from grain._src.python.dataset.transformations.batch import make_batch
 from grain._src.python.dataset.transformations.filter import FilterThresholdChecker
 
-from resilient_loader.core.reading import ReaderOptions, Watch
+from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.pipelines import blame
 from resilient_loader.pipelines.fast.batching import deferred_batch
 from resilient_loader.pipelines.fast.compiled import compile_sampled, sampler_index
 from resilient_loader.pipelines.fast.generators import KeyedGenerators
 from resilient_loader.pipelines.fast.reader import Reader, can_read
 from resilient_loader.pipelines.fast.stages import take_batch
+from resilient_loader.pipelines.internals import OPERATION_KINDS
 
-# In the order in which grain tries them, which decides for an operation that is of two kinds.
-_KINDS = (
-    transforms.Map,
-    transforms.RandomMap,
-    transforms.TfRandomMap,
-    transforms.FlatMap,
-    transforms.Filter,
-    transforms.Batch,
-)
 _DIRECT = {transforms.Map, transforms.RandomMap, transforms.Filter, transforms.Batch}
 
 
@@ -58,27 +50,29 @@ class DirectIterator:
         self._reader.close()
 
 
-def direct(loader: Any, tuning: ReaderOptions) -> DirectIterator | None:
-    """An iterator over lane `tuning.index` of `loader`, or None if it cannot be run directly.
+def direct(loader: Any, reading: ReaderOptions) -> DirectIterator | None:
+    """An iterator over lane `reading.index` of `loader`, or None if it cannot be run directly.
 
     Its elements may have `Stack` leaves, as those of `accelerate` may.
     """
-    if not tuning.fast or type(loader) is not data_loader.DataLoader:
+    if not reading.fast or type(loader) is not data_loader.DataLoader:
         return None
-    kinds = [kind_of(operation) for operation in loader._operations]
-    if not _can_run(kinds) or not can_read(loader._read_options, tuning):
+    kinds = [_kind_of(operation) for operation in loader._operations]
+    if not _can_run(kinds) or not can_read(loader._read_options, reading):
         return None
     sampled = data_loader._SamplerMapDataset(
         loader._data_source, loader._sampler, loader._shard_options
     )
-    lane = slice(tuning.index, None, tuning.count)
+    lane = slice(reading.index, None, reading.count)
     compiled = compile_sampled(sampled, lane)
     if compiled is None:
         return None
     options = loader._read_options
-    reader = Reader(sampled.slice(lane), compiled, options=options, allow_nones=True, tuning=tuning)
+    reader = Reader(
+        sampled.slice(lane), compiled, options=options, allow_nones=True, reading=reading
+    )
     reader.skips_leave_none = False  # Here None is a record like any other.
-    generators = _Generators(reader, sampled, tuning)
+    generators = _Generators(reader, sampled, reading)
     elements: Iterator[Any] = reader
     first_batch = [*kinds, transforms.Batch].index(transforms.Batch) + 1
     for number, (kind, operation) in enumerate(zip(kinds, loader._operations, strict=True), 1):
@@ -94,7 +88,9 @@ def direct(loader: Any, tuning: ReaderOptions) -> DirectIterator | None:
                 if number == first_batch
                 else take_batch
             )
-            elements = _batches(take, elements, operation, tuning.watch, last=number == len(kinds))
+            elements = _batches(
+                take, elements, operation, reading.observer, last=number == len(kinds)
+            )
     if first_batch > len(kinds):
         elements = map(
             _blaming, itertools.repeat(reader), itertools.repeat(next), itertools.repeat(elements)
@@ -113,9 +109,9 @@ def _blaming(reader: Reader, take: Callable[..., Any], *arguments: Any) -> Any:
         raise
 
 
-def kind_of(operation: Any) -> type | None:
+def _kind_of(operation: Any) -> type | None:
     """Which of grain's transforms a `DataLoader` takes `operation` for; None for a legacy one."""
-    return next((kind for kind in _KINDS if isinstance(operation, kind)), None)
+    return next((kind for kind in OPERATION_KINDS if isinstance(operation, kind)), None)
 
 
 def _can_run(kinds: list[type | None]) -> bool:
@@ -127,11 +123,11 @@ def _can_run(kinds: list[type | None]) -> bool:
 class _Generators:
     """The generator of the record that was read last, which all its transforms share."""
 
-    def __init__(self, reader: Reader, sampled: Any, tuning: ReaderOptions) -> None:
+    def __init__(self, reader: Reader, sampled: Any, reading: ReaderOptions) -> None:
         self._reader = reader
         self._seed = sampled._sampler._seed
-        self._first = sampler_index(sampled, tuning.index)
-        self._step = sampler_index(sampled, tuning.index + tuning.count) - self._first
+        self._first = sampler_index(sampled, reading.index)
+        self._step = sampler_index(sampled, reading.index + reading.count) - self._first
         self._pool: KeyedGenerators | None = None
         self._current: np.random.Generator | None = None
 
@@ -168,11 +164,16 @@ def _checked(operation: Any) -> Callable[[Any], Any]:
 
 
 def _batches(
-    take: Callable[..., Any], elements: Iterator[Any], operation: Any, watch: Watch, *, last: bool
+    take: Callable[..., Any],
+    elements: Iterator[Any],
+    operation: Any,
+    observer: RecordObserver,
+    *,
+    last: bool,
 ) -> Iterator[Any]:
     combine = operation.batch_fn or make_batch
     if last and combine is make_batch:
         combine = deferred_batch
     arguments = (elements, operation.batch_size, operation.drop_remainder)
     groups = itertools.starmap(take, itertools.repeat(arguments))
-    return map(watch.before_batching(combine), groups)
+    return map(observer.before_batching(combine), groups)

@@ -17,7 +17,7 @@ from typing import Any
 from grain._src.python.dataset.transformations.prefetch import PrefetchDatasetIterator
 from grain._src.python.options import ReadOptions
 
-from resilient_loader.core.reading import ReaderOptions, Watch
+from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.pipelines import blame
 from resilient_loader.pipelines.fast.compiled import CompiledDataset, Ticket
 from resilient_loader.pipelines.fast.threading_policy import SLOW_SECONDS, ThreadingPolicy
@@ -32,9 +32,9 @@ def uses_threads(options: Any) -> bool:
     return bool(options.num_threads > 0 and options.prefetch_buffer_size > 0)
 
 
-def can_read(options: Any, tuning: ReaderOptions) -> bool:
+def can_read(options: Any, reading: ReaderOptions) -> bool:
     """Whether a `Reader` may stand in. A source that streams needs grain's own use of threads."""
-    return tuning.indexed or not uses_threads(options)
+    return reading.indexed or not uses_threads(options)
 
 
 class Tickets:
@@ -79,7 +79,7 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         *,
         options: Any,
         allow_nones: bool,
-        tuning: ReaderOptions,
+        reading: ReaderOptions,
         last: bool = False,
     ) -> None:
         # The reads of `position` and the indices after it; None for one that is skipped.
@@ -91,25 +91,25 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         self._compiled = compiled
         self._read = (last and compiled.read_deferred) or compiled.read
         self._tickets = Tickets(compiled, self._dataset_length)
-        self._watch = tuning.watch if tuning.indexed else Watch()
+        self._observer = reading.observer if reading.indexed else RecordObserver()
         self._threaded = uses_threads(options)
         self._depth: int = options.prefetch_buffer_size
         self._threading: ThreadingPolicy | None = None
-        if tuning.fast and tuning.indexed and options == ReadOptions():
+        if reading.fast and reading.indexed and options == ReadOptions():
             # Where an element is a whole batch, grain's 500 of them could take gigabytes.
             self._depth = max(self._depth // compiled.width, 2 * options.num_threads)
             self._threading = ThreadingPolicy(
-                lanes=tuning.count, width=compiled.width, depth=self._depth
+                lanes=reading.count, width=compiled.width, depth=self._depth
             )
         # Up to here, records are located, and are read inline with no further ado.
         self._plain_until = 0
 
     def __next__(self) -> Any:
-        watch = self._watch
+        observer = self._observer
         while True:
             index = self.position
-            plain = index < self._plain_until and watch.report is None
-            if plain and not (watch.skipped and self._is_skipped(index)):
+            plain = index < self._plain_until and observer.report is None
+            if plain and not (observer.skipped and self._is_skipped(index)):
                 tickets = self._tickets
                 began = _clock()
                 try:
@@ -147,10 +147,10 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         return True
 
     def _is_skipped(self, index: int) -> bool:
-        keys = self._watch.skipped_keys
+        keys = self._observer.skipped_keys
         if keys and index >= keys.get(self.key(index) or "", index + 1):
             return True
-        return index in self._watch.skipped
+        return index in self._observer.skipped
 
     def key(self, index: int) -> str | None:
         """The source's key of the record at `index`, if it is one record."""
@@ -173,7 +173,7 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         if self._threaded:  # It stands in for them, and user code may pick a handle by the name.
             threading.current_thread().name = "grain-prefetch_0"
         ticket = self._tickets.get(index)
-        if report := self._watch.report:
+        if report := self._observer.report:
             is_one_record = self._compiled.width == 1
             report(index, self._compiled.key(ticket) or (f"index {index}" if is_one_record else ""))
         if self._threading and self._threading.studying:
@@ -198,13 +198,13 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
 
     def start_prefetch(self) -> None:
         """Hand reads to threads, as far as that is allowed and worth it."""
-        if self._watch.alone and self._watch.report:
+        if self._observer.alone and self._observer.report:
             self._drop_ahead()
             return
         if not self._threaded or (self._threading and not self._threading.wants_threads()):
             return
         self._plain_until = 0
-        if (report := self._watch.report) and not self._watch.alone:
+        if (report := self._observer.report) and not self._observer.alone:
             report(None, "")  # with several being read at once, no one record is to blame
         read = self._compiled.read
         if self._threading:

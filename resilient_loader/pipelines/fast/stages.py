@@ -14,33 +14,27 @@ from grain._src.python.dataset.transformations import filter as filtering
 from grain._src.python.dataset.transformations import map as mapping
 
 from resilient_loader.core.reading import ReaderOptions
+from resilient_loader.pipelines import graph
 from resilient_loader.pipelines.fast.batching import deferred_batch
 from resilient_loader.pipelines.fast.compiled import compile_dataset, through_grain
 from resilient_loader.pipelines.fast.generators import Resettable
 from resilient_loader.pipelines.fast.reader import Reader, can_read
-from resilient_loader.pipelines.fast.versions import random_mapping
-
-TRANSPARENT = (dataset.WithOptionsIterDataset, dataset._WithSeedIterDataset)
+from resilient_loader.pipelines.internals import random_mapping
 
 
-def accelerate(lane: Any, tuning: ReaderOptions) -> Any:
+def accelerate(lane: Any, reading: ReaderOptions) -> Any:
     """Change a worker's own, sliced `IterDataset` into a quicker one, and return it.
 
     If its last stage is a default batch, its elements may have `Stack` leaves, which must be
     written before the next element is asked for.
     """
-    watched = tuning.indexed and (tuning.watch.skipped or tuning.watch.alone)
-    if not tuning.fast and not watched:
-        return lane
-    last = lane
-    while type(last) in TRANSPARENT:
-        last = last._parent
+    last = graph.below_annotations(lane)
     for stage in list(_iter_stages(lane)):
         kind = type(stage)
-        if kind is prefetch.PrefetchIterDataset and can_read(stage._read_options, tuning):
+        if kind is prefetch.PrefetchIterDataset and can_read(stage._read_options, reading):
             stage.__class__ = _ReaderStage
-            stage.tuning, stage.last = tuning, stage is last
-        elif tuning.fast and kind in _STAGES:
+            stage.reading, stage.last = reading, stage is last
+        elif reading.fast and kind in _STAGES:
             stage.__class__ = _STAGES[kind]
     if type(last) is _BatchStage and last._batch_fn is batch.make_batch:
         last._batch_fn = deferred_batch
@@ -63,17 +57,17 @@ def _iter_stages(stage: Any) -> Iterator[Any]:
 
 
 class _ReaderStage(prefetch.PrefetchIterDataset):  # type: ignore[misc]
-    tuning: ReaderOptions
+    reading: ReaderOptions
     last: bool
 
     def __iter__(self) -> Reader:
-        compiled = (compile_dataset if self.tuning.fast else through_grain)(self._parent)
+        compiled = (compile_dataset if self.reading.fast else through_grain)(self._parent)
         return Reader(
             self._parent,
             compiled,
             options=self._read_options,
             allow_nones=self._allow_nones,
-            tuning=self.tuning,
+            reading=self.reading,
             last=self.last,
         )
 

@@ -6,11 +6,11 @@ threads is always for a limited time, after which they are studied again.
 """
 
 import dataclasses
-import os
-import resource
 import time
 from collections.abc import Callable
 from typing import Any
+
+from resilient_loader.system import usage
 
 SLOW_SECONDS = 100e-6  # A quicker read than this gains nothing from a thread.
 
@@ -58,7 +58,7 @@ class ThreadingPolicy:
         # No more than are read ahead, or a slow consumer would make threads look slow.
         self._trial_reads = min(_TRIAL_READS, depth)
         self._heavy_seconds = _HEAVY_SECONDS * width
-        self._spare_cores = len(os.sched_getaffinity(0)) >= 2 * lanes
+        self._spare_cores = usage.cores() >= 2 * lanes
         self._study = _Study()
         self._trial: _Trial | None = None
         self._hold = _FIRST_HOLD
@@ -77,14 +77,14 @@ class ThreadingPolicy:
 
     def study(self, read: Callable[[Any], Any], ticket: Any) -> Any:
         """Read inline, and learn from how the time is spent."""
-        switches, cpu, start = _voluntary_switches(), time.process_time(), time.perf_counter()
+        switches, cpu, start = usage.voluntary_switches(), time.process_time(), time.perf_counter()
         element = read(ticket)
         seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
         study = self._study
         study.reads += 1
         study.seconds += seconds
         study.computing += cpu
-        if _voluntary_switches() > switches:  # Without one, lost time went to other processes.
+        if usage.voluntary_switches() > switches:  # Without one, lost time went to other processes.
             study.blocked += max(seconds - cpu, 0.0)
         if study.is_over():
             self._decide(study)
@@ -121,7 +121,3 @@ class ThreadingPolicy:
             self._trial = _Trial(reads, reads * study.seconds / study.reads)
         self._threads_until = now + self._hold * study.seconds
         self._hold = _LONG_HOLD
-
-
-def _voluntary_switches() -> int:
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw

@@ -1,0 +1,123 @@
+"""What the trainer and the workers need of a pipeline, whatever its kind.
+
+`pipelines` implements these. The trainer holds an `Adapter`; a worker unpickles a `LaneRecipe`, and
+opens a `Lane` with it.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from resilient_loader.core.feed import Feed
+from resilient_loader.core.positions import LaneSpec, PipelinePosition, SourceKind
+from resilient_loader.core.reading import ReaderOptions
+
+RunLanes = Callable[[PipelinePosition, int], Feed]
+"""Gives a feed of the lanes from a position, once they have passed a number of batches."""
+
+
+class CutShort(Exception):
+    """The data ended before the position, as a connection that closes cleanly makes it seem to."""
+
+
+class Lane(Protocol):
+    """An iterator over one lane's batches, in a worker."""
+
+    @property
+    def has_bookmarks(self) -> bool: ...
+
+    @property
+    def why_no_bookmark(self) -> str:
+        """A sentence, if the last `take` gave none."""
+
+    def __next__(self) -> Any: ...
+
+    def set_state(self, state: Any) -> None: ...
+
+    def take(self) -> tuple[Any, str]:
+        """grain's state, and the bookmark that goes with it, or ""."""
+
+    def resume(self, state: Any, bookmark: str, progress: Callable[[], None]) -> None:
+        """Go to where `take` gave these. Raises `CutShort` if the data ends first."""
+
+    def seek(self, batches: int, before: Any, state: Any) -> int:
+        """Pass up to `batches` without making them, given the states around the last batch.
+
+        Returns how many it has passed, which is zero unless the index can be computed.
+        """
+
+    def begin_batch(self) -> dict[str, float]:
+        """Return the seconds of each stage in the batch before, if that one was timed."""
+
+    def end_batch(self) -> None: ...
+
+
+class LaneRecipe(Protocol):
+    """What is sent to workers, from which each builds its own lane."""
+
+    @property
+    def known_source_kind(self) -> SourceKind:
+        """The probe's verdict, if that is clear without reading anything."""
+
+    @property
+    def makes_datasets(self) -> bool:
+        """Whether some of its sources exist only once user code has made them."""
+
+    @property
+    def gains_from_probe(self) -> bool:
+        """Whether the fast path could read its sources faster if they are indexed."""
+
+    @property
+    def divides_sources(self) -> bool:
+        """Whether `workers=` divides a source between lanes, which needs one that does not stream."""
+
+    @property
+    def may_hold_records_back(self) -> bool:
+        """Whether it has a legacy operation that may buffer records, which grain's state omits."""
+
+    def doubtful_sources(self) -> list[Any]:
+        """The sources for the probe to read. This may run user code."""
+
+    def open(self, spec: LaneSpec, options: ReaderOptions) -> Lane:
+        """Build one lane. This changes the pipeline, so each process may do it once."""
+
+    def as_delivered(self, batch: Any) -> Any:
+        """The batch as it would be after a trip from one of grain's workers."""
+
+    def record_of(self, error: BaseException) -> str:
+        """The key of the record that an exception came from, or ""."""
+
+
+class Adapter(Protocol):
+    """One pipeline, taken apart."""
+
+    @property
+    def label(self) -> str:
+        """How messages tell it from the other shards of its dataset, or ""."""
+
+    @property
+    def state_is_bytes(self) -> bool: ...
+
+    @property
+    def buffer_size(self) -> int:
+        """Batches that grain would let each worker keep ready."""
+
+    @property
+    def has_own_workers(self) -> bool:
+        """Whether plain grain would start worker processes for it."""
+
+    def parts(self) -> list[tuple[str, Any]]:
+        """What a worker unpickles, each with a name for errors.
+
+        The first two are called with the worker's index and count, unless they are None. The last
+        is the `LaneRecipe`.
+        """
+
+    def drops_none(self, spec: LaneSpec) -> bool:
+        """Whether a lane's None stands for a filtered element that keeps its turn."""
+
+    def why_not_skippable(self) -> str | None: ...
+
+    def open_feed(
+        self, state: dict[str, Any] | None, run: RunLanes, *, skip: int, allow_changes: bool
+    ) -> Feed:
+        """A feed from a parsed state, or from the start. Raises `StateError` if it is refused."""

@@ -1,0 +1,119 @@
+"""Where a lane is, and where all the lanes of a pipeline are."""
+
+from typing import Any, Literal, NamedTuple, Protocol
+
+SourceKind = Literal["", "indexed", "streams", "random", "unknown", "opaque"]
+"""What the probe found: "" before it has run, and "opaque" if there is no source to read by key."""
+
+UNKNOWN_STATE = b"?"
+"""Stands for a state that could not be saved as JSON."""
+
+
+class Skip(NamedTuple):
+    """A record that is left out: its place in the lane, its key in the source, and why.
+
+    If it is `lasting`, the key is left out at every later place too, so later epochs add nothing.
+    """
+
+    place: int
+    key: str
+    cause: str
+    lasting: bool = False
+
+
+class LanePosition(NamedTuple):
+    """All that it takes to bring a fresh worker to where a lane is. States are pickled.
+
+    Attributes:
+        batches: Batches made since `origin`.
+        state: grain's state after the last of them; empty at the lane's start.
+        before: grain's state before the last of them; empty if that is the start.
+        origin: The state, saved by plain grain, from which `batches` counts; empty for the start.
+        fingerprint: Of the last batch; empty if there is none to check a replay against.
+        milestones: The fingerprints of batches 1, 2, 4, 8 and so on.
+        source: The probe's verdict.
+        forward: Whether grain's state alone is known not to be enough.
+        inexact: Whether a replay has failed to reproduce a batch.
+        skipped: The records left out.
+        ended: Whether the lane has no more batches.
+        bookmark: What takes the lane's streams to `before`, if they offer that.
+        bookmarks_failed: Whether a bookmark gave a wrong batch where a fast-forward did not.
+        unchecked_shape: Whether `state` is still to be compared with the lane's stages.
+    """
+
+    batches: int = 0
+    state: bytes = b""
+    before: bytes = b""
+    origin: bytes = b""
+    fingerprint: str = ""
+    milestones: tuple[str, ...] = ()
+    source: SourceKind = ""
+    forward: bool = False
+    inexact: bool = False
+    skipped: tuple[Skip, ...] = ()
+    ended: bool = False
+    bookmark: str = ""
+    bookmarks_failed: bool = False
+    unchecked_shape: bool = False
+
+    def with_skips_of(self, earlier: "LanePosition") -> "LanePosition":
+        """Skips change only when a worker starts, so only its first message lists them."""
+        if self.skipped or not earlier.skipped:
+            return self
+        return self._replace(skipped=earlier.skipped)
+
+
+def is_milestone(batches: int) -> bool:
+    return batches & (batches - 1) == 0
+
+
+class LaneSpec(NamedTuple):
+    """How a pipeline is cut into lanes. It fixes the stream, so it is taken from a saved state.
+
+    Attributes:
+        layout: The name of the format in which grain's part of the state describes the lanes.
+        workers: The worker count as grain knows it; zero is one lane.
+        sequential: grain's `sequential_slice`.
+        base: Where grain's part is one index, the index from which the lanes were cut.
+    """
+
+    layout: str
+    workers: int
+    sequential: bool = False
+    base: int = 0
+
+    @property
+    def lanes(self) -> int:
+        return max(self.workers, 1)
+
+
+class StateWriter(Protocol):
+    def write(self, position: "PipelinePosition") -> dict[str, Any]: ...
+
+
+class PipelinePosition(NamedTuple):
+    """The `Position` of one pipeline. `turn` is the lane that is read next."""
+
+    writer: StateWriter
+    spec: LaneSpec
+    turn: int
+    lanes: tuple[LanePosition, ...]
+    step: int
+    skips: tuple[Skip, ...] = ()
+
+    def after(self, lane: LanePosition, *, delivered: int) -> "PipelinePosition":
+        """The position once the lane whose turn it is has moved to `lane`."""
+        turn, lanes = self.turn, self.lanes
+        lanes = (*lanes[:turn], lane, *lanes[turn + 1 :])
+        unchanged = len(lane.skipped) == len(self.lanes[turn].skipped)
+        skips = self.skips if unchanged else distinct_skips(lanes)
+        turn, step = (turn + 1) % len(lanes), self.step + delivered
+        return PipelinePosition(self.writer, self.spec, turn, lanes, step, skips)
+
+    def state(self) -> dict[str, Any]:
+        return self.writer.write(self)
+
+
+def distinct_skips(lanes: tuple[LanePosition, ...]) -> tuple[Skip, ...]:
+    """A record counts once, however many lanes meet it."""
+    return tuple({skip.key: skip for lane in lanes for skip in lane.skipped}.values())

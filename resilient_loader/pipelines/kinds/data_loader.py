@@ -1,0 +1,183 @@
+"""A `grain.DataLoader`: a sampler, a source and a list of operations."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import grain
+
+from resilient_loader.core.positions import LaneSpec
+from resilient_loader.core.reading import ReaderOptions
+from resilient_loader.errors import ConfigError, StateError
+from resilient_loader.pipelines import graph, identity, skippable, user_code
+from resilient_loader.pipelines import internals as g
+from resilient_loader.pipelines.adapter import Adapter, Workers, refuse_overrides
+from resilient_loader.pipelines.formats import Bare, Format, Interleave, Lanes, lane_length
+from resilient_loader.pipelines.recipe import Recipe
+from resilient_loader.state.equality import without_addresses
+from resilient_loader.state.parsing import brief, count, expect, field
+from resilient_loader.state.records import MAX_WORKERS, State
+
+_VERSION = 2  # grain's own
+
+
+class DataLoaderAdapter(Adapter):
+    wraps = grain.DataLoader
+    state_is_bytes = True
+
+    def __init__(self, loader: Any, workers: Workers) -> None:
+        fix = "wrap a plain DataLoader, and make your change around the ResilientLoader"
+        refuse_overrides(loader, grain.DataLoader, ("__iter__", "_create_dataset"), fix)
+        if type(loader._dataset) is not g.data_loader._DataLoaderPipelineMarkerIterDataset:
+            raise ConfigError(f"{type(loader).__name__} has replaced its own dataset; {fix}")
+        options, named_copy = (
+            loader.multiprocessing_options,
+            g.data_loader.CopyNumPyArrayToSharedMemory,
+        )
+        total = self.worker_count(options.num_workers, workers)
+        self._operations = [op for op in loader._operations if type(op) is not named_copy]
+        arguments = {
+            "data_source": loader._data_source,
+            "sampler": loader._sampler,
+            "operations": self._operations,
+            "shard_options": loader._shard_options,
+            "read_options": loader._read_options,
+        }
+        self.recipe = _LoaderRecipe(
+            arguments=arguments, parallel=total > 0, split_by_us=total > options.num_workers
+        )
+        self.facts, self.lane = identity.of_loader(loader), _lane_of(loader)
+        self.buffer_size = options.per_worker_buffer_size
+        if loader._use_native_dataset_checkpointing:
+            self.spec = LaneSpec(Interleave.name if total else Bare.name, total)
+            self.formats = self.dataset_formats()
+        else:
+            self.spec = LaneSpec(_LoaderFormat.name, total)
+            self.formats = (_LoaderFormat(loader, self.lane),)
+
+    def why_not_skippable(self) -> str | None:
+        return skippable.why_operations_not_skippable(self._operations)
+
+
+def _lane_of(loader: Any) -> Any:
+    """The dataset that each of a `DataLoader`'s workers runs a slice of."""
+    node = loader._dataset._parent
+    if isinstance(node, g.data_loader._DataLoaderStateIterDataset):
+        node = node._parent
+    inner = graph.below_annotations(node)
+    return graph.worker_dataset(inner) if graph.is_mp_prefetch(inner) else node
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _LoaderRecipe(Recipe):
+    """`arguments` are those of the `DataLoader`, less its worker count."""
+
+    arguments: dict[str, Any]
+
+    @functools.cached_property
+    def _loader(self) -> Any:
+        return grain.DataLoader(**self.arguments, worker_count=0)
+
+    def stages(self) -> list[tuple[str, Any]]:
+        parts = [
+            ("the data source", self.arguments["data_source"]),
+            ("the sampler", self.arguments["sampler"]),
+            *((f"operation {i}", op) for i, op in enumerate(self.arguments["operations"])),
+        ]
+        return [(f"{role} ({type(part).__name__})", part) for role, part in parts]
+
+    @property
+    def root(self) -> Any:
+        return _lane_of(self._loader)
+
+    def unsliced(self, spec: LaneSpec) -> Any:
+        return self.root
+
+    def guarded(self, spec: LaneSpec) -> Any:
+        return _lane_of(user_code.guard_loader(self._loader))
+
+    def direct(self, reading: ReaderOptions) -> Any:
+        if not reading.fast:
+            return None
+        from resilient_loader.pipelines import fast
+
+        return fast.direct(self._loader, reading)
+
+    @property
+    def may_hold_records_back(self) -> bool:
+        return skippable.holding_back(self.arguments["operations"]) is not None
+
+
+class _LoaderFormat(Format):
+    """The last index that each worker took from the sampler."""
+
+    name = "loader"
+
+    def __init__(self, loader: Any, lane: Any) -> None:
+        self._loader, self._lane = loader, lane
+        self._shard = loader._shard_options.shard_index, loader._shard_options.shard_count
+
+    @functools.cached_property
+    def _reprs(self) -> dict[str, str]:
+        """What grain checks a state against."""
+        return {
+            "sampler": repr(self._loader._sampler),
+            "data_source": g.data_loader._source_repr(self._loader._data_source),
+        }
+
+    def facts(self, state: State) -> list[tuple[str, str, str]]:
+        field(state, "last_seen_indices", dict)  # the plainest sign of another kind of state
+        return [
+            (name, without_addresses(field(state, name, str)), without_addresses(now))
+            for name, now in self._reprs.items()
+        ]
+
+    def write(self, lanes: Lanes, batches: int) -> State:
+        (shard, shards), total = self._shard, len(lanes.states)
+        read = [state["next_index"] if state else 0 for state in lanes.states]
+        return {
+            "version": _VERSION,
+            "last_seen_indices": {
+                str(i): int(shard + (i + (n - 1) * total) * shards) for i, n in enumerate(read)
+            },
+            "last_worker_index": lanes.turn - 1,
+            "worker_count": lanes.spec.workers,
+            **self._reprs,
+        }
+
+    def read(self, state: State, *, strict: bool) -> Lanes:
+        seen = field(state, "last_seen_indices", dict)
+        count(state, "version", _VERSION, _VERSION)
+        spec = LaneSpec(self.name, count(state, "worker_count", most=MAX_WORKERS))
+        total = spec.lanes
+        if set(seen) != {str(i) for i in range(total)}:
+            raise StateError(
+                f"the state has 'worker_count' {spec.workers}, but 'last_seen_indices' for "
+                f"workers {brief(list(seen))}"
+            )
+        if type(self._loader)._validate_state is not grain.DataLoader._validate_state:
+            try:
+                self._loader._validate_state(state)
+            except ValueError as error:
+                raise StateError(f"{type(self._loader).__name__} refused it: {error}") from error
+        states = [self._lane_state(spec, i, seen[str(i)], strict=strict) for i in range(total)]
+        turn = (count(state, "last_worker_index", -1, total - 1) + 1) % total
+        return Lanes(spec, turn, states, [False] * total)
+
+    def _lane_state(self, spec: LaneSpec, i: int, seen: Any, *, strict: bool) -> State | None:
+        (shard, shards), total = self._shard, spec.lanes
+        index = expect(f"'last_seen_indices' of worker {i}", seen, int)
+        rounds, misfit = divmod(index - shard - i * shards, total * shards)
+        if misfit and strict:
+            raise StateError(
+                f"the state is of another shard: worker {i} last saw index {brief(index)}, which "
+                f"belongs to shard {index % shards} and worker {index // shards % total}, and "
+                f"this pipeline is shard {shard} of {shards}"
+            )
+        most = lane_length(self._lane, spec, i) or 0
+        if not -1 <= rounds < most:
+            raise StateError(
+                f"'last_seen_indices' of worker {i} in the state is {brief(index)}, which is "
+                f"{brief(rounds + 1)} records into a share of {most}"
+            )
+        return {"next_index": rounds + 1} if rounds >= 0 else None

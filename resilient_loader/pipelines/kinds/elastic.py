@@ -1,0 +1,70 @@
+"""An `ElasticIterator`, whose state is one index that holds for any number of hosts."""
+
+import dataclasses
+from typing import Any
+
+import grain
+
+from resilient_loader.core.positions import LaneSpec
+from resilient_loader.errors import ConfigError
+from resilient_loader.pipelines import graph, identity
+from resilient_loader.pipelines import internals as g
+from resilient_loader.pipelines.adapter import Adapter, Workers, refuse_overrides
+from resilient_loader.pipelines.formats import Index
+from resilient_loader.pipelines.recipe import Recipe
+from resilient_loader.state.parsing import ELASTIC_KEY
+
+
+class ElasticAdapter(Adapter):
+    wraps = g.elastic_iterator.ElasticIterator
+    any_worker_count = True
+
+    def __init__(self, elastic: Any, workers: Workers) -> None:
+        fix = "wrap a plain ElasticIterator, and make your change around the ResilientLoader"
+        refuse_overrides(
+            elastic, self.wraps, ("__iter__", "__next__", "get_state", "set_state"), fix
+        )
+        dataset, shard = elastic._ds, elastic._shard_options
+        if not isinstance(dataset, grain.MapDataset):
+            raise ConfigError("an ElasticIterator can be wrapped only if it is over a MapDataset")
+        stride = int(elastic._global_batch_size)
+        batch_size, remainder = divmod(stride, shard.shard_count)
+        if remainder or batch_size < 1:
+            raise ConfigError(
+                f"the ElasticIterator's global batch size, {stride}, is not a multiple of its "
+                f"shard count, {shard.shard_count}"
+            )
+        options = elastic._multiprocessing_options
+        own = options.num_workers if options else 0
+        total = self.worker_count(own, workers)
+        running = vars(elastic).get("base_iterator") or vars(elastic).get("_default_iterator")
+        self.spec = LaneSpec("elastic", total, base=running._global_next_index if running else 0)
+        self.recipe = _ElasticRecipe(
+            dataset=dataset,
+            batch_size=batch_size,
+            shard=shard,
+            read_options=elastic._read_options,
+            parallel=own > 0,
+            split_by_us=total > own,
+        )
+        self.facts = identity.of_dataset(graph.walk(dataset))
+        self.lane = self.recipe.unsliced(self.spec)
+        self.formats = (
+            Index("elastic", ELASTIC_KEY, length=len(dataset), stride=stride, workers=total),
+        )
+        self.cut = f"{batch_size} rows of shard {shard.shard_index} of {shard.shard_count}"
+        self.buffer_size = options.per_worker_buffer_size if options else 1
+
+    def why_not_skippable(self) -> str | None:
+        return "an ElasticIterator cannot drop a record; catch the error in your own transform"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _ElasticRecipe(Recipe):
+    batch_size: int
+    shard: Any
+    read_options: Any
+
+    def unsliced(self, spec: LaneSpec) -> Any:
+        rows = self.dataset[spec.base + self.shard.shard_index :: self.shard.shard_count]
+        return rows.batch(self.batch_size, drop_remainder=True).to_iter_dataset(self.read_options)

@@ -1,0 +1,57 @@
+"""One lane's iterator, as a worker uses it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from resilient_loader.core.adapter import CutShort
+from resilient_loader.pipelines import streams
+from resilient_loader.pipelines.counting import Regular
+from resilient_loader.pipelines.timing import StageTimer
+
+
+class Lane:
+    """Implements `core.adapter.Lane`."""
+
+    def __init__(
+        self, dataset: Any, iterator: Any, bookmarks: streams.Bookmarks, regular: Regular | None
+    ) -> None:
+        self._iterator, self._bookmarks, self._regular = iterator, bookmarks, regular
+        self._timer = StageTimer(dataset, iterator)
+
+    @property
+    def has_bookmarks(self) -> bool:
+        return self._bookmarks.available
+
+    @property
+    def why_no_bookmark(self) -> str:
+        return self._bookmarks.why_not
+
+    def __next__(self) -> Any:
+        return next(self._iterator)
+
+    def set_state(self, state: Any) -> None:
+        self._iterator.set_state(state)
+
+    def take(self) -> tuple[Any, str]:
+        state, bookmark = self._bookmarks.take(self._iterator)
+        return state, bookmark or ""
+
+    def resume(self, state: Any, bookmark: str, progress: Callable[[], None]) -> None:
+        try:
+            self._bookmarks.resume(self._iterator, state, bookmark, progress=progress)
+        except streams.CutShort as error:
+            raise CutShort from error
+
+    def seek(self, batches: int, before: Any, state: Any) -> int:
+        if self._regular is None or self.has_bookmarks:
+            return 0
+        batches, state = self._regular.ahead(batches, before, state)
+        if batches:
+            self._iterator.set_state(state)
+        return batches
+
+    def begin_batch(self) -> dict[str, float]:
+        return self._timer.begin_batch()
+
+    def end_batch(self) -> None:
+        self._timer.end_batch()

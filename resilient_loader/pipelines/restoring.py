@@ -1,0 +1,135 @@
+"""Turns a saved state into a pipeline's position, or says why it is not this pipeline's."""
+
+import logging
+from typing import TYPE_CHECKING
+
+import cloudpickle
+
+from resilient_loader.core.positions import LanePosition, PipelinePosition, distinct_skips
+from resilient_loader.errors import StateError
+from resilient_loader.pipelines.formats import Format, Interleave, Lanes
+from resilient_loader.state.checksum import check_seal
+from resilient_loader.state.parsing import KEY, brief
+from resilient_loader.state.records import SavedPipeline, State
+
+if TYPE_CHECKING:
+    from resilient_loader.pipelines.adapter import Adapter
+
+_logger = logging.getLogger("resilient_loader")
+_EXCERPT = 500
+_FACT_NAMES = {"records": "dataset length", "batch_size": "batch size", "given_seed": "seed"}
+
+
+def restore(adapter: "Adapter", state: State, *, allow_changes: bool) -> PipelinePosition:
+    saved = SavedPipeline.read(state) if KEY in state else None
+    plain = state if saved is None else saved.grain
+    layout = adapter.recognise(plain) if saved is None else saved.spec.layout
+    if (form := adapter.format(layout)) is None:
+        raise StateError(
+            f"the state is of another kind of pipeline: its layout is {brief(layout)}, and this "
+            f"pipeline's is {adapter.spec.layout!r}"
+        )
+    changes = _changes(_facts(adapter, saved) if saved else []) or _changes(form.facts(plain))
+    if changes and not allow_changes:
+        raise StateError(
+            f"the state is of another pipeline: {changes}. To go on from its position all the "
+            "same, pass allow_changed_pipeline=True to ResilientLoader"
+        )
+    lanes = form.read(plain, strict=not allow_changes)
+    if saved is None:
+        return _of_plain(adapter, form, lanes, step=0)
+    position = _of_ours(adapter, form, lanes, saved, check=not allow_changes)
+    check_seal(state)
+    if changes:
+        _logger.warning("restoring into a changed pipeline, unchecked: %s", changes)
+    if changes or saved.cut != adapter.cut:
+        if isinstance(form, Interleave):
+            lanes = lanes._replace(spec=saved.spec)
+        return _of_plain(adapter, form, lanes, step=saved.step)
+    if _takes_configured_count(adapter, form, saved):
+        return _recut(adapter, saved, position)
+    return position
+
+
+def _facts(adapter: "Adapter", saved: SavedPipeline) -> list[tuple[str, str, str]]:
+    facts = {
+        name: (saved.facts[name], now) for name, now in adapter.facts.items() if name in saved.facts
+    }
+    if len(set(facts.get("given_seed", ()))) > 1:
+        facts.pop("seed", None)  # grain derives these from it, and the user has never seen them
+    if saved.spec.layout == Interleave.name and adapter.spec.lanes > 1 and saved.spec.workers > 1:
+        facts["sequential_slice"] = str(saved.spec.sequential), str(adapter.spec.sequential)
+    return [(name, *pair) for name, pair in facts.items()]
+
+
+def _changes(facts: list[tuple[str, str, str]]) -> str:
+    return "; ".join(
+        f"its {_FACT_NAMES.get(name, name)} is {_excerpt(then, now)}, and here it is "
+        f"{_excerpt(now, then)}"
+        for name, then, now in facts
+        if then != now
+    )
+
+
+def _excerpt(text: str, other: str) -> str:
+    """Of a long text, the part in which it first differs from `other`."""
+    differs = (i for i, pair in enumerate(zip(text, other, strict=False)) if pair[0] != pair[1])
+    start = max(next(differs, min(len(text), len(other))) - _EXCERPT // 2, 0)
+    shown = text[start : start + _EXCERPT] or "not set"
+    return "..." * (start > 0) + shown + "..." * (start + _EXCERPT < len(text))
+
+
+def _of_ours(
+    adapter: "Adapter", form: Format, lanes: Lanes, saved: SavedPipeline, *, check: bool
+) -> PipelinePosition:
+    states = lanes.states if form.holds_lanes else [None] * saved.spec.lanes
+    if len(states) != saved.spec.lanes:
+        raise StateError(
+            f"the state has {len(states)} workers, but its {KEY!r} key gives {saved.spec.lanes}"
+        )
+    unchecked = check and not form.check(lanes)
+    positions = tuple(
+        lane._replace(state=lane.state or cloudpickle.dumps(state or {}), unchecked_shape=unchecked)
+        if lane.batches or lane.origin
+        else lane._replace(state=b"")
+        for lane, state in zip(saved.lanes, states, strict=True)
+    )
+    skips = distinct_skips(positions)
+    return PipelinePosition(adapter, saved.spec, saved.turn, positions, saved.step, skips)
+
+
+def _of_plain(adapter: "Adapter", form: Format, lanes: Lanes, *, step: int) -> PipelinePosition:
+    unchecked, positions = not form.check(lanes), []
+    for state, exhausted in zip(lanes.states, lanes.ended, strict=True):
+        # grain computes its step-0 state on the unsliced pipeline, and cannot always restore it.
+        pickled = b"" if state is None or form.is_start(state) else cloudpickle.dumps(state)
+        # Once a later stage has rewound it, grain goes on marking every worker as exhausted. A
+        # lane that really has ended finds that out again at its turn.
+        ended = exhausted and adapter.later_stages is None
+        positions.append(
+            LanePosition(state=pickled, origin=pickled, ended=ended, unchecked_shape=unchecked)
+        )
+    return PipelinePosition(adapter, lanes.spec, lanes.turn, tuple(positions), step)
+
+
+def _takes_configured_count(adapter: "Adapter", form: Format, saved: SavedPipeline) -> bool:
+    """Whether the state is one index in effect, from which any number of lanes can be cut."""
+    return (
+        adapter.any_worker_count
+        and saved.spec.lanes != adapter.spec.lanes
+        and not isinstance(form, Interleave)
+        and not any(lane.forward or lane.bookmark for lane in saved.lanes)
+    )
+
+
+def _recut(
+    adapter: "Adapter", saved: SavedPipeline, position: PipelinePosition
+) -> PipelinePosition:
+    form = adapter.format(adapter.spec.layout)
+    assert form is not None
+    cut = _of_plain(adapter, form, form.read(saved.grain, strict=True), step=saved.step)
+    # Places are those of the old lanes, so each record is now left out by its key alone.
+    skips = tuple(skip._replace(place=-1, lasting=True) for skip in position.skips)
+    return cut._replace(
+        lanes=tuple(lane._replace(skipped=skips) for lane in cut.lanes), skips=skips
+    )

@@ -1,0 +1,138 @@
+"""The main script, whose top level grain's workers run, and so ours do."""
+
+import ast
+import dataclasses
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import sysconfig
+import threading
+import tokenize
+import types
+from collections.abc import Iterator
+
+from resilient_loader.errors import ConfigError
+
+SPAWNED_NAME = "__mp_main__"
+"""What `multiprocessing` calls the main script in the processes that it starts."""
+
+_GUARDS = {"__name__ == '__main__'", "'__main__' == __name__"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Script:
+    """`name` is the module's, if it was run with `python -m`."""
+
+    path: str
+    name: str
+    text: str
+
+    def run(self) -> None:
+        """In a worker."""
+        module = types.ModuleType(SPAWNED_NAME)
+        module.__file__, module.__package__ = self.path, self.name.rpartition(".")[0]
+        if self.name:
+            module.__spec__ = importlib.machinery.ModuleSpec(self.name, None, origin=self.path)
+        sys.modules["__main__"] = sys.modules[SPAWNED_NAME] = module
+        exec(compile(self.text, self.path, "exec", dont_inherit=True), vars(module))
+
+    def installed_imports(self) -> tuple[str, ...]:
+        """The installed modules that its top level imports, itself or through the user's own."""
+        found: dict[str, None] = {}
+        pending, seen = list(_imports(self.text, self.name.rpartition(".")[0])), set()
+        for name in pending:  # it grows
+            module = sys.modules.get(name)
+            if name in seen or not (path := getattr(module, "__file__", None)):
+                continue
+            seen.add(name)
+            if "-packages" in path or path.startswith(sysconfig.get_path("stdlib")):
+                found[name] = None
+            elif name.partition(".")[0] != "resilient_loader" and (text := _text(path)):
+                pending += _imports(text, getattr(module, "__package__", "") or "")
+        return tuple(found)
+
+
+def main_script() -> Script | None:
+    """The script as it was when it was first asked for, so that later edits do not matter."""
+    main = sys.modules["__main__"]
+    path, name = getattr(main, "__file__", ""), getattr(getattr(main, "__spec__", None), "name", "")
+    text = _text(path) if path else None
+    return None if text is None else Script(os.path.abspath(path), name, text)
+
+
+def for_workers(import_main: bool | None, *, has_own_workers: bool) -> Script | None:
+    """The script, if workers are to run it."""
+    script = main_script()
+    if import_main and script is None:
+        raise ConfigError(
+            "import_main=True needs a main script that is a readable Python file; in a notebook or "
+            "a shell, move the set-up into a module, and name that in preload="
+        )
+    if import_main is not None or script is None:
+        return script if import_main else None
+    # `multiprocessing` leaves these alone, since they are seldom guarded.
+    left_alone = script.name.rpartition(".")[2] == "__main__" or "ipykernel" in script.name
+    return script if has_own_workers and not left_alone and _is_guarded(script) else None
+
+
+@functools.cache
+def _text(path: str) -> str | None:
+    try:
+        with tokenize.open(path) as file:
+            text = file.read()
+        _statements(text)
+    except (OSError, SyntaxError, ValueError):
+        return None
+    return text
+
+
+@functools.cache
+def _statements(text: str) -> list[ast.stmt]:
+    return ast.parse(text).body
+
+
+def _is_guard(statement: ast.AST) -> bool:
+    if not isinstance(statement, ast.If):
+        return False
+    test = statement.test
+    joined = isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And)
+    return any(
+        ast.unparse(part) in _GUARDS for part in (ast.iter_child_nodes(test) if joined else [test])
+    )
+
+
+def _is_guarded(script: Script) -> bool:
+    """Whether the script's top level has got here from within `if __name__ == "__main__":`."""
+    main = vars(sys.modules["__main__"])
+    if main["__name__"] == SPAWNED_NAME:  # it has been imported once already
+        return True
+    frame, line = sys._current_frames().get(threading.main_thread().ident or 0), 0
+    while frame is not None:
+        if frame.f_globals is main and frame.f_code.co_name == "<module>":
+            line = frame.f_lineno
+        frame = frame.f_back
+    return any(
+        isinstance(node, ast.If)
+        and _is_guard(node)
+        and node.lineno <= line <= (node.body[-1].end_lineno or 0)
+        for statement in _statements(script.text)
+        if statement.lineno <= line <= (statement.end_lineno or 0)
+        for node in ast.walk(statement)
+    )
+
+
+def _imports(text: str, package: str) -> Iterator[str]:
+    """The names that a module's unconditional imports may stand for, each package first."""
+    for statement in _statements(text):
+        names = []
+        if isinstance(statement, ast.Import):
+            names = [alias.name for alias in statement.names]
+        elif isinstance(statement, ast.ImportFrom) and (package or not statement.level):
+            base = importlib.util.resolve_name(
+                "." * statement.level + (statement.module or ""), package
+            )
+            names = [f"{base}.{alias.name}" for alias in statement.names]
+        for parts in (name.split(".") for name in names):
+            yield from (".".join(parts[:n]) for n in range(1, len(parts) + 1))

@@ -1,0 +1,302 @@
+"""Our additions to a state, as typed records. No other module writes them.
+
+A pipeline's state is grain's, with `KEY` added to the node that describes the lanes. A joined state
+has the sole key `KEY`: its kind is "shards" for a factory, whose data shards any host can run, and
+"hosts" for ready pipelines, each of which belongs to one host.
+"""
+
+import dataclasses
+import json
+import pickle
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar, cast, get_args
+
+from resilient_loader.core.positions import UNKNOWN_STATE, LanePosition, LaneSpec, Skip, SourceKind
+from resilient_loader.errors import StateError
+from resilient_loader.state import lossless
+from resilient_loader.state.checksum import check_seal, seal
+from resilient_loader.state.parsing import (
+    KEY,
+    VERSION,
+    brief,
+    count,
+    expect,
+    extras,
+    field,
+    nodes,
+    our_node,
+    parse,
+    to_json,
+)
+
+State = dict[str, Any]
+MAX_WORKERS = 4096
+MAX_SHARDS = 1 << 20  # far above any real count, so that a damaged state cannot ask for billions
+
+_T = TypeVar("_T")
+
+
+class Shard(NamedTuple):
+    """One of `total` parts of a dataset. States write it as "0 of 2"."""
+
+    number: int
+    total: int
+
+    def __str__(self) -> str:
+        return f"{self.number} of {self.total}"
+
+    @classmethod
+    def read(cls, label: object) -> "Shard | None":
+        found = re.fullmatch(r"(\d{1,9}) of (\d{1,9})", str(label))
+        return cls(int(found[1]), int(found[2])) if found else None
+
+
+class Padding(NamedTuple):
+    """How many blank batches followed a ready pipeline's last, and the rows of each batch."""
+
+    steps: int = 0
+    rows: int = 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SavedPipeline:
+    """The node of a state that describes one pipeline's lanes.
+
+    Attributes:
+        grain: grain's own part of the node.
+        cut: What the lanes depend on and grain's part does not, such as an elastic batch size.
+        facts: What identifies the pipeline.
+        lanes: Their `state` is empty wherever grain's part holds it.
+    """
+
+    grain: State
+    spec: LaneSpec
+    step: int
+    turn: int
+    cut: str
+    facts: dict[str, str]
+    lanes: tuple[LanePosition, ...]
+    version: int = VERSION
+
+    @classmethod
+    def read(cls, node: State) -> "SavedPipeline":
+        """The caller checks the checksum last, since any other error says more."""
+        ours = field(node, KEY, dict)
+        if (kind := field(ours, "kind", str)) != "lanes":
+            raise StateError(f"the state is of kind {brief(kind)}, and this pipeline's is 'lanes'")
+        spec = LaneSpec(
+            field(ours, "layout", str),
+            count(ours, "workers", most=MAX_WORKERS),
+            field(ours, "sequential", bool),
+            count(ours, "base"),
+        )
+        lanes, facts = field(ours, "lanes", list), field(ours, "pipeline", dict)
+        if len(lanes) != spec.lanes:
+            raise StateError(
+                f"the state has {len(lanes)} workers, but its {KEY!r} key gives {spec.lanes} workers"
+            )
+        return cls(
+            grain={name: value for name, value in node.items() if name != KEY},
+            spec=spec,
+            step=count(ours, "step"),
+            turn=count(ours, "turn", most=spec.lanes - 1),
+            cut=field(ours, "cut", str),
+            facts={name: field(facts, name, str) for name in facts},
+            lanes=tuple(map(_read_lane, lanes)),
+            version=count(ours, "version"),
+        )
+
+    def write(self) -> State:
+        ours = {
+            "version": VERSION,
+            "kind": "lanes",
+            **self.spec._asdict(),
+            "step": self.step,
+            "turn": self.turn,
+            "cut": self.cut,
+            "pipeline": dict(self.facts),
+            "lanes": [_write_lane(lane) for lane in self.lanes],
+        }
+        return seal({**self.grain, KEY: ours})
+
+
+def _write_lane(lane: LanePosition) -> State:
+    """Only strings and numbers, so that the state has the same structure at every step."""
+    return {
+        "batches": lane.batches,
+        "ended": lane.ended,
+        "state": _as_text(lane.state),
+        "before": _as_text(lane.before),
+        "origin": _as_text(lane.origin),
+        "fingerprint": lane.fingerprint,
+        "milestones": " ".join(lane.milestones),
+        "source": lane.source,
+        "forward": lane.forward,
+        "inexact": lane.inexact,
+        "skipped": json.dumps(lane.skipped),
+        "bookmark": lane.bookmark,
+        "bookmarks_failed": lane.bookmarks_failed,
+    }
+
+
+def _read_lane(saved: Any) -> LanePosition:
+    # Format 1 has no bookmarks.
+    saved = {"bookmark": "", "bookmarks_failed": False, **expect("a lane", saved, dict)}
+    source: Any = field(saved, "source", str)
+    if source not in get_args(SourceKind):
+        raise StateError(f"'source' in the state is {brief(source)}, which is no kind of source")
+    texts = {name: field(saved, name, str) for name in ("state", "before", "origin", "skipped")}
+    try:
+        state, before, origin = (_from_text(texts[name]) for name in ("state", "before", "origin"))
+        skipped = tuple(Skip(*skip) for skip in json.loads(texts["skipped"]))
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise StateError(f"a lane in the state is damaged: {error}") from None
+    return LanePosition(
+        batches=count(saved, "batches"),
+        state=state,
+        before=before,
+        origin=origin,
+        fingerprint=field(saved, "fingerprint", str),
+        milestones=tuple(field(saved, "milestones", str).split()),
+        source=source,
+        forward=field(saved, "forward", bool),
+        inexact=field(saved, "inexact", bool),
+        skipped=skipped,
+        ended=field(saved, "ended", bool),
+        bookmark=field(saved, "bookmark", str),
+        bookmarks_failed=field(saved, "bookmarks_failed", bool),
+    )
+
+
+def _as_text(pickled: bytes) -> str:
+    if pickled in (b"", UNKNOWN_STATE):
+        return pickled.decode()
+    try:
+        return lossless.dumps(pickle.loads(pickled))
+    except (TypeError, ValueError):
+        return UNKNOWN_STATE.decode()
+
+
+def _from_text(text: str) -> bytes:
+    if text in ("", UNKNOWN_STATE.decode()):
+        return text.encode()
+    return pickle.dumps(lossless.loads(text))
+
+
+class SavedShards(NamedTuple):
+    """A factory's state, which holds some or all of its `total` data shards."""
+
+    step: int
+    total: int
+    padded_rows: int
+    shards: Mapping[int, State]
+
+    def write(self) -> State:
+        ours = {
+            "version": VERSION,
+            "kind": "shards",
+            "step": self.step,
+            "data_shards": self.total,
+            "padded_rows": self.padded_rows,
+            "shards": {str(index): self.shards[index] for index in sorted(self.shards)},
+        }
+        return seal({KEY: ours})
+
+
+class SavedHosts(NamedTuple):
+    """The states of ready pipelines, in the order of their hosts."""
+
+    step: int | None
+    hosts: list[State]
+
+    def write(self) -> State:
+        ours = {"version": VERSION, "kind": "hosts", "step": self.step, "hosts": self.hosts}
+        return seal({KEY: ours})
+
+
+def read_joined(state: State) -> SavedShards | SavedHosts | None:
+    """A joined state, checked for damage; None for the state of one pipeline."""
+    if set(state) != {KEY} or (kind := field(field(state, KEY, dict), "kind", str)) == "lanes":
+        return None
+    if kind not in ("shards", "hosts"):
+        raise StateError(f"the state is of kind {brief(kind)}, not 'lanes', 'shards' or 'hosts'")
+    check_seal(state)
+    ours = state[KEY]
+    if kind == "hosts":
+        if not (hosts := [expect("a host", host, dict) for host in field(ours, "hosts", list)]):
+            raise StateError("the state holds no hosts")
+        return SavedHosts(step_of(hosts[0]), hosts)
+    total, shards = count(ours, "data_shards", 1, MAX_SHARDS), {}
+    for name, shard in field(ours, "shards", dict).items():
+        if not re.fullmatch(r"[0-9]{1,18}", str(name)) or int(name) >= total:
+            raise StateError(f"the state has a shard {brief(name)}, outside 0 to {total - 1}")
+        shards[int(name)] = expect(f"shard {name}", shard, dict)
+    return SavedShards(count(ours, "step"), total, count(ours, "padded_rows"), shards)
+
+
+def step_of(state: State) -> int | None:
+    """The batches delivered, if the state records that."""
+    for extra in extras(state):
+        if extra.get("step", 0) is None:  # the joined states of plain grain
+            return None
+        # Only at the top does a node's step include the blank batches after its data.
+        is_short = KEY not in state and "padded" in extra
+        blank = count(field(extra, "padded", dict), "steps") if is_short else 0
+        return count(extra, "step") + blank
+    return None
+
+
+def shard_of(state: State) -> Shard | None:
+    """The shard of one pipeline's state, ours or plain grain's, if it records one."""
+    for extra in extras(state):
+        return Shard.read(field(extra, "pipeline", dict).get("shard"))
+    found = re.search(r"shard_index=(\d{1,9}), shard_count=(\d{1,9})", str(state.get("sampler")))
+    return Shard(int(found[1]), int(found[2])) if found else None
+
+
+def set_step(state: State, step: int) -> None:
+    """Give the lanes beneath later stages the step of the whole pipeline, which hosts compare."""
+    for node in nodes(state):
+        if KEY in node:
+            node[KEY]["step"] = step
+            seal(node)
+
+
+def add_padding(state: State, padding: Padding) -> None:
+    if (node := our_node(state)) is not None:
+        node[KEY]["padded"] = padding._asdict()
+        if node is state:
+            node[KEY]["step"] += padding.steps
+        seal(node)
+
+
+def remove_padding(state: State) -> Padding:
+    """Undo `add_padding`, if it was done."""
+    node = our_node(state)
+    if node is None or "padded" not in field(node, KEY, dict):
+        return Padding()
+    check_seal(node)
+    record = field(node[KEY], "padded", dict)
+    padding = Padding(count(record, "steps"), count(record, "rows"))
+    del node[KEY]["padded"]
+    if node is state:
+        node[KEY]["step"] = count(node[KEY], "step", padding.steps) - padding.steps
+    seal(node)
+    return padding
+
+
+def plain_state(state: _T) -> _T:
+    """Return `state` without this library's additions, in the form that it was given in.
+
+    Plain grain can restore the result. Records that were skipped are forgotten.
+    """
+    parsed = parse(state)
+    if set(parsed) == {KEY} and parsed[KEY].get("kind") != "lanes":
+        raise StateError("this state joins several shards or hosts, so plain grain has no such one")
+    for node in nodes(parsed):
+        node.pop(KEY, None)
+    if isinstance(state, Mapping):
+        return cast(_T, parsed)
+    text = to_json(parsed, indent=4)
+    return cast(_T, text if isinstance(state, str) else text.encode())

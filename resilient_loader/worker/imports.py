@@ -1,0 +1,108 @@
+"""Imports modules in the template, and finds out whether forks of it would share what they must not."""
+
+import contextlib
+import gc
+import importlib
+import random
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+
+from resilient_loader.core import messages as p
+from resilient_loader.errors import ConfigError
+from resilient_loader.system import usage
+
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+
+
+def import_all(config: p.Configure) -> p.Notice | None:
+    """Return why workers must be fresh interpreters, if they must."""
+    for name in config.modules:
+        _require(name)
+    if not config.preload and not config.script_imports:
+        return None
+    before, notice = _Traces(), None
+    for name in (*config.preload, *config.script_imports):
+        if name in sys.modules or (notice and name not in config.preload):
+            continue
+        gc.freeze()  # so that only this module's objects are listed below
+        if name in config.preload:
+            _require(name)
+        else:
+            with contextlib.suppress(Exception):  # it may need what the script does first
+                importlib.import_module(name)
+        if notice is None and (hazard := before.hazard()):
+            fix = (
+                "Leave it out of preload="
+                if name in config.preload
+                else "Import it under the main guard"
+            )
+            notice = p.Notice(
+                "fork",
+                f"importing {name!r} {hazard}, so each worker is a fresh interpreter, which is "
+                f"slower to start and to replace. {fix}, if workers do not need it.",
+            )
+    return notice
+
+
+def _require(name: str) -> None:
+    try:
+        importlib.import_module(name)
+    except Exception as cause:
+        raise ConfigError(
+            f"workers cannot import {name!r} ({type(cause).__name__}: {cause})"
+        ) from cause
+
+
+class _Traces:
+    """What an import may leave behind."""
+
+    def __init__(self) -> None:
+        self._threads, self._descriptors = usage.lasting_threads(), usage.open_descriptors()
+        self._seeds = _global_states()
+
+    def hazard(self) -> str:
+        # A fork keeps one thread, and any lock that another held stays held for ever.
+        if threading.active_count() > 1 or usage.lasting_threads() > self._threads:
+            return "starts a thread"
+        if usage.open_descriptors() - self._descriptors:
+            return "opens a file or a connection, which forks would share"
+        torch = sys.modules.get("torch")
+        if _global_states() != self._seeds or (torch and torch.initial_seed() < 1 << 32):
+            return "seeds a global random generator"
+        reseeded = {id(generator) for generator in _global_generators()}
+        kinds = (*_GENERATORS, torch.Generator) if torch else _GENERATORS
+        for value in gc.get_referents(*gc.get_objects()):
+            # By type, since `isinstance` would wake lazy proxies.
+            if (
+                issubclass(type(value), kinds)
+                and id(value) not in reseeded
+                and type(value) is not random.SystemRandom
+            ):
+                return "makes a random generator, from which every fork would draw the same numbers"
+        return ""
+
+
+def _global_states() -> tuple[Any, bytes]:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes()
+
+
+def _global_generators() -> list[Any]:
+    """The generators that libraries keep for all to use, each of which has `seed()`."""
+    places = (
+        ("random", "_inst"),
+        ("numpy.random.mtrand", "_rand"),
+        ("torch", "default_generator"),
+        ("datasets.fingerprint", "_fingerprint_rng"),
+    )
+    found = (getattr(sys.modules.get(module), name, None) for module, name in places)
+    return [generator for generator in found if generator is not None]
+
+
+def reseed() -> None:
+    """In a fork, do as importing those libraries afresh would."""
+    for generator in _global_generators():
+        generator.seed()

@@ -1,0 +1,162 @@
+"""Makes a lane's batches, and keeps its position."""
+
+import pickle
+import time
+from typing import Any
+
+from resilient_loader.core import messages as p
+from resilient_loader.core.adapter import CutShort, Lane, LaneRecipe
+from resilient_loader.core.feed import END
+from resilient_loader.core.positions import LanePosition, is_milestone
+from resilient_loader.errors import PicklingError
+from resilient_loader.options import Recovery
+from resilient_loader.state.shapes import is_past
+from resilient_loader.system import usage
+from resilient_loader.transport.classes import dumps_state
+from resilient_loader.transport.encoding import EncodedBatch
+from resilient_loader.transport.fingerprint import fingerprint
+from resilient_loader.worker.link import Link
+from resilient_loader.worker.observer import BadRecordObserver
+
+LastMessage = p.Ended | p.OverMemory
+
+
+class Producer:
+    """`inherited_bytes` is the memory that the process had before it loaded the pipeline."""
+
+    def __init__(
+        self,
+        link: Link,
+        recipe: LaneRecipe,
+        lane: Lane,
+        job: p.Job,
+        *,
+        recovery: Recovery,
+        observer: BadRecordObserver,
+        inherited_bytes: int,
+    ) -> None:
+        self._link, self._recipe, self._lane, self._job = link, recipe, lane, job
+        self._recovery, self._observer = recovery, observer
+        self._inherited_bytes = inherited_bytes
+        self._memory_limit = recovery.worker_memory_limit
+        self._position, self._bookmark, self._has_made = job.position, "", False
+        if job.position.state:
+            state, self._bookmark = lane.take()
+            # A state that has been through JSON may have lost detail.
+            if self._bookmark or (job.position.fingerprint and not job.position.inexact):
+                self._position = job.position._replace(state=dumps_state(state))
+
+    def run(self) -> LastMessage:
+        return self._pass_batches() or self._make_batches()
+
+    def _make_batches(self) -> LastMessage:
+        link, lane, encoded = self._link, self._lane, None
+        while True:
+            link.wait_for_grant()
+            if seconds := lane.begin_batch():
+                link.send(p.StageTimes(seconds))
+            if (batch := next(lane, END)) is END:
+                return self._ended()
+            if encoded is None or not encoded.refill(batch):
+                encoded = self._encode(batch)
+            segment, inline = link.write(encoded)
+            self._advance(batch)  # only now, when rows that were still to be stacked have been
+            link.send(p.BatchReady(self._told(), encoded.skeleton, encoded.nbytes, segment, inline))
+            del batch
+            lane.end_batch()
+            if self._memory_limit and (excess := self._excess(self._memory_limit)):
+                return excess
+
+    def _pass_batches(self) -> LastMessage | None:
+        """Go to `skip_to` without delivering. Milestones and the last batch are always made."""
+        job, goal = self._job, self._job.assignment.skip_to
+        may_seek = self._position.source in ("indexed", "random") and not self._position.forward
+        may_seek &= not (job.options.skipping or self._position.skipped)
+        blanks, due = 0, 0.0
+        while self._position.batches < goal:
+            self._link.check_wanted()
+            if (batch := next(self._lane, END)) is END:
+                self._link.send(p.Passed(self._told(), blanks))
+                return self._ended()
+            self._advance(batch)
+            blanks, may_seek = blanks + (batch is None), may_seek and batch is not None
+            excess = self._memory_limit and self._excess(self._memory_limit)
+            if excess or job.careful or self._position.batches == goal or time.monotonic() >= due:
+                self._link.send(p.Passed(self._told(), blanks))
+                blanks, due = 0, time.monotonic() + job.options.progress_interval
+            if excess:
+                return excess
+            if may_seek and self._position.before:
+                self._seek(min(1 << self._position.batches.bit_length(), goal) - 1)
+        return None
+
+    def _seek(self, batches: int) -> None:
+        position = self._position
+        states = pickle.loads(position.before), pickle.loads(position.state)
+        if batches > position.batches and (
+            passed := self._lane.seek(batches - position.batches, *states)
+        ):
+            state = dumps_state(self._lane.take()[0])
+            self._position = position._replace(batches=position.batches + passed, state=state)
+
+    def _advance(self, batch: Any) -> None:
+        old, made = self._position, fingerprint(batch)
+        state, bookmark = self._lane.take()
+        batches = old.batches + 1
+        self._position = LanePosition(
+            batches,
+            dumps_state(state),
+            old.state,
+            old.origin,
+            made,
+            (*old.milestones, made) if is_milestone(batches) else old.milestones,
+            old.source,
+            old.forward,
+            old.inexact,
+            old.skipped,
+            bookmark="" if old.bookmarks_failed else self._bookmark,
+            bookmarks_failed=old.bookmarks_failed,
+        )
+        self._bookmark, self._has_made = bookmark, True
+        self._observer.batch_made()
+
+    def _told(self) -> LanePosition:
+        """The position for a message. Only the first lists the skips."""
+        position = self._position
+        if position.skipped:
+            self._position = position._replace(skipped=())
+        return position
+
+    def _ended(self) -> p.Ended:
+        state = self._position.state
+        if state and not self._has_made and is_past(pickle.loads(state), self._lane.take()[0]):
+            raise CutShort  # within the last batch of the replay
+        return p.Ended(self._position._replace(ended=True))
+
+    def _encode(self, batch: Any) -> EncodedBatch:
+        try:
+            return EncodedBatch(self._recipe.as_delivered(batch))
+        except Exception as error:
+            if isinstance(error, (*self._recovery.retry_on, OSError, MemoryError)):
+                raise  # some objects read their data only when they are pickled
+            raise PicklingError(
+                f"a batch cannot be pickled ({type(error).__name__}: {error}), so it cannot leave "
+                "its worker; have the last stage return arrays and plain Python values"
+            ) from error
+
+    def _excess(self, limit: int) -> p.OverMemory | None:
+        private_bytes = usage.anonymous_bytes() - self._inherited_bytes
+        position, mode = self._position, self._recovery.replay
+        if private_bytes <= limit:
+            return None
+        bookmarked = self._bookmark and not position.bookmarks_failed
+        if mode != "from_start" and (
+            bookmarked or not (position.forward or self._lane.has_bookmarks)
+        ):
+            return p.OverMemory(private_bytes)
+        self._memory_limit = None
+        text = (
+            "worker_memory_limit is off for it, since each replacement would have to fast-forward."
+        )
+        self._link.send(p.Notice("memory limit", f"{text} {self._lane.why_no_bookmark}".strip()))
+        return None
