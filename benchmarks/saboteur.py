@@ -1,8 +1,9 @@
-"""The soak's pipeline, with a transform that fails on demand, and its run under plain grain."""
+"""The soak's pipelines, with a transform that fails on demand, and their runs under plain grain."""
 
 import ctypes
 import dataclasses
 import itertools
+import operator
 import os
 import sys
 import threading
@@ -50,7 +51,54 @@ class Sabotage(grain.transforms.RandomMap):
         FAULTS[taken.read_text()]()
 
 
-def build(order: Path) -> Any:
+class Counter:
+    """A stream that ignores its key, and offers its position."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def __len__(self) -> int:
+        return 10**12
+
+    def __getitem__(self, _: int) -> int:
+        self.count += 1
+        return self.count
+
+    def state_dict(self) -> dict[str, int]:
+        return {"count": self.count}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.count = state["count"]
+
+
+def _document(record: np.ndarray) -> dict[str, np.ndarray]:
+    return {"tokens": record[-1 - record[0] % 40 :]}
+
+
+def _packed(keys: Any, order: Path) -> Any:
+    records = keys.random_map(Sabotage(str(order)), seed=0).to_iter_dataset(pipelines.inline())
+    rows = grain.experimental.FirstFitPackIterDataset(
+        records.map(_document), length_struct={"tokens": 64}, num_packing_bins=3
+    )
+    return rows.map(operator.itemgetter("tokens")).batch(2)
+
+
+def _in_workers(dataset: Any) -> Any:
+    return dataset.mp_prefetch(grain.MultiprocessingOptions(num_workers=WORKERS))
+
+
+def packing_under_thread_prefetch(order: Path) -> Any:
+    batches = _packed(grain.MapDataset.range(10_007).shuffle(seed=0).repeat(), order)
+    return _in_workers(
+        grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=2)
+    )
+
+
+def bookmarked_stream(order: Path) -> Any:
+    return _in_workers(_packed(grain.MapDataset.source(Counter()), order))
+
+
+def data_loader(order: Path) -> Any:
     source = grain.sources.RangeDataSource(0, 10_007, 1)
     return grain.DataLoader(
         data_source=source,
@@ -61,13 +109,19 @@ def build(order: Path) -> Any:
     )
 
 
+PIPELINES = {
+    build.__name__: build
+    for build in (data_loader, packing_under_thread_prefetch, bookmarked_stream)
+}
+
+
 def digest(batch: np.ndarray) -> int:
     return xxhash.xxh3_64_intdigest(f"{batch.dtype}{batch.shape}".encode() + batch.tobytes())
 
 
-def send_reference(pipe: Connection, never_ordered: Path) -> None:
+def send_reference(pipe: Connection, name: str, never_ordered: Path) -> None:
     """Sends the digests of plain grain's batches, in runs, until the pipe is closed."""
-    digests = map(digest, build(never_ordered))
+    digests = map(digest, PIPELINES[name](never_ordered))
     try:
         while True:
             pipe.send(list(itertools.islice(digests, 500)))

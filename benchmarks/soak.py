@@ -1,10 +1,13 @@
 """Random faults of every kind over a long run, with each batch checked against plain grain.
 
 A fault counts only once there is proof that it struck. The run stops at the first wrong batch.
+The faults are shared among three pipelines, which run at the same time.
 """
 
 import collections
+import concurrent.futures
 import contextlib
+import json
 import logging
 import multiprocessing
 import random
@@ -21,41 +24,53 @@ import psutil
 from tqdm import tqdm
 
 from benchmarks import record, saboteur
-from resilient_loader import Event, Fault, FaultKind, Recovery, ResilientLoader
+from resilient_loader import (
+    Event,
+    FastForward,
+    Fault,
+    FaultKind,
+    Recovered,
+    Recovery,
+    ResilientLoader,
+)
 from resilient_loader.cli import measure
 from resilient_loader.cli.arguments import at_least
 
 _PATIENCE_SECONDS = 120
-# Each fault's share of a thousand, and how the loader must report it. A new template takes seconds,
-# so the faults that need one are rare.
+_RESTART = "restart from a saved state"
+# Each fault's share of a thousand, and how the loader must report it.
 _FAULTS = {
     "worker SIGKILL": (290, FaultKind.DIED),
-    "segfault": (150, FaultKind.DIED),
-    "os._exit(0)": (120, FaultKind.DIED),
-    "sys.exit": (80, FaultKind.DIED),
-    "transient OSError": (150, FaultKind.RAISED),
-    "memory leak": (75, FaultKind.MEMORY),
-    "hang": (30, FaultKind.STALLED),
-    "worker SIGSTOP": (30, FaultKind.STALLED),
-    "everything SIGTERM": (60, None),
-    "template SIGKILL": (4, FaultKind.TEMPLATE),
-    "template SIGSTOP": (2, FaultKind.TEMPLATE),
-    "supervisor SIGKILL": (4, FaultKind.SUPERVISOR),
-    "supervisor SIGSTOP": (2, FaultKind.SUPERVISOR),
-    "everything SIGKILL": (3, FaultKind.SUPERVISOR),
+    "segfault": (130, FaultKind.DIED),
+    "os._exit(0)": (100, FaultKind.DIED),
+    "sys.exit": (70, FaultKind.DIED),
+    "transient OSError": (140, FaultKind.RAISED),
+    "memory leak": (40, FaultKind.MEMORY),
+    "hang": (20, FaultKind.STALLED),
+    "worker SIGSTOP": (20, FaultKind.STALLED),
+    "everything SIGTERM": (40, None),
+    _RESTART: (50, None),
+    "template SIGKILL": (45, FaultKind.TEMPLATE),
+    "template SIGSTOP": (3, FaultKind.TEMPLATE),
+    "supervisor SIGKILL": (39, FaultKind.SUPERVISOR),
+    "supervisor SIGSTOP": (3, FaultKind.SUPERVISOR),
+    "everything SIGKILL": (10, FaultKind.SUPERVISOR),
 }
 
 
 class Soak:
-    def __init__(self, order: Path, reference: Iterator[int], rng: random.Random) -> None:
+    def __init__(
+        self, pipeline: str, order: Path, reference: Iterator[int], rng: random.Random
+    ) -> None:
         self._order, self._reference, self._rng = order, reference, rng
         self._reported: list[FaultKind] = []
         recovery = Recovery(
-            stall_timeout=0.5, startup_timeout=15, worker_memory_limit=saboteur.MEMORY_LIMIT
+            stall_timeout=0.5, startup_timeout=60, worker_memory_limit=saboteur.MEMORY_LIMIT
         )
-        loader = ResilientLoader(saboteur.build(order), recovery=recovery, on_event=self._on_event)
-        self.batches = iter(loader)
-        self.checked = 0
+        build = saboteur.PIPELINES[pipeline]
+        self._loader = ResilientLoader(build(order), recovery=recovery, on_event=self._on_event)
+        self.batches = iter(self._loader)
+        self.checked = self.inexact = self.fast_forwards = 0
 
     def read(self, count: int) -> None:
         for _ in range(count):
@@ -68,6 +83,9 @@ class Soak:
         kind = _FAULTS[name][1]
         self._read_until("every worker runs", lambda: len(self._workers()) == saboteur.WORKERS)
         self._reported.clear()
+        if name == _RESTART:
+            self._restart()
+            return
         victims = self._order_fault(name) if name in saboteur.FAULTS else self._signal(name)
         if kind is None:
             self.read(30)
@@ -78,6 +96,13 @@ class Soak:
         self._read_until(f"{name} is reported", lambda: kind in self._reported)
         if kind is not FaultKind.RAISED:
             self._read_until(f"{name} ends its victims", lambda: all(map(_is_gone, victims)))
+
+    def _restart(self) -> None:
+        """A new iterator, with new workers, goes on from the state as a file would hold it."""
+        state, old = self.batches.get_state(), self._workers()
+        self.batches = iter(self._loader)
+        self.batches.set_state(state if isinstance(state, bytes) else json.dumps(state))
+        self._read_until("the old workers are gone", lambda: all(map(_is_gone, old)))
 
     def usage(self) -> tuple[int, int]:
         """The memory and the open descriptors of the trainer and the loader's processes."""
@@ -91,6 +116,8 @@ class Soak:
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Fault):
             self._reported.append(event.kind)
+        self.inexact += isinstance(event, Recovered) and not event.exact
+        self.fast_forwards += isinstance(event, FastForward)
 
     def _workers(self) -> list[psutil.Process]:
         found = []
@@ -144,10 +171,12 @@ def _is_gone(process: psutil.Process) -> bool:
 
 
 @contextlib.contextmanager
-def _plain_grain(folder: Path) -> Iterator[Iterator[int]]:
+def _plain_grain(pipeline: str, folder: Path) -> Iterator[Iterator[int]]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=saboteur.send_reference, args=(theirs, folder / "never"))
+    process = context.Process(
+        target=saboteur.send_reference, args=(theirs, pipeline, folder / "never")
+    )
     process.start()
     theirs.close()
     try:
@@ -164,48 +193,74 @@ def _plan(count: int, rng: random.Random) -> list[str]:
     return plan
 
 
-def main() -> int:
-    parser = record.parser(__doc__)
-    parser.add_argument("--faults", type=at_least(1), default=1000, help="at least so many")
-    parser.add_argument("--batches", type=at_least(1), default=100_000, help="at least so many")
-    parser.add_argument("--seed", type=int, default=0, help="chooses the faults and their order")
-    args = parser.parse_args()
+def _soak(pipeline: str, plan: list[str], batches: int, seed: int) -> dict[str, Any]:
     logging.getLogger("resilient_loader").setLevel(logging.ERROR)
-    rng = random.Random(args.seed)
-    plan = _plan(args.faults, rng)
-    struck, usage = collections.defaultdict(list), []
-    with tempfile.TemporaryDirectory() as folder, _plain_grain(Path(folder)) as reference:
-        soak = Soak(Path(folder) / "order", reference, rng)
-        with soak.batches:
-            for done, name in enumerate(tqdm(plan, unit="fault", disable=None), 1):
-                soak.read(rng.randrange(30, 60))
+    rng, struck, usage = random.Random(seed), collections.defaultdict(list), []
+    with tempfile.TemporaryDirectory() as folder, _plain_grain(pipeline, Path(folder)) as reference:
+        soak = Soak(pipeline, Path(folder) / "order", reference, rng)
+        try:
+            for done, name in enumerate(tqdm(plan, pipeline, unit="fault", mininterval=10), 1):
+                soak.read(rng.randrange(15, 30))
                 if done % max(len(plan) // 100, 1) == 0:
                     usage.append(soak.usage())
                 start = time.monotonic()
                 soak.strike(name)
                 struck[name].append(time.monotonic() - start)
-                soak.read(args.batches * done // len(plan) - soak.checked)
-            inexact = soak.batches.stats().inexact_recoveries
+                soak.read(batches * done // len(plan) - soak.checked)
+        finally:
+            soak.batches.close()
+    counts = {"checked": soak.checked, "inexact": soak.inexact, "forwards": soak.fast_forwards}
+    return {"struck": struck, "usage": usage, **counts}
+
+
+def main() -> int:
+    parser = record.parser(__doc__)
+    parser.add_argument("--faults", type=at_least(100), default=10_000, help="at least so many")
+    parser.add_argument("--batches", type=at_least(1), default=100_000, help="at least so many")
+    parser.add_argument("--seed", type=int, default=0, help="chooses the faults and their order")
+    args = parser.parse_args()
+    plan, count = _plan(args.faults, random.Random(args.seed)), len(saboteur.PIPELINES)
+    with concurrent.futures.ProcessPoolExecutor(
+        count, multiprocessing.get_context("spawn")
+    ) as pool:
+        futures = {
+            name: pool.submit(_soak, name, plan[n::count], args.batches // count + 1, args.seed + n)
+            for n, name in enumerate(saboteur.PIPELINES)
+        }
+        runs = {name: future.result() for name, future in futures.items()}
+    struck = {name: [s for run in runs.values() for s in run["struck"][name]] for name in _FAULTS}
     figures = {
-        "faults": [[name, len(struck[name]), statistics.median(struck[name])] for name in _FAULTS],
-        "memory_bytes_and_descriptors": usage,
+        "faults": [[name, len(times), statistics.median(times)] for name, times in struck.items()]
     }
     print(tables(figures))
+    above = (FaultKind.TEMPLATE, FaultKind.SUPERVISOR)
+    of_those = sum(len(times) for name, times in struck.items() if _FAULTS[name][1] in above)
+    checked, inexact, forwards = (
+        sum(run[key] for run in runs.values()) for key in ("checked", "inexact", "forwards")
+    )
     targets = [
-        record.target("faults that struck", sum(map(len, struck.values())), "at least", 1000),
-        record.target("batches in a row equal to plain grain's", soak.checked, "at least", 100_000),
+        record.target("faults that struck", sum(map(len, struck.values())), "at least", 10_000),
+        record.target(
+            "those that struck the supervisor or the template", of_those, "at least", 1000
+        ),
+        record.target("batches, all equal to plain grain's", checked, "at least", 100_000),
         record.target("inexact recoveries", inexact, "at most", 0),
-        *_flatness(usage),
+        record.target("fast-forwards", forwards, "at most", 0),
+        *_flatness([run["usage"] for run in runs.values()]),
     ]
     return record.finish("soak", args.output, figures, targets)
 
 
-def _flatness(usage: list[tuple[int, int]]) -> Iterator[dict[str, Any]]:
+def _flatness(runs: list[list[tuple[int, int]]]) -> Iterator[dict[str, Any]]:
     """The worst stretch counts, not the last: a new supervisor would hide the old one's leak."""
-    for name, series in zip(("memory", "descriptors"), zip(*usage, strict=True), strict=True):
-        levels = [statistics.median(series[i : i + 5]) for i in range(0, len(series), 5)]
-        growth = max(levels) / levels[0]
-        yield record.target(f"{name}, highest stretch against first", growth, "at most", 1.1, "x")
+    for column, name in enumerate(("memory", "descriptors")):
+        growths = []
+        for series in ([reading[column] for reading in usage] for usage in runs):
+            levels = [statistics.median(series[i : i + 10]) for i in range(0, len(series) - 9, 10)]
+            growths.append(max(levels) / levels[0])
+        yield record.target(
+            f"{name}, highest stretch against first", max(growths), "at most", 1.1, "x"
+        )
 
 
 def tables(result: dict[str, Any]) -> str:

@@ -17,9 +17,8 @@ def check_count(name: str, value: object, least: int) -> None:
 
 def check_choice(name: str, value: object, *choices: object) -> None:
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
-        raise ConfigError(
-            f"{name} must be {'one of ' * (len(choices) > 1)}{', '.join(map(repr, choices))}, got {value!r}"
-        )
+        listed = "one of " * (len(choices) > 1) + ", ".join(map(repr, choices))
+        raise ConfigError(f"{name} must be {listed}, got {value!r}")
 
 
 def _check_seconds(name: str, value: Any, *, zero: bool = False) -> None:

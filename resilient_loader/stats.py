@@ -76,7 +76,7 @@ class Stats:
     stages: tuple[StageStats, ...] = ()
 
     def as_dict(self) -> dict[str, float]:
-        """The figures as flat numbers, such as "worker_0/restarts", without process ids or stages."""
+        """Flat numbers, such as "worker_0/restarts", without process ids or stages."""
         left_out = ("supervisor_pid", "workers", "stages")
         flat = {name: value for name, value in vars(self).items() if name not in left_out}
         for number, worker in enumerate(self.workers):

@@ -5,7 +5,7 @@ import threading
 import psutil
 import pytest
 from absl import flags
-from support import wait_for
+from support import Warm, wait_for
 
 
 def our_processes():
@@ -57,6 +57,13 @@ def nothing_is_left(request):
         return not held() - before
 
     wait_for(is_clean, lambda: f"left behind: {held() - before}", seconds=20)
+
+
+@pytest.fixture
+def warm(nothing_is_left):
+    loaders = Warm()
+    yield loaders
+    loaders.close()
 
 
 def pytest_configure(config):

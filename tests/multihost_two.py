@@ -379,6 +379,21 @@ def training_is_unchanged_by_killed_workers_and_a_killed_supervisor(host):
         assert host.index or batches.stats().restarts == 0
 
 
+def all_hosts_skip_together_also_past_the_end_of_one_hosts_data(host):
+    factory = records(4 * 61, 4, drop_remainder=True)  # both shards have 30 batches
+    uneven = records(8 * 30 - 1, 4, drop_remainder=True)  # the second has one fewer
+    expected = reference(factory, 2)
+    with iter(ResilientLoader(factory, sharding=by_rows())) as batches:
+        next(batches)
+        batches.skip(20)
+        assert batches.get_state()["resilient_loader"]["step"] == 21
+        assert_stream(batches, expected[21:])
+    with iter(ResilientLoader(own(uneven, host), sharding=by_rows())) as batches:
+        batches.skip(30)
+        assert batches.get_state()["resilient_loader"]["step"] == 29
+        assert list(batches) == []
+
+
 def ready_pipelines_resume_from_a_merged_state_while_one_is_padding(host):
     # The hosts run each other's shard, so only the state's own record can tell whose is whose.
     pipeline = records(17, 2)(ShardOptions(1 - host.index, 2))

@@ -10,8 +10,12 @@ import textwrap
 import time
 from pathlib import Path
 
+import grain
 import numpy as np
 import psutil
+
+from resilient_loader import ResilientLoader
+from resilient_loader.trainer.pool import ProcessPool
 
 TESTS = Path(__file__).parent
 
@@ -126,8 +130,8 @@ def script_command(code):
 
 
 def script_env():
-    """Scripts can import `parts` and `support`."""
-    path = [str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
+    """Scripts can import `parts`, `support`, and the checkpoint tests, which hosts run."""
+    path = [str(TESTS), str(TESTS / "state"), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
 
 
@@ -138,3 +142,40 @@ def run(command, **options):
     )
     assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
     return done
+
+
+class Warm:
+    """Runs many loaders on one template, since each of their own would take seconds to start."""
+
+    def __init__(self):
+        self.events = []
+        self._pool = ProcessPool(self.events.append)
+        self._holders = {}
+
+    def loader(self, pipeline, **options):
+        loader = ResilientLoader(pipeline, **options)
+        loader._pool = self._pool
+        shared = {
+            name: options[name] for name in ("recovery", "fast_path", "preload") if name in options
+        }
+        if (key := repr(shared)) not in self._holders:  # an iterator that keeps the template
+            holder = ResilientLoader(grain.MapDataset.range(1), **shared)
+            holder._pool = self._pool
+            self._holders[key] = iter(holder)
+        return loader
+
+    def __call__(self, pipeline, **options):
+        return iter(self.loader(pipeline, **options))
+
+    def seen(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
+
+    def close(self):
+        for holder in self._holders.values():
+            holder.close()
+        self._pool.disown()
+
+
+def run_script(directory, text, *arguments, name="train.py", flags=()):
+    (directory / name).write_text(textwrap.dedent(text))
+    return run([sys.executable, *flags, name, *arguments], cwd=directory)

@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -55,3 +56,18 @@ def test_a_maxtext_shaped_pipeline_gives_plain_grains_stream_after_a_kill():
     assert int(re.search(r"is back at step (\d+)", output)[1]) < 100
     tokens = re.search(r"100 batches, (\d+) tokens, 1 restart\(s\): identical to plain", output)
     assert int(tokens[1]) > 100 * 4 * 128 / 2, "the rows are packed"
+
+
+def test_the_image_classifier_resumes_to_the_weights_that_plain_grain_gives(tmp_path):
+    command = [
+        sys.executable,
+        EXAMPLES / "classify_images.py",
+        "--epochs=2",
+        f"--checkpoints={tmp_path}",
+    ]
+    plain = run([*command, "--plain"]).stdout
+    shutil.rmtree(tmp_path / "200")
+    wrapped = run(command)
+    assert "100/200" in wrapped.stderr and "200/200" in wrapped.stderr
+    assert wrapped.stdout == plain
+    assert float(plain.split()[1].rstrip(",")) > 0.6

@@ -1,7 +1,8 @@
 """Measure a pipeline under ResilientLoader and under plain grain.
 
 The trainer does nothing but read a byte of every page of each batch, so the rates are the most that
-loading can give. CPU and memory cover the trainer and every process that it starts.
+loading can give. CPU and memory cover the trainer and every process that it starts. The
+spread is how far the rate strayed in each third of a run; if it is large, raise --seconds.
 """
 
 import argparse
@@ -14,7 +15,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from resilient_loader.cli import stages
 from resilient_loader.cli.arguments import TARGET_HELP, UsageError, at_least, load_pipeline, seconds
+from resilient_loader.stats import StageStats
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -27,6 +30,7 @@ _OURS, _PLAIN = "resilient_loader", "grain"
 _COLUMNS = (
     ("workers", "workers", 1, ".0f"),
     ("batches/s", "batches_per_second", 1, ",.1f"),
+    ("spread %", "spread", 100, ".0f"),
     ("MB/s", "bytes_per_second", 1e-6, ",.1f"),
     ("first s", "first_batch_seconds", 1, ".2f"),
     ("wait ms", "median_wait_seconds", 1e3, ".2f"),
@@ -62,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
 
     # Ours goes first, so that a cold page cache is never held against plain grain.
     runs = [(name, count) for count in args.workers or [None] for name in (_OURS, _PLAIN)]
-    rows = []
+    rows, out = [], sys.stdout
     layout = "{l_bar}{bar}| {elapsed}"
     with (
         contextlib.redirect_stdout(sys.stderr),
@@ -72,11 +76,14 @@ def run(args: argparse.Namespace) -> int:
             bar.set_description(name if count is None else f"{name}, workers={count}")
             limit = number * args.seconds
             rows.append(_run_one(args, name, count, _advance(bar, limit)))
+            if not args.json:
+                tqdm.write(f"{_heading()}\n" * (number == 1) + _line(rows[-1]), out)
+                out.flush()
             bar.update(limit - bar.n)
             # grain's DataLoader has no close(): its workers end when its iterator is collected.
             gc.collect()
-    report = {"pipeline": args.target, "runs": rows}
-    print(json.dumps(report, indent=2) if args.json else _table(rows))
+    report = {"pipeline": args.target, "runs": rows, "recommended_workers": _best(rows)["workers"]}
+    print(json.dumps(report, indent=2) if args.json else _summary(rows))
     return 0
 
 
@@ -99,15 +106,16 @@ def _run_one(
         pipeline = with_workers(pipeline, count)
     workers = worker_count(pipeline) or int(name == _OURS)
     start = time.perf_counter()
-    batches = iter(ResilientLoader(pipeline) if name == _OURS else pipeline)
+    batches: Any = iter(ResilientLoader(pipeline) if name == _OURS else pipeline)
     try:
         row = _time(batches, start, args.seconds, max(workers, 1), progress)
+        timed = batches.stats().stages if name == _OURS else ()
     finally:
         if hasattr(batches, "close"):
             batches.close()
     if row is None:
         raise UsageError(f"{args.target} ends too soon to be timed; repeat its data")
-    return {"loader": name, "workers": workers, **row}
+    return {"loader": name, "workers": workers, **row, "stages": list(map(vars, timed))}
 
 
 def _time(
@@ -125,9 +133,10 @@ def _time(
     first = time.perf_counter() - start
     # Workers are gone once the data has ended, and their memory with them.
     early_memory = memory_bytes(family())
-    # Get past the slowest worker's start. This stretch is timed too, in case the data ends in it.
+    # Get past the slowest worker's start, and all that was made meanwhile. This stretch is timed
+    # too, in case the data ends in it.
     discard(batches, 0, workers)
-    warm_up = measure(batches, duration / 5, at_least=4 * workers, workers=workers)
+    warm_up = measure(batches, duration / 3, at_least=4 * workers, with_memory=False)
     if warm_up is None:
         return None
     timed = measure(batches, duration, workers=workers, progress=progress)
@@ -137,15 +146,36 @@ def _time(
     return row | {"memory_bytes": max(early_memory, timed.memory_bytes)}
 
 
-def _table(rows: list[Row]) -> str:
-    lines = ["  ".join([f"{'loader':16}", *(f"{column[0]:>7}" for column in _COLUMNS)])]
-    for row in rows:
-        cells = (f"{row[k] * scale:>{max(len(h), 7)}{form}}" for h, k, scale, form in _COLUMNS)
-        lines.append("  ".join([f"{row['loader']:16}", *cells]))
-    lines.append("")
+def _heading() -> str:
+    return "  ".join([f"{'loader':16}", *(f"{column[0]:>7}" for column in _COLUMNS)])
+
+
+def _line(row: Row) -> str:
+    cells = (f"{row[k] * scale:>{max(len(h), 7)}{form}}" for h, k, scale, form in _COLUMNS)
+    return "  ".join([f"{row['loader']:16}", *cells])
+
+
+def _best(rows: list[Row]) -> Row:
+    """Our run with the fewest workers that cannot be told from the fastest."""
+    ours = sorted(rows[::2], key=lambda row: row["workers"])
+    fastest = max(ours, key=lambda row: row["batches_per_second"])
+    enough = fastest["batches_per_second"] * (1 - min(max(fastest["spread"], 0.05), 0.2))
+    return next(row for row in ours if row["batches_per_second"] >= enough)
+
+
+def _summary(rows: list[Row]) -> str:
+    lines, best = [""], _best(rows)
     for ours, plain in zip(rows[::2], rows[1::2], strict=True):
         ratio = ours["batches_per_second"] / plain["batches_per_second"]
-        lines.append(f"workers={ours['workers']}: {ratio:.2f} times the rate of plain grain")
+        spread = ratio * (ours["spread"] + plain["spread"])
+        lines.append(
+            f"workers={ours['workers']}: {ratio:.2f} times the rate of plain grain, give or take {spread:.2f}"
+        )
     if any(row["data_ended"] for row in rows):
         lines.append("The data ended before the time was up. Repeat it for steadier figures.")
-    return "\n".join(lines)
+    count = best["workers"]
+    advice = f"Recommended: workers={count}, the fewest that reach the best rate measured."
+    if count == max(row["workers"] for row in rows):
+        advice += f" To see whether more help, pass --workers {count},{2 * count}."
+    timed = [StageStats(**stage) for stage in best["stages"]]
+    return "\n".join([*lines, advice, "", stages.table(timed)])

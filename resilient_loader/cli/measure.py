@@ -18,11 +18,15 @@ from resilient_loader.system.footprint import memory_bytes
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Measurement:
-    """One timed stretch. `cores` and `memory_bytes` cover the trainer and all its descendants."""
+    """One timed stretch. `cores` and `memory_bytes` cover the trainer and all its descendants.
+
+    `spread` is half the range of the rates in its thirds, as a share of its own rate.
+    """
 
     batches: int
     seconds: float
     batches_per_second: float
+    spread: float
     bytes_per_second: float
     median_wait_seconds: float
     p99_wait_seconds: float
@@ -73,19 +77,22 @@ def measure(
     *,
     at_least: int = 1,
     workers: int = 1,
+    with_memory: bool = True,
     progress: Callable[[float], object] | None = None,
 ) -> Measurement | None:
     """Reads for `seconds` and for `at_least` batches, or to the end. None if there was no batch.
 
-    It stops after whole rounds of the `workers`, whose batches tend to arrive together. Memory is
-    read last, because that takes long enough for prefetch buffers to fill.
+    Call it straight after `discard` or another measurement, or batches that were made meanwhile would count as free.
+    Batches tend to come in bursts, so it stops, as `discard` does, after a long wait, and after
+    whole rounds of the `workers`. Memory is read last, because buffers fill while that is done.
     """
+    start = now = shown = time.perf_counter()
     waits: list[float] = []
+    moments = [start]
     size, ended = 0, False
     cpu = cpu_seconds(family())
     trainer_cpu = time.process_time()
-    start = now = shown = time.perf_counter()
-    while now - start < seconds or len(waits) < at_least or len(waits) % workers:
+    while len(waits) < at_least or len(waits) % workers or not _is_over(moments, seconds):
         try:
             batch = next(batches)
         except StopIteration:
@@ -93,7 +100,7 @@ def measure(
             break
         waits.append(time.perf_counter() - now)
         size += touch(batch)
-        now = time.perf_counter()
+        moments.append(now := time.perf_counter())
         if progress is not None and now - shown > 0.25:
             progress(now - shown)
             shown = now
@@ -107,23 +114,38 @@ def measure(
         batches=len(waits),
         seconds=elapsed,
         batches_per_second=len(waits) / elapsed,
+        spread=_spread(moments),
         bytes_per_second=size / elapsed,
         median_wait_seconds=float(np.median(waits)),
         p99_wait_seconds=float(np.percentile(waits, 99)),
         trainer_cpu_seconds_per_batch=trainer_cpu / len(waits),
         cpu_seconds_per_batch=cpu / len(waits),
         cores=cpu / elapsed,
-        memory_bytes=memory_bytes(processes),
+        memory_bytes=memory_bytes(processes) if with_memory else 0,
         data_ended=ended,
     )
 
 
+def _is_over(moments: list[float], seconds: float) -> bool:
+    """Whether the time is up and a burst has just begun, or the time is long past."""
+    elapsed = moments[-1] - moments[0]
+    if elapsed < seconds or len(moments) < 2:
+        return False
+    return moments[-1] - moments[-2] >= elapsed / len(moments) or elapsed > 2 * seconds
+
+
+def _spread(moments: list[float]) -> float:
+    edges = np.linspace(moments[0], moments[-1], 4)
+    counts = np.diff(np.interp(edges, moments, np.arange(len(moments))))
+    return float(np.ptp(counts) / 2 / counts.mean())
+
+
 def discard(batches: Iterator[Any], seconds: float, at_least: int) -> int:
     """Reads untimed, to get past start-up and what was prefetched. Returns how many it read."""
-    count, deadline = 0, time.perf_counter() + seconds
+    moments = [time.perf_counter()]
     for batch in batches:
         touch(batch)
-        count += 1
-        if count >= at_least and time.perf_counter() >= deadline:
+        moments.append(time.perf_counter())
+        if len(moments) > at_least and _is_over(moments, seconds):
             break
-    return count
+    return len(moments) - 1

@@ -68,7 +68,7 @@ class LaneRecipe(Protocol):
 
     @property
     def divides_sources(self) -> bool:
-        """Whether `workers=` divides a source between lanes, which needs one that does not stream."""
+        """Whether `workers=` divides a source between lanes, so that it must not stream."""
 
     @property
     def may_hold_records_back(self) -> bool:

@@ -13,6 +13,9 @@ from resilient_loader.events import FaultKind
 CLEAN_UP_SECONDS = 2.0
 """How long a healthy worker has to run its finalizers before it is killed."""
 
+NO_BOOKMARK = "no bookmark"
+"""The topic of the `Notice` that says why a lane has none."""
+
 
 class Strategy(enum.Enum):
     """A way to bring a fresh lane to a position. `replay.table` chooses between them."""
@@ -164,7 +167,7 @@ class Job(NamedTuple):
 
 
 class Grant(NamedTuple):
-    """Permission to make one batch. If `resized`, it answers `NeedSegment` and replaces the grant in use."""
+    """Permission to make one batch. A `resized` one replaces the grant in use."""
 
     segment: int | None
     resized: bool = False
@@ -184,7 +187,7 @@ class Probing(NamedTuple):
 
 
 class Probed(NamedTuple):
-    """The probe's verdict. With `reads`, a second probe is wanted; with `problem`, this one failed."""
+    """The verdict. With `reads` a second probe is wanted, and with `problem` this one failed."""
 
     source: SourceKind
     reads: bytes = b""

@@ -21,7 +21,7 @@ _ENDLESS = sys.maxsize >> 24  # slicing and batching shorten the length that sta
 
 
 class Regular(NamedTuple):
-    """A lane that reads `length` indices, and batches them by each (size, drop_remainder) in turn."""
+    """A lane that reads `length` indices, and batches them by each (size, drop_remainder)."""
 
     length: int
     batching: tuple[tuple[int, bool], ...]

@@ -94,7 +94,8 @@ class SavedPipeline:
         lanes, facts = field(ours, "lanes", list), field(ours, "pipeline", dict)
         if len(lanes) != spec.lanes:
             raise StateError(
-                f"the state has {len(lanes)} workers, but its {KEY!r} key gives {spec.lanes} workers"
+                f"the state has {len(lanes)} workers, but its {KEY!r} key gives "
+                f"{spec.lanes} workers"
             )
         return cls(
             grain={name: value for name, value in node.items() if name != KEY},

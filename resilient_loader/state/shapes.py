@@ -100,3 +100,10 @@ def is_past(state: Any, goal: Any) -> bool:
         if isinstance(here, int) and isinstance(there, int) and here != there:
             return here > there
     return any(is_past(child, goal.get(name)) for name, child in state.items())
+
+
+def without_hugging_face(state: Any) -> Any:
+    """A state without that of `datasets`, which grain keeps beside its own count of rows."""
+    if isinstance(state, dict):
+        return {k: without_hugging_face(v) for k, v in state.items() if k != "hf_state_dict"}
+    return list(map(without_hugging_face, state)) if isinstance(state, list | tuple) else state

@@ -247,7 +247,7 @@ class Lane:
 
     def _tell_of_probe(self, problem: str) -> None:
         text = (
-            f"it could not find out whether its source is indexed or streams ({problem}). It goes "
+            f"It could not find out whether its source is indexed or streams ({problem}). It goes "
             "on as if it might stream, and tries again at its next replay."
         )
         self._tell(p.Notice("probe", text))

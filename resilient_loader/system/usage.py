@@ -23,7 +23,7 @@ def cores() -> int:
 
 
 def seconds_without_a_core() -> float:
-    """How long this thread has been ready to run and not running; zero if the kernel does not say."""
+    """How long this thread has been ready and not running; zero if the kernel does not say."""
     with contextlib.suppress(OSError), open("/proc/thread-self/schedstat", "rb", 0) as file:
         return int(file.read().split()[1]) * 1e-9
     return 0.0

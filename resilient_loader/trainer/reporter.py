@@ -43,7 +43,7 @@ class Reporter:
 
     def __init__(self, on_event: Callable[[Event], object] | None) -> None:
         self.restarts = 0
-        self._noticed: set[str] = set()
+        self.notices: dict[str, str] = {}
         self._on_event = on_event
         self._calling: set[int] = set()
         self._allowances: dict[object, _Allowance] = {}
@@ -120,8 +120,8 @@ class Reporter:
         self._emit(FastForward(message=message, worker=worker, step=step, done=done, total=total))
 
     def notice(self, notice: p.Notice, buffer: LaneBuffer | None) -> None:
-        if notice.topic not in self._noticed:
-            self._noticed.add(notice.topic)
+        if notice.topic not in self.notices:
+            self.notices[notice.topic] = notice.text
             logger.warning(f"{buffer.name}: {notice.text}" if buffer else notice.text)
 
     def skipped(self, skip: Skip, buffer: LaneBuffer, step: int) -> None:

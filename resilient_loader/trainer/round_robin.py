@@ -54,21 +54,31 @@ class RoundRobin:
         ]
 
     def skip(self, batches: int) -> None:
-        """Move the origin on, before the feed is used. Whole rounds are passed within the workers."""
+        """Move the origin on, before the feed is used. The workers pass whole rounds."""
         goal, least = self.origin.step + batches, 1
         while live := sum(not lane.ended for lane in self._latest[0].lanes):
             # Short of the last batch, after which no lane may be found to have ended.
             if (rounds := (goal - self._latest[0].step - 1) // live) < least:
                 break
-            self._renew_buffers(rounds)
-            self.start()
-            for _ in self._buffers:
-                position = self._latest[0]
-                self._move(position, self._next_turn(position)[1])
+            self._pass_rounds(rounds)
             least = _LEAST_LATER_SKIP
         while self._latest[0].step < goal and (item := self.peek()).batch is not END:
             self.advance(item)
         self.origin = self._latest[0]
+
+    def _pass_rounds(self, rounds: int) -> None:
+        self._renew_buffers(rounds)
+        self.start()
+        made = []
+        for _ in self._buffers:
+            old = self._latest[0]
+            self._move(old, new := self._next_turn(old)[1])
+            if not old.lanes[old.turn].ended:
+                made.append(
+                    (new.lanes[old.turn].batches - old.lanes[old.turn].batches, len(made), new.turn)
+                )
+        if all(lane.ended for lane in new.lanes):  # the turn follows the lane that ends last
+            self._latest[0] = new._replace(turn=max(made)[-1])
 
     def start(self) -> None:
         if not self._started:

@@ -50,7 +50,7 @@ class Run:
         return bool(buffers) and all(buffer.position.ended for buffer in buffers)
 
     def ship(self, adapter: Adapter) -> PickledPipeline:
-        """Pickle a pipeline as it is now. The parts stand in the order in which a worker takes them."""
+        """Pickle a pipeline as it is now, in the order in which a worker takes its parts."""
         main = script.for_workers(self.options.import_main, has_own_workers=adapter.has_own_workers)
         if main is not None and self._client is None:
             config = self.launch.config._replace(script_imports=main.installed_imports())

@@ -1,4 +1,4 @@
-"""Imports modules in the template, and finds out whether forks of it would share what they must not."""
+"""Imports modules in the template, and finds out whether it is still safe to fork."""
 
 import contextlib
 import gc
@@ -96,7 +96,7 @@ def _global_generators() -> list[Any]:
         ("random", "_inst"),
         ("numpy.random.mtrand", "_rand"),
         ("torch", "default_generator"),
-        ("datasets.fingerprint", "_fingerprint_rng"),
+        ("datasets.fingerprint", "fingerprint_rng"),
     )
     found = (getattr(sys.modules.get(module), name, None) for module, name in places)
     return [generator for generator in found if generator is not None]

@@ -44,7 +44,9 @@ class Producer:
             state, self._bookmark = lane.take()
             # A state that has been through JSON may have lost detail.
             if self._bookmark or (job.position.fingerprint and not job.position.inexact):
-                self._position = job.position._replace(state=dumps_state(state))
+                pickled = dumps_state(state)
+                origin = job.position.origin if job.position.batches else pickled
+                self._position = job.position._replace(state=pickled, origin=origin)
 
     def run(self) -> LastMessage:
         return self._pass_batches() or self._make_batches()

@@ -13,7 +13,7 @@ from resilient_loader.options import Recovery
 from resilient_loader.replay import table
 from resilient_loader.replay.table import Outcome
 from resilient_loader.state.equality import same
-from resilient_loader.state.shapes import check_shape, is_past
+from resilient_loader.state.shapes import check_shape, is_past, without_hugging_face
 from resilient_loader.transport.classes import dumps_state
 from resilient_loader.transport.fingerprint import fingerprint
 
@@ -33,6 +33,8 @@ class Replay:
         self._lane, self._job, self._recovery, self._send = lane, job, recovery, send
         self._position = position = job.position
         may_stream = position.source == "streams" or table.is_unsure(position)
+        # From a state of plain grain's, a stream would have no bookmarks and may lose rows.
+        may_stream |= lane.has_bookmarks and not position.batches
         self._distrusts_origin = holds_records_back or may_stream or recovery.replay == "from_start"
         self._began = self._reported = time.monotonic()
         self._waypoint: p.Waypoint | None = None
@@ -50,7 +52,7 @@ class Replay:
             raise CutShort
         if isinstance(verdict, p.Rerouted):
             if strategy is Strategy.BOOKMARK:
-                text = f"its bookmark did not work ({outcome.value}), so it fast-forwards."
+                text = f"Its bookmark did not work ({outcome.value}), so it fast-forwards."
                 self._send(p.Notice("bookmark", text))
         elif not verdict.exact and self._recovery.on_divergence == "raise":
             raise DivergenceError(_UNCHECKED if verdict.unchecked else _DIVERGED)
@@ -110,8 +112,8 @@ class Replay:
             and not strict
             and position.source != "indexed"
         ):
-            reason = f"it has no bookmark, so it fast-forwards. {self._lane.why_no_bookmark}"
-            self._send(p.Notice("no bookmark", reason.strip()))
+            reason = f"It fast-forwards, since it has no bookmark. {self._lane.why_no_bookmark}"
+            self._send(p.Notice(p.NO_BOOKMARK, reason.strip()))
         if waypoint:
             self._resume(waypoint.state, waypoint.bookmark)
         elif position.origin and not by_state:
@@ -141,6 +143,8 @@ class Replay:
 
     def _to_state(self, done: int) -> Outcome:
         target, made = pickle.loads(self._position.state), ""
+        if self._lane.has_bookmarks:
+            target = without_hugging_face(target)
         while True:
             state = self._lane.take()[0]
             if not is_past(target, state) and same(state, target):

@@ -83,11 +83,11 @@ class Startup:
 
     def position(self, recipe: LaneRecipe) -> LanePosition:
         """The job's position, with what the recipe says. Raises if the source will not do."""
-        job = self._job
+        job, lanes = self._job, self._job.assignment.spec.lanes
         source = recipe.known_source_kind or job.position.source
         if source == "streams" and recipe.divides_sources:
             raise ConfigError(
-                f"the source ignores its key and streams, so with workers={job.assignment.spec.lanes} "
+                f"the source ignores its key and streams, so with workers={lanes} "
                 "each worker would deliver the same records; leave workers= out, or interleave one "
                 "dataset for each file"
             )
@@ -114,5 +114,6 @@ def _of_top_level(error: BaseException) -> BaseException:
         error.add_note(f"It was raised by the main script's top level. {advice}.")
         raise error
     return ConfigError(
-        f"the main script's top level raised {type(error).__name__} ({error}) when a worker ran it. {advice}"
+        f"the main script's top level raised {type(error).__name__} ({error}) when a worker ran "
+        f"it. {advice}"
     )

@@ -96,7 +96,7 @@ def draw_scenario(rng):
         bad=bad,
         hopeless=hopeless,
         outage=rng.choice(("raises OSError", "raises OSError", "kills", "hangs")),
-        cached=rng.random() < 0.5,
+        cached=rng.random() < 0.65,
         keeping=rng.choice((0.0, 0.3, 1.0)),
         faults=tuple(faults),
         fault_count=rng.choice((0, 1, 3, 6, 12, 20)),

@@ -62,8 +62,8 @@ def run(args: argparse.Namespace) -> int:
     from resilient_loader.cli.check.examine import examine
 
     with _quiet():
-        answers = examine(args)
-    print((report.as_json if args.json else report.as_text)(args.target, answers))
+        answers, stages = examine(args)
+    print((report.as_json if args.json else report.as_text)(args.target, answers, stages))
     return int(report.has_findings(answers))
 
 

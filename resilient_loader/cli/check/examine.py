@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import traceback
+from collections.abc import Sequence
 
 from resilient_loader.cli.arguments import UsageError, load_pipeline
 from resilient_loader.cli.check import recovery, rows
@@ -12,18 +13,20 @@ from resilient_loader.cli.check.rig import Rig, Sample
 from resilient_loader.errors import PicklingError
 from resilient_loader.pipelines.adapter import Adapter
 from resilient_loader.pipelines.kinds import adapt
+from resilient_loader.stats import StageStats
 
 _LEAST_BATCHES = 200
 
 
-def examine(args: argparse.Namespace) -> Answers:
+def examine(args: argparse.Namespace) -> tuple[Answers, Sequence[StageStats]]:
+    """The answers, and where the workers' time went in the first sample."""
     adapter = adapt(load_pipeline(args.target), args.workers)
     # A killed worker is replayed only beyond its buffer, and the sample must reach that far.
     count = args.batches or max(_LEAST_BATCHES, 4 * adapter.spec.lanes * (adapter.buffer_size + 3))
     with contextlib.closing(Rig(seconds=args.seconds, preload=args.preload)) as rig:
         sample = rig.run(adapter, count, first=True)
         if isinstance(sample.error, PicklingError):
-            return _unpicklable(sample.error)
+            return _unpicklable(sample.error), ()
         _require_success(args.target, sample)
         if not sample.items:
             why = "it is empty" if sample.ended else f"none came in {rig.seconds:g} s (--seconds)"
@@ -37,7 +40,7 @@ def examine(args: argparse.Namespace) -> Answers:
             "state": recovery.check_state(reference, repeatable=repeatable, step=args.step),
             "kill": recovery.check_kill(reference, repeatable=repeatable),
             "rows": rows.check_rows(reference, repeatable=repeatable, records=args.records),
-        }
+        }, sample.stages
 
 
 def _unpicklable(error: PicklingError) -> Answers:

@@ -15,7 +15,9 @@ _NO_REFERENCE = unknown(
 )
 _STREAMS = (
     "its source ignores the index and streams, so grain's set_state starts again at record 0",
-    "read a source by index, such as ArrayRecord files, or interleave ParquetIterDatasets.",
+    "give the source two methods: state_dict(self), which returns its position as JSON values, and "
+    "load_state_dict(self, state), which goes there. Or read a source by index, such as ArrayRecord "
+    "files.",
 )
 _HOLDS_BACK = (
     "it has a legacy operation, such as PackAndBatchOperation, and records that this holds back "
@@ -37,6 +39,8 @@ def check_state(reference: Reference, *, repeatable: bool, step: int) -> Answer:
         return finding(f"No: {error}.", "have get_state return only numbers, text and containers.")
     legacy = reference.adapter.recipe.may_hold_records_back
     steps = sorted({reference.size // 3 | 1, 2 * reference.size // 3} - {0, reference.size})
+    if reference.has_bookmarks and repeatable and steps:
+        return _check_bookmarks(reference, steps, step)
     if reference.streams:
         return _needs_fast_forward(reference, step, *_STREAMS)
     if not repeatable:
@@ -65,6 +69,38 @@ def check_state(reference: Reference, *, repeatable: bool, step: int) -> Answer:
     return ok(f"Restored at step {at}, it went on exactly. It needs no fast-forward.")
 
 
+def _check_bookmarks(reference: Reference, steps: list[int], far_step: int) -> Answer:
+    """Restore our own state, and compare all that follows: a lost buffer may show only later."""
+    seconds = 0.0
+    for start in steps:
+        count = reference.size - start + reference.sample.ended
+        sample = reference.rig.run(reference.adapter, count, state=reference.state_at(start))
+        fell_back = any(
+            isinstance(event, FastForward) and (event.total or 2) > 1 for _, event in sample.events
+        )
+        fix = "have state_dict return all that the source keeps, and keep no state in transforms."
+        if sample.error is not None:
+            return finding(
+                f"No. A resume at step {start} raised {states.brief(sample.error)}.", fix
+            )
+        if where := reference.difference(sample, start):
+            fix += ' Until then, set Recovery(replay="from_start").'
+            return finding(
+                f"No. Resumed from its bookmark at step {start}, it differs {where}.", fix
+            )
+        if fell_back:
+            cause = f"its bookmark did not reproduce the batch before step {start}"
+            return _needs_fast_forward(reference, far_step, cause, fix)
+        if start + len(sample.items) < reference.size:
+            return unknown(f"A restore at step {start} ran out of time.", "raise --seconds.")
+        seconds = max([seconds, *(e.seconds for _, e in sample.events if isinstance(e, Recovered))])
+    return ok(
+        f"It need not be: the stream has bookmarks. Resumed from one at step {' and at step '.join(map(str, steps))}, "
+        f"it went on exactly within {seconds:.2f} s, which does not grow with the step.",
+        resume_seconds=seconds,
+    )
+
+
 def _needs_fast_forward(
     reference: Reference, step: int, cause: str, fix: str, *, lead: str = "No"
 ) -> Answer:
@@ -75,6 +111,7 @@ def _needs_fast_forward(
     message += f": about {duration(seconds)} at step {step:,} on this machine."
     if reference.sample.ended and reference.size < step:
         message += f" (The data ends at step {reference.size}.)"
+    message = f"{message} {reference.rig.why_no_bookmark}".strip()
     return finding(message, fix, fast_forward_step=step, fast_forward_seconds=seconds)
 
 

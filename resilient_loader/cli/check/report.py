@@ -4,6 +4,10 @@ import dataclasses
 import enum
 import json
 import textwrap
+from collections.abc import Sequence
+
+from resilient_loader.cli import stages
+from resilient_loader.stats import StageStats
 
 QUESTIONS = {
     "pickle": "Can it be sent to workers?",
@@ -49,16 +53,16 @@ def has_findings(answers: Answers) -> bool:
     return any(answer.status is Status.FINDING for answer in answers.values())
 
 
-def as_json(target: str, answers: Answers) -> str:
+def as_json(target: str, answers: Answers, timed: Sequence[StageStats]) -> str:
     checks = {
         name: {**dataclasses.asdict(answer), "status": answer.status.value}
         for name, answer in answers.items()
     }
     whole = {"pipeline": target, "sound": not has_findings(answers), "checks": checks}
-    return json.dumps(whole, indent=2)
+    return json.dumps({**whole, "stages": list(map(vars, timed))}, indent=2)
 
 
-def as_text(target: str, answers: Answers) -> str:
+def as_text(target: str, answers: Answers, timed: Sequence[StageStats]) -> str:
     lines = []
     for name, answer in answers.items():
         lines.append(f"{answer.status.value:9}{QUESTIONS[name]}")
@@ -70,7 +74,7 @@ def as_text(target: str, answers: Answers) -> str:
     summary = f"{target}: {found or 'no'} finding{'s' * (found != 1)}"
     if open_questions:
         summary += f"; {open_questions} of {len(answers)} questions could not be settled"
-    return "\n".join([*lines, "", f"{summary}."])
+    return "\n".join([*lines, *(["", stages.table(timed)] if timed else []), "", f"{summary}."])
 
 
 def duration(seconds: float) -> str:

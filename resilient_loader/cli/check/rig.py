@@ -17,6 +17,7 @@ import numpy as np
 import xxhash
 
 from resilient_loader.core.feed import END, Feed, Position
+from resilient_loader.core.messages import NO_BOOKMARK
 from resilient_loader.errors import ClosedError
 from resilient_loader.events import Event
 from resilient_loader.options import HostOptions, Recovery
@@ -86,6 +87,11 @@ class Rig:
 
     def close(self) -> None:
         self._pool.release()
+
+    @property
+    def why_no_bookmark(self) -> str:
+        """What a worker that had to fast-forward has said of that, as sentences."""
+        return self._pool.reporter.notices.get(NO_BOOKMARK, "").partition(". ")[2]
 
     def run(
         self,

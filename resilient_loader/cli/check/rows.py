@@ -41,7 +41,9 @@ def check_rows(reference: Reference, *, repeatable: bool, records: int) -> Answe
             reference.rig.run(adapt(tap(n), None), records, first=n == 1, keep=lambda x: x)
             for n in (1, workers)
         )
-        answer = _Division(one, many, workers).judge(repeatable, adapter.spec.sequential)
+        answer = _Division(one, many, workers, cuts.unit(tap(1))).judge(
+            repeatable, adapter.spec.sequential
+        )
         if answer.status is Status.FINDING:
             return answer
         answers.append(answer)
@@ -59,7 +61,8 @@ def check_rows(reference: Reference, *, repeatable: bool, records: int) -> Answe
 class _Division:
     """The records of one cut, as one worker and as several read them."""
 
-    def __init__(self, one: Sample, many: Sample, workers: int) -> None:
+    def __init__(self, one: Sample, many: Sample, workers: int, unit: str) -> None:
+        self._unit = unit
         self._one, self._many, self._workers = one, many, workers
         self._alone = [digest for _, digest in filter(None, one.items)]
         self._shared = [digest for _, digest in filter(None, many.items)]
@@ -68,7 +71,7 @@ class _Division:
 
     def judge(self, repeatable: bool, sequential: bool) -> Answer:
         if error := self._one.error or self._many.error:
-            return unknown(f"Reading its records on their own raised {brief(error)}.")
+            return unknown(f"Reading its {self._unit} on their own raised {brief(error)}.")
         if self._one.ended and self._many.ended:
             return self._whole(repeatable)
         if self._one.ended or self._many.ended:
@@ -82,14 +85,14 @@ class _Division:
         alone, shared = Counter(self._alone), Counter(self._shared)
         if alone == shared:
             return ok(
-                f"{self._workers} workers read the same {self._size} records as one worker.",
+                f"{self._workers} workers read the same {self._size} {self._unit} as one worker.",
                 **self._counts,
             )
         if repeatable and shared.keys() <= alone.keys():
             extra, lost = (shared - alone).total(), (alone - shared).total()
             harms = [f"{n} are {how}" for n, how in ((extra, "duplicated"), (lost, "lost")) if n]
             return finding(
-                f"No: of the {alone.total()} records that one worker reads, {' and '.join(harms)} "
+                f"No: of the {alone.total()} {self._unit} that one worker reads, {' and '.join(harms)} "
                 f"under {self._workers} workers.",
                 _FIX,
                 **self._counts,
@@ -99,7 +102,7 @@ class _Division:
         if max(alone.total(), shared.total()) > self._size * _MARGIN + self._workers:
             return self._miscount()
         return unknown(
-            f"One worker reads {alone.total()} records and {self._workers} read {shared.total()}, "
+            f"One worker reads {alone.total()} {self._unit} and {self._workers} read {shared.total()}, "
             "but they cannot be matched: their contents are random, or depend on the worker.",
             "make it deterministic; else compare the two counts yourself.",
             **self._counts,
@@ -112,7 +115,7 @@ class _Division:
         )
         harm = "duplicated" if len(self._shared) > len(self._alone) else "lost"
         return finding(
-            f"No, rows are {harm}: one worker reads {alone} records, and {self._workers} workers "
+            f"No, rows are {harm}: one worker reads {alone} {self._unit}, and {self._workers} workers "
             f"read {shared}.",
             _FIX,
             **self._counts,
@@ -123,23 +126,23 @@ class _Division:
         size, workers = self._size, self._workers
         alone, shared = self._alone[:size], self._shared[:size]
         if size < 2 * workers:
-            return unknown(f"Only {size} records were read.", "raise --records or --seconds.")
+            return unknown(f"Only {size} {self._unit} were read.", "raise --records or --seconds.")
         if alone == shared and len(set(alone)) > 1:
             return ok(
-                f"{workers} workers read the same first {size} records as one worker, in order.",
+                f"{workers} workers read the same first {size} {self._unit} as one worker, in order.",
                 **self._counts,
             )
         # Sequential slices of repeated data rightly begin alike: each is an epoch of its own.
         if not sequential and self._overlap(len(set(alone)) > len(set(shared)) * _MARGIN):
             return finding(
-                f"No, rows are duplicated: different workers read the same records. Their first "
+                f"No, rows are duplicated: different workers read the same {self._unit}. Their first "
                 f"{size} hold {len(set(shared))} distinct ones, and one worker's hold "
                 f"{len(set(alone))}.",
                 _FIX,
                 **self._counts,
             )
         return unknown(
-            f"The first {size} records show no fault, but workers read them in another order than "
+            f"The first {size} {self._unit} show no fault, but workers read them in another order than "
             "one worker does, so lost rows would show only at the end of the data.",
             _READ_ALL,
             **self._counts,

@@ -39,6 +39,12 @@ def taps(adapter: Adapter, label: Callable[[Any], Any], *, streams: bool) -> lis
     return [tap(reader) for node in _cuts(adapter.lane) for reader in _readers(node, streams)]
 
 
+def unit(pipeline: Any) -> str:
+    """What a tap yields. Workers divide a `MapDataset` only after its own batching."""
+    batched = any(isinstance(node, g.batch.BatchMapDataset) for node in graph.walk(pipeline))
+    return "batches" if batched else "records"
+
+
 def _cuts(root: Any) -> list[Any]:
     found, stack = {}, [root]
     while stack:

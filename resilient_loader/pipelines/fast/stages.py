@@ -28,6 +28,8 @@ def accelerate(lane: Any, reading: ReaderOptions) -> Any:
     If its last stage is a default batch, its elements may have `Stack` leaves, which must be
     written before the next element is asked for.
     """
+    if not reading.needs_our_reader:
+        return lane
     last = graph.below_annotations(lane)
     for stage in list(_iter_stages(lane)):
         kind = type(stage)

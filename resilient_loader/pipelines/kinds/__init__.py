@@ -12,8 +12,8 @@ for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
 
 _FROM_ELSEWHERE = {
-    "torch": "; for a torch dataset, wrap grain.MapDataset.source(dataset).batch(size, batch_fn=...), "
-    "where batch_fn does what collate_fn did",
+    "torch": "; for a torch dataset, wrap grain.MapDataset.source(dataset).batch(size, "
+    "batch_fn=...), where batch_fn does what collate_fn did",
     "datasets": "; for a Hugging Face Dataset, wrap grain.MapDataset.source(dataset).batch(size, "
     "batch_fn=...), and for a streaming one, grain.experimental.HFIterDataset(dataset)",
 }

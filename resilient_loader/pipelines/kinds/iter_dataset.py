@@ -1,4 +1,4 @@
-"""An `IterDataset`. Workers run what lies beneath its `mp_prefetch` or `device_put`, or all of it."""
+"""An `IterDataset`. Workers run what lies beneath any `mp_prefetch` or `device_put`."""
 
 import functools
 from collections.abc import Callable
@@ -36,8 +36,9 @@ class IterDatasetAdapter(Adapter):
         found = [node for node in graph.walk(pipeline) if graph.is_mp_prefetch(node)]
         if len(found) > 1:
             raise ConfigError(
-                f"the pipeline has {len(found)} mp_prefetch stages, and only one can be supervised; "
-                "mix or join the datasets first, and call mp_prefetch once on the result"
+                f"the pipeline has {len(found)} mp_prefetch stages, and only one can be "
+                "supervised; mix or join the datasets first, and call mp_prefetch once on the "
+                "result"
             )
         if found:
             self._take_apart(pipeline, found[0], workers)
@@ -45,8 +46,8 @@ class IterDatasetAdapter(Adapter):
             self._take_whole(pipeline, workers)
         if any(map(_places_on_devices, graph.walk(self.lane))):
             raise ConfigError(
-                "workers have no devices, so device_put cannot run in them; make it the last stage, "
-                "or call mp_prefetch before it"
+                "workers have no devices, so device_put cannot run in them; make it the last "
+                "stage, or call mp_prefetch before it"
             )
         self.formats = self.dataset_formats()
 

@@ -31,9 +31,8 @@ from resilient_loader import (
     ResilientLoader,
     StateError,
     checkpoint,
-    files,
-    merge,
 )
+from resilient_loader.state import files, merge
 from resilient_loader.state.checksum import seal
 from resilient_loader.state.parsing import KEY, Unreadable, parse
 from resilient_loader.state.records import SavedShards, read_joined

@@ -32,6 +32,7 @@ from resilient_loader import (
 from resilient_loader.state.records import read_joined
 
 pytestmark = pytest.mark.keeps_sockets
+PROBE_READS = 8
 
 
 def streaming(*operations, read=ONE_THREAD, workers=0, **source):
@@ -87,12 +88,12 @@ def test_a_hugging_face_stream_goes_on_exactly(tmp_path, monkeypatch, shuffled):
 
     def make():
         stream = datasets.load_dataset("json", data_files=files, streaming=True, split="train")
+        stream._ex_iterable._sleep_on_threads_shutdown = False
         stream = stream.shuffle(seed=1, buffer_size=16) if shuffled else stream
         return grain.experimental.HFIterDataset(stream).batch(4)
 
-    from_grains, expected = check_exact_after_any_fault(make, preload=["datasets"])
-    if not shuffled:  # otherwise grain's own state lacks the buffer, and nothing can show that
-        assert_same(from_grains, expected)
+    # grain's own state lacks the shuffle buffer, and even from that the stream goes on exactly.
+    assert_same(*check_exact_after_any_fault(make, preload=["datasets"]))
 
 
 def test_hosts_that_share_a_shard_still_merge_after_one_has_recovered():
@@ -101,9 +102,12 @@ def test_hosts_that_share_a_shard_still_merge_after_one_has_recovered():
     if not hasattr(grain.experimental, "HFIterDataset"):
         pytest.skip("this grain has no HFIterDataset")
 
+    class WithoutBookmarks(grain.experimental.HFIterDataset):
+        pass
+
     def factory(_):
         rows = datasets.Dataset.from_dict({"id": range(400)}).to_iterable_dataset(num_shards=4)
-        return grain.experimental.HFIterDataset(rows).map(lambda row: row["id"]).batch(2)
+        return WithoutBookmarks(rows).map(lambda row: row["id"]).batch(2)
 
     with iter(ResilientLoader(factory)) as iterator:
         take(iterator, 60)
@@ -133,7 +137,7 @@ def test_a_random_pipeline_goes_on_promptly_and_says_so(tmp_path, caplog):
         state = iterator.get_state()
     assert [int(row[0]) for batch in batches for row in batch["record"]] == list(range(840))
     assert len({batch["noise"].tobytes() for batch in batches}) == len(batches)
-    assert len(log.read_text().split()) <= 4 * (2 + 10)
+    assert len(log.read_text().split()) <= 4 * (2 + 10) + PROBE_READS
     assert sum("inexact" in line for line in loader_warnings(caplog)) == 1
 
     with iter(ResilientLoader(pipeline, recovery=Recovery(on_divergence="raise"))) as iterator:
@@ -203,6 +207,11 @@ def test_from_start_covers_state_that_shows_in_no_compared_batch():
         take(iterator, 15)
         iterator.set_state(iterator.get_state())
         assert_same(take(iterator), expected[15:])
+    with iter(ResilientLoader(make())) as iterator:
+        take(iterator, 15)
+        iterator.set_state(iterator.get_state())
+        assert [batch.tolist() for batch in iterator] != [batch.tolist() for batch in expected[15:]]
+        assert iterator.stats().inexact_recoveries == 0
 
 
 def test_one_changed_stage_does_not_make_every_later_replay_inexact():

@@ -96,7 +96,7 @@ def test_jax_may_be_shut_down_before_an_iterator_is_closed(moved):
 
 
 def test_the_example_runs():
-    example = Path(__file__).parents[1] / "examples" / "multihost.py"
+    example = Path(__file__).parents[2] / "examples" / "multihost.py"
     result = subprocess.run([sys.executable, example], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("1 restart") == 1

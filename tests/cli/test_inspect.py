@@ -72,6 +72,7 @@ def test_each_kind_of_state_is_described(inspect, name, expected):
         "data_shards": None,
         "lanes": [1],
         "fast_forward": None if plain else False,
+        "bookmarks": False,
         "skipped_records": 0,
         "inexact": False,
         **expected,
@@ -142,5 +143,7 @@ def test_the_command_prints_a_table_and_imports_neither_grain_nor_jax(tmp_path):
         "step          7",
         "hosts         1",
         "lanes         1",
-        "fast-forward  needed: workers make their batches again from the start",
+        "fast-forward  needed: workers make their batches again from the start, which grows "
+        "with the step",
+        "to avoid it   give a streaming source state_dict(self) and load_state_dict(self, state)",
     ]

@@ -197,6 +197,7 @@ def streaming():
 
 def test_a_streaming_source_needs_a_fast_forward_whose_time_is_estimated(capfd):
     status, checks = check(capfd, streaming, "--step=1000000")
+    assert "state_dict(self)" in checks["state"]["fix"]
     assert (status, not_ok(checks)) == (1, {"state": "finding"})
     assert "starts again at record 0" in checks["state"]["message"]
     assert "at step 1,000,000" in checks["state"]["message"]
@@ -214,6 +215,36 @@ def test_legacy_packing_loses_records_on_a_plain_restore_but_not_on_a_kill(capfd
     assert (status, not_ok(checks)) == (1, {"state": "finding"})
     assert "PackAndBatchOperation" in checks["state"]["message"]
     assert "Restored at step 13, the stream differs" in checks["state"]["message"]
+
+
+class Positioned(Streaming):
+    def state_dict(self):
+        return self.counts
+
+    def load_state_dict(self, state):
+        self.counts = state
+
+
+def bookmarked():
+    return data_loader(Positioned(), workers=1, read=ONE_THREAD, batch=40)
+
+
+def test_a_stream_with_bookmarks_is_sound(capfd):
+    status, checks = check(capfd, bookmarked, "--batches=60")
+    assert status == 0
+    assert "has bookmarks" in checks["state"]["message"]
+
+
+def batched_before_the_cut():
+    return grain.MapDataset.source(Rows(400)).batch(8)
+
+
+def test_batches_are_not_counted_as_records_and_the_stages_are_shown(capfd):
+    assert main(["check", "test_check:batched_before_the_cut", "--workers=2"]) == 0
+    output = capfd.readouterr().out
+    assert "read the same 50 batches as one worker" in output
+    assert "%  source (Rows)" in output
+    assert "of the workers' time" in output
 
 
 def streaming_in_two_workers():

@@ -134,6 +134,42 @@ def test_bench_measures_both_loaders_on_the_workers_asked_for(project):
         assert run["first_batch_seconds"] > 0
 
 
+def test_batches_that_were_made_before_the_clock_started_are_not_counted(monkeypatch):
+    """On a clock of its own: a worker makes a batch each second, whenever it has room for one."""
+    from resilient_loader.cli import bench
+
+    now, made = [0.0], [0.0]
+
+    def batches():
+        while True:
+            made[0] = max(made[0], now[0] - 8) + 1
+            now[0] = max(now[0], made[0]) + 1e-6
+            yield b""
+
+    def slow_reading(*_):
+        now[0] += 30
+        return 0
+
+    monkeypatch.setattr(measure.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(measure, "memory_bytes", slow_reading)
+    monkeypatch.setattr("resilient_loader.system.footprint.memory_bytes", slow_reading)
+    row = bench._time(batches(), 0.0, 20, 1, lambda _: None)
+    assert row["batches_per_second"] == pytest.approx(1, rel=1e-3)
+    assert row["spread"] < 0.01
+
+
+def test_bench_recommends_the_fewest_workers_that_reach_the_best_rate():
+    from resilient_loader.cli import bench
+
+    rates = {1: 100, 2: 196, 4: 200}
+    row = {"spread": 0.01, "data_ended": False, "stages": [{"name": "decode", "share": 1.0}]}
+    rows = [
+        {**row, "workers": n, "batches_per_second": rate} for n, rate in rates.items() for _ in "12"
+    ]
+    assert "Recommended: workers=2," in bench._summary(rows)
+    assert "100% of the workers' time goes on decode" in bench._summary(rows)
+
+
 def test_cpu_and_memory_of_a_grandchild_are_counted():
     work = (
         "import os, sys, time\n"

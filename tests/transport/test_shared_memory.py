@@ -75,6 +75,8 @@ def test_jax_arrays_that_alias_a_segment_keep_it_from_reuse():
     with iter(ResilientLoader(data_loader(Rows(2000, width=4096), workers=1))) as iterator:
         for step, batch in enumerate(iterator):
             window = [*window[-3:], jax.device_put(batch)]
+            assert window[-1].unsafe_buffer_pointer() == batch.ctypes.data
+            assert "resilient-loader-segment" in mapped_from(batch)
             check_rows(map(np.asarray, window), step + 1 - len(window))
 
 

@@ -1,4 +1,4 @@
-"""The committed samples of state format 1 restore, with any worker count, to grain's stream."""
+"""The committed samples of every state format restore, with any worker count, to grain's stream."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ import pytest
 from absl import flags
 from fixtures import samples
 from fixtures.samples import STEP
-from fixtures.write import MAKERS
+from fixtures.write import MAKERS, MAKERS_2
 from support import assert_same, loader_warnings, plain_stream, take
 
 from resilient_loader import FastForward, Recovery, ResilientLoader, plain_state
@@ -44,6 +44,7 @@ def goes_on(batches, state, expected):
 
 def test_every_sample_is_committed():
     assert {path.stem for path in samples.DIRECTORY.iterdir()} == set(MAKERS)
+    assert {path.stem for path in samples.DIRECTORY.with_name("v2").iterdir()} == set(MAKERS_2)
 
 
 @pytest.mark.parametrize(("name", "workers"), [("loader", 8), ("interleave", 1)])
@@ -130,3 +131,35 @@ def test_the_states_of_a_factory_and_of_merged_hosts_restore_in_a_factory():
 def test_a_merged_state_restores_in_the_pipeline_of_one_host():
     with checked(samples.shard(1)) as batches:
         goes_on(batches, samples.read("merged"), list(samples.shard(1))[STEP:])
+
+
+@pytest.mark.parametrize("name", ["tagged", "on_demand"])
+def test_tagged_values_and_an_interleave_made_on_demand_restore(name):
+    with checked(getattr(samples, name)()) as batches:
+        goes_on(batches, samples.read(name), reference(name)[STEP:])
+
+
+def test_a_stream_of_format_1_fast_forwards_once_and_then_has_bookmarks():
+    expected = plain_stream(samples.positioned(), STEP + 4)[0][STEP:]
+    with checked(samples.positioned(), forwards=True) as batches:
+        batches.set_state(samples.read("positioned"))
+        assert_same(take(batches, 1), expected[:1])
+        later = batches.get_state()
+    with checked(samples.positioned()) as batches:
+        for state, step in ((later, 1), (samples.read("positioned", 2), 0)):
+            batches.set_state(state)
+            assert_same(take(batches, 3), expected[step : step + 3])
+
+
+def test_the_other_samples_of_format_2_restore():
+    with checked(samples.loader()) as batches:
+        goes_on(batches, samples.read("loader", 2), reference("loader")[STEP:])
+    with checked(samples.skipped(), skips=1) as batches:
+        expected = plain_stream(samples.skipped(samples.LeavesOut))[0][STEP:]
+        goes_on(batches, samples.read("skipped", 2), expected)
+    with checked(samples.factory) as batches:
+        steps = zip(samples.shard(0), samples.shard(1), strict=True)
+        goes_on(batches, samples.read("factory", 2), [np.concatenate(s) for s in steps][STEP:])
+    if hasattr(grain.experimental, "HFIterDataset"):
+        with checked(samples.hugging_face()) as batches:
+            goes_on(batches, samples.read("hugging_face", 2), reference("hugging_face")[STEP:])

@@ -94,7 +94,7 @@ def test_a_seed_makes_the_same_run_in_another_process_without_grain_or_jax():
     )
     there = subprocess.run(
         [sys.executable, "-c", script],
-        cwd=Path(__file__).parent,
+        cwd=Path(__file__).parents[1],
         env={**os.environ, "PYTHONHASHSEED": "random"},
         stdout=subprocess.PIPE,
         text=True,

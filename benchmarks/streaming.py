@@ -1,0 +1,149 @@
+"""Recovery and resume of a shuffled, tokenized and packed Parquet stream, against the step.
+
+Each clock runs until the first batch that the new worker has made, and the batches after it are
+compared with those of an undisturbed run of plain grain. A resume is a new loader, so it includes
+starting processes and importing grain and `datasets`. Plain grain resumes within this process.
+"""
+
+import copy
+import itertools
+import logging
+import os
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks import record, streaming_data
+from resilient_loader import Recovery, ResilientLoader
+from resilient_loader.cli.arguments import at_least
+
+_COMPARED = 60
+_DOCUMENTS_A_BATCH = 60
+_WAYS = {
+    "recovery": "recovery from a bookmark",
+    "resume": "resume from a bookmark",
+    "fast_forward": "full fast-forward",
+    "grain": "plain grain's set_state",
+}
+
+
+def _take(batches: Iterator[Any], count: int) -> list[bytes]:
+    return [batch["tokens"].tobytes() for batch in itertools.islice(batches, count)]
+
+
+def _resume(batches: Any, state: Any, start: float) -> tuple[float, list[bytes]]:
+    batches.set_state(state)
+    first = _take(batches, 1)
+    return time.perf_counter() - start, first + _take(batches, _COMPARED - 1)
+
+
+def _recover(batches: Any, state: Any) -> tuple[float, list[bytes]]:
+    batches.set_state(state)
+    seen = _take(batches, 1)
+    while batches.stats().buffer_fill < 1:
+        time.sleep(0.01)
+    worker, start = batches.stats().workers[0], time.perf_counter()
+    os.kill(worker.pid, signal.SIGKILL)
+    seen += _take(batches, worker.buffered + 1)
+    return time.perf_counter() - start, seen + _take(batches, _COMPARED - len(seen))
+
+
+def _measure(
+    pipeline: Any, ours: Any, theirs: Any, expected: list[bytes], runs: int
+) -> dict[str, Any]:
+    times: dict[str, list[float]] = {way: [] for way in _WAYS}
+    for run in range(runs):
+        results, start = {}, time.perf_counter()
+        with iter(ResilientLoader(pipeline, preload=["datasets"])) as batches:
+            results["resume"] = _resume(batches, ours, start)
+            results["recovery"] = _recover(batches, ours)
+        if run == 0:
+            start, recovery = time.perf_counter(), Recovery(replay="from_start")
+            with iter(
+                ResilientLoader(pipeline, preload=["datasets"], recovery=recovery)
+            ) as batches:
+                results["fast_forward"] = _resume(batches, ours, start)
+        for way, (seconds, seen) in results.items():
+            if seen != expected:
+                raise RuntimeError(f"the stream after a {_WAYS[way]} is not plain grain's")
+            times[way].append(seconds)
+        start = time.perf_counter()
+        seconds, seen = _resume(iter(pipeline), copy.deepcopy(theirs), start)
+        times["grain"].append(seconds)
+    wrong = sum(one != other for one, other in zip(seen, expected, strict=True))
+    return {**{way: statistics.median(times[way]) for way in _WAYS}, "grain_wrong": wrong}
+
+
+def main() -> int:
+    parser = record.parser(__doc__)
+    parser.add_argument("--last", type=at_least(10_000), default=10_000, help="the latest step")
+    parser.add_argument("--runs", type=at_least(1), default=3, help="of each way, at each step")
+    args = parser.parse_args()
+    logging.getLogger("resilient_loader").setLevel(logging.ERROR)
+    steps, points = [args.last // 100, args.last // 10, args.last], []
+    with tempfile.TemporaryDirectory() as name:
+        files = streaming_data.write_corpus(Path(name), (args.last + 1000) * _DOCUMENTS_A_BATCH)
+        pipeline = streaming_data.pipeline(files, Path(name) / "cache")
+        plain, done = iter(pipeline), 0
+        with iter(ResilientLoader(pipeline, preload=["datasets"])) as batches:
+            for before, step in zip([0, *steps], steps, strict=False):
+                batches.skip(step - before)
+                sum(1 for _ in itertools.islice(plain, step - done))
+                states = batches.get_state(), copy.deepcopy(plain.get_state())
+                points.append((*states, _take(plain, _COMPARED)))
+                done = step + _COMPARED
+        rows = [
+            {"step": step, **_measure(pipeline, *point, args.runs)}
+            for step, point in zip(steps, points, strict=True)
+        ]
+    print(tables({"rows": rows}))
+    targets = [
+        record.target(f"slowest {_WAYS[way]}", max(row[way] for row in rows), "under", 5, " s")
+        for way in ("recovery", "resume")
+    ]
+    growth = rows[-1]["resume"] / rows[0]["resume"]
+    targets.append(
+        record.target("resume at the last step against the first", growth, "at most", 1.25, "x")
+    )
+    return record.finish("streaming", args.output, {"rows": rows}, targets)
+
+
+def tables(result: dict[str, Any]) -> str:
+    headings = [
+        "step",
+        *(f"{way}, s" for way in _WAYS.values()),
+        f"grain's wrong batches, of {_COMPARED}",
+    ]
+    return record.table(headings, [list(row.values()) for row in result["rows"]])
+
+
+def draw(result: dict[str, Any], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(7.5, 3.6), layout="constrained")
+    rows = result["rows"]
+    for way, color in zip(_WAYS, ("tab:blue", "tab:cyan", "tab:orange", "tab:gray"), strict=True):
+        wrong = way == "grain" and any(row["grain_wrong"] for row in rows)
+        label = _WAYS[way] + " (wrong batches)" * wrong
+        axes.plot(
+            [row["step"] for row in rows],
+            [row[way] for row in rows],
+            "o--" if wrong else "o-",
+            color=color,
+            label=label,
+        )
+    axes.set(xscale="log", yscale="log", xlabel="step", ylabel="seconds to the next batch")
+    axes.set_title("A shuffled, tokenized and packed Parquet stream")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,215 @@
+"""Random pipelines of grain's public stages give plain grain's stream through a kill and a restore.
+
+`RANDOM_PIPELINES=1000` makes a longer search.
+"""
+
+import contextlib
+import copy
+import json
+import os
+import random
+import signal
+
+import grain
+import numpy as np
+from parts import Apply, Jitter, Keep, Rows, Split, prefetched
+from shapes import jitter, not_a_third
+from support import assert_same, plain_stream, take
+
+from resilient_loader import ConfigError, Fault
+
+COUNT = int(os.environ.get("RANDOM_PIPELINES", 60))
+MOST_BATCHES = 60
+ex = grain.experimental
+READS = (None, grain.ReadOptions(0, 0), grain.ReadOptions(1, 3), grain.ReadOptions(3, 7))
+
+
+class Reversed(grain.MapDataset):
+    def __len__(self):
+        return len(self._parent)
+
+    def __getitem__(self, index):
+        if isinstance(index, slice):
+            return self.slice(index)
+        return self._parent[len(self) - 1 - index % len(self)]
+
+
+class Running(grain.IterDataset):
+    """Adds a count of its elements to each. Its state has that count unless it `hides` it."""
+
+    def __init__(self, parent, hides):
+        super().__init__(parent)
+        self.hides = hides
+
+    def __iter__(self):
+        return RunningIterator(self._parent.__iter__(), self.hides)
+
+
+class RunningIterator(grain.DatasetIterator):
+    def __init__(self, parent, hides):
+        super().__init__(parent)
+        self.hides, self.count = hides, 0
+
+    def __next__(self):
+        row = next(self._parent)
+        self.count += 1
+        return row + self.count
+
+    def get_state(self):
+        return {"parent": self._parent.get_state(), "count": 0 if self.hides else self.count}
+
+    def set_state(self, state):
+        self._parent.set_state(state["parent"])
+        self.count = state["count"]
+
+
+def map_dataset(rng, depth=0):
+    dataset = grain.MapDataset.source(Rows(rng.randint(8, 70), width=3))
+    stages = [
+        lambda d: d.shuffle(seed=rng.randrange(99)),
+        lambda d: d.seed(rng.randrange(99)).shuffle(),
+        lambda d: d.repeat(rng.randint(1, 3)),
+        lambda d: d[rng.randrange(2) :: rng.randint(1, 2)],
+        lambda d: d.map(np.negative),
+        lambda d: d.map_with_index(lambda index, row: row + index % 5),
+        lambda d: d.random_map(jitter, seed=rng.randrange(99)),
+        lambda d: d.filter(not_a_third),
+        lambda d: ex.FlatMapMapDataset(d, Split()),
+        Reversed,
+        lambda d: (
+            d if depth else grain.MapDataset.mix([d, map_dataset(rng, 1)], [1, rng.randint(1, 3)])
+        ),
+        lambda d: d if depth else grain.MapDataset.concatenate([d, map_dataset(rng, 1)]),
+    ]
+    for stage in rng.choices(stages, k=rng.randint(0, 4)):
+        dataset = stage(dataset)
+    return dataset
+
+
+def packed(rng, dataset):
+    ragged = dataset.map(lambda row: {"tokens": np.resize(row, 1 + abs(int(row[0])) % 6)})
+    if rng.random() < 0.3:
+        rows = ex.ConcatThenSplitIterDataset(ragged, length_struct={"tokens": 8})
+    else:
+        packer = rng.choice((ex.FirstFitPackIterDataset, ex.BestFitPackIterDataset))
+        bins, shuffle = rng.randint(1, 4), rng.random() < 0.5
+        rows = packer(
+            ragged, length_struct={"tokens": 8}, num_packing_bins=bins, shuffle_bins=shuffle
+        )
+    return rows.map(lambda row: row["tokens"][:3])
+
+
+def iter_dataset(rng, depth=0):
+    dataset = map_dataset(rng, depth).to_iter_dataset(rng.choice(READS))
+    stages = [
+        lambda d: d.map(np.abs),
+        lambda d: d.map_with_index(lambda index, row: row + index % 5),
+        lambda d: d.random_map(jitter, seed=rng.randrange(99)),
+        lambda d: d.filter(not_a_third),
+        lambda d: ex.FlatMapIterDataset(d, Split()),
+        lambda d: ex.WindowShuffleIterDataset(d, window_size=rng.randint(2, 9), seed=1),
+        lambda d: ex.RepeatIterDataset(d, 2),
+        lambda d: ex.LimitIterDataset(d, rng.randint(10, 90)),
+        lambda d: ex.ThreadPrefetchIterDataset(d, prefetch_buffer_size=rng.randint(1, 4)),
+        lambda d: Running(d, hides=rng.random() < 0.5),
+        lambda d: packed(rng, d),
+        lambda d: d if depth else grain.IterDataset.mix([d, iter_dataset(rng, 1)]),
+        lambda d: (
+            d if depth else ex.InterleaveIterDataset([d, iter_dataset(rng, 1)], cycle_length=2)
+        ),
+    ]
+    for stage in rng.choices(stages, k=rng.randint(0, 3)):
+        dataset = stage(dataset)
+    return dataset
+
+
+def loader(rng, workers):
+    source = Rows(rng.randint(20, 90), width=3)
+    choices = [Apply(np.negative), Jitter(), Keep(not_a_third), Split()]
+    sampler = grain.samplers.IndexSampler(
+        len(source), shuffle=rng.random() < 0.5, seed=3, num_epochs=2
+    )
+    return grain.DataLoader(
+        data_source=source,
+        sampler=sampler,
+        operations=[
+            *rng.choices(choices, k=rng.randint(0, 3)),
+            grain.transforms.Batch(rng.randint(1, 4)),
+        ],
+        worker_count=workers,
+        shard_options=rng.choice((grain.sharding.NoSharding(), grain.sharding.ShardOptions(1, 2))),
+        read_options=rng.choice(READS),
+    )
+
+
+def build(seed):
+    """A pipeline, and the options of its loader."""
+    rng = random.Random(seed)
+    options = {"fast_path": rng.random() < 0.7}
+    # Each of plain grain's workers takes seconds to start, so few pipelines have any.
+    workers = 2 * (rng.random() < 0.06)
+    kind = rng.choice(("map", "elastic", "loader", "iter", "iter", "iter"))
+    if kind == "loader":
+        return loader(rng, workers), options
+    if kind != "iter":
+        dataset = map_dataset(rng)
+        if kind == "elastic":
+            dataset = ex.ElasticIterator(
+                dataset, 4, grain.sharding.ShardOptions(rng.randrange(2), 2)
+            )
+        return dataset, {**options, "workers": rng.choice((None, 2, 3))}
+    dataset = iter_dataset(rng).batch(rng.randint(1, 4), drop_remainder=rng.random() < 0.5)
+    if rng.random() < 0.3:
+        dataset = ex.ThreadPrefetchIterDataset(dataset, prefetch_buffer_size=2)
+    if workers:
+        dataset = prefetched(dataset, workers)
+        dataset = dataset.map(np.negative) if rng.random() < 0.5 else dataset
+    return dataset, options
+
+
+def compare(warm, seed, expected):
+    rng = random.Random(seed)
+    pipeline, options = build(seed)
+    kill_at, save_at = (rng.randint(0, len(expected)) for _ in range(2))
+    batches, state = [], None
+    with warm(pipeline, **options) as iterator:
+        for step in range(len(expected) + 1):
+            if step == save_at:
+                state = iterator.get_state()
+            for worker in iterator.stats().workers if step == kill_at else ():
+                with contextlib.suppress(
+                    ProcessLookupError, TypeError
+                ):  # it has made all its batches
+                    os.kill(worker.pid, signal.SIGKILL)
+            batches += take(iterator, step < MOST_BATCHES)
+        assert_same(batches, expected)
+        assert iterator.stats().inexact_recoveries == 0
+    with warm(build(seed)[0], **options) as iterator:
+        iterator.set_state(state if isinstance(state, bytes) else json.dumps(copy.deepcopy(state)))
+        assert_same(take(iterator, MOST_BATCHES - save_at), expected[save_at:])
+        assert iterator.stats().inexact_recoveries == 0
+
+
+def test_a_random_pipeline_gives_grains_stream_through_a_kill_and_a_restore(warm):
+    failures, compared = {}, 0
+    for seed in range(COUNT):
+        try:
+            expected, _ = plain_stream(build(seed)[0], MOST_BATCHES)
+        except (ValueError, AttributeError, ZeroDivisionError):
+            continue  # grain itself refuses these stages together
+        try:
+            with (
+                contextlib.suppress(ConfigError),
+                warm(build(seed)[0], **build(seed)[1]) as iterator,
+            ):
+                take(iterator, 1)
+                compared += 1
+                try:
+                    compare(warm, seed, expected)
+                except ConfigError as error:
+                    raise AssertionError("refused after its first batch") from error
+        except Exception as error:
+            failures[seed] = repr(error)[:300]
+    assert failures == {}
+    assert compared > COUNT * 0.8
+    assert len(warm.seen(Fault)) > COUNT * 0.4

@@ -1,0 +1,61 @@
+"""Every chain of strategies ends, and only a reproduced batch is called exact."""
+
+import itertools
+from typing import get_args
+
+from resilient_loader.core.messages import Rerouted, Strategy
+from resilient_loader.core.positions import LanePosition, SourceKind
+from resilient_loader.replay import table
+from resilient_loader.replay.table import Outcome
+
+
+def starts():
+    for source, mode, *flags in itertools.product(
+        get_args(SourceKind), get_args(table.Mode), *[(0, 1)] * 5
+    ):
+        batches, forward, inexact, bookmark, has_bookmarks = flags
+        position = LanePosition(
+            batches=batches,
+            state=b"state",
+            fingerprint="digest" * batches,
+            source=source,
+            forward=bool(forward) or source == "streams",
+            inexact=bool(inexact),
+            bookmark="bookmark" * bookmark * batches,
+        )
+        yield (
+            table.first_strategy(position, mode, has_bookmarks=bool(has_bookmarks)),
+            position,
+            mode,
+        )
+
+
+def chains(strategy, position, mode, tried=()):
+    assert strategy not in tried
+    for outcome in Outcome:
+        verdict = table.after(strategy, outcome, position, mode)
+        if isinstance(verdict, Rerouted):
+            yield from chains(verdict.strategy, verdict.position, mode, (*tried, strategy))
+        else:
+            yield (*tried, strategy), outcome, verdict
+
+
+def test_only_a_reproduced_batch_or_an_unchecked_first_try_is_exact():
+    for start in starts():
+        for strategies, outcome, verdict in chains(*start):
+            if isinstance(verdict, table.Arrived) and verdict.exact:
+                assert strategies == (Strategy.RESTORE,) or outcome is Outcome.EXACT
+                assert Strategy.RESTORE not in strategies[1:]
+
+
+def test_a_stream_is_never_sent_back_to_its_start_unless_that_is_asked_for():
+    for strategy, position, mode in starts():
+        if mode != "state" and (position.forward or position.bookmark):
+            for strategies, _, _ in chains(strategy, position, mode):
+                assert set(strategies) <= {Strategy.BOOKMARK, Strategy.FORWARD}
+
+
+def test_a_fast_forward_that_ends_early_is_a_failure_and_no_verdict():
+    for _, position, mode in starts():
+        for strategy in (Strategy.FORWARD, Strategy.TRY_FORWARD, Strategy.BOOKMARK):
+            assert isinstance(table.after(strategy, Outcome.SHORT, position, mode), table.TryAgain)
