@@ -169,7 +169,8 @@ def _summary(rows: list[Row]) -> str:
         ratio = ours["batches_per_second"] / plain["batches_per_second"]
         spread = ratio * (ours["spread"] + plain["spread"])
         lines.append(
-            f"workers={ours['workers']}: {ratio:.2f} times the rate of plain grain, give or take {spread:.2f}"
+            f"workers={ours['workers']}: {ratio:.2f} times the rate of plain grain, give or take "
+            f"{spread:.2f}"
         )
     if any(row["data_ended"] for row in rows):
         lines.append("The data ended before the time was up. Repeat it for steadier figures.")

@@ -82,9 +82,10 @@ def measure(
 ) -> Measurement | None:
     """Reads for `seconds` and for `at_least` batches, or to the end. None if there was no batch.
 
-    Call it straight after `discard` or another measurement, or batches that were made meanwhile would count as free.
-    Batches tend to come in bursts, so it stops, as `discard` does, after a long wait, and after
-    whole rounds of the `workers`. Memory is read last, because buffers fill while that is done.
+    Call it straight after `discard` or another measurement, or batches that were made meanwhile
+    would count as free. Batches tend to come in bursts, so it stops, as `discard` does, after a
+    long wait, and after whole rounds of the `workers`. Memory is read last, since buffers fill
+    while that is done.
     """
     start = now = shown = time.perf_counter()
     waits: list[float] = []

@@ -69,7 +69,7 @@ class RoundRobin:
     def _pass_rounds(self, rounds: int) -> None:
         self._renew_buffers(rounds)
         self.start()
-        made = []
+        made: list[tuple[int, int, int]] = []
         for _ in self._buffers:
             old = self._latest[0]
             self._move(old, new := self._next_turn(old)[1])

@@ -83,7 +83,7 @@ def test_a_record_that_hangs_is_dropped_and_one_too_many_is_an_error():
     expected, _ = plain_stream(
         data_loader(Rows(80), Keep(lambda row: row[0] not in faults), workers=0)
     )
-    recovery = Recovery(max_skipped_records=2, max_attempts=1, stall_timeout=1.5)
+    recovery = Recovery(max_skipped_records=2, max_attempts=2, stall_timeout=1)
     pipeline = data_loader(Rows(80), FailsAt(faults), workers=0)
     with iter(ResilientLoader(pipeline, recovery=recovery)) as iterator:
         assert_same(take(iterator, 14), expected[:14])

@@ -265,13 +265,8 @@ class Loads(Rows):
         import jax.numpy as jnp
 
         vars(self).update(state)
-        alive = [
-            path
-            for path in self.root.glob("pid*")
-            if os.listdir("/proc").count(path.name[3:])
-            and psutil.Process(int(path.name[3:])).memory_info().rss
-        ]
-        (self.root / f"pid{os.getpid()}").write_text(str(len(alive)))
+        earlier = [int(path.name[3:]) for path in self.root.glob("pid*")]
+        (self.root / f"pid{os.getpid()}").write_text(str(sum(map(holds_memory, earlier))))
         self.rows = jnp.arange(64)  # JAX's threads would not survive a fork
 
     def __getitem__(self, key):

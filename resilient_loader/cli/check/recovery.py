@@ -16,8 +16,8 @@ _NO_REFERENCE = unknown(
 _STREAMS = (
     "its source ignores the index and streams, so grain's set_state starts again at record 0",
     "give the source two methods: state_dict(self), which returns its position as JSON values, and "
-    "load_state_dict(self, state), which goes there. Or read a source by index, such as ArrayRecord "
-    "files.",
+    "load_state_dict(self, state), which goes there. Or read a source by index, such as "
+    "ArrayRecord files.",
 )
 _HOLDS_BACK = (
     "it has a legacy operation, such as PackAndBatchOperation, and records that this holds back "
@@ -95,8 +95,9 @@ def _check_bookmarks(reference: Reference, steps: list[int], far_step: int) -> A
             return unknown(f"A restore at step {start} ran out of time.", "raise --seconds.")
         seconds = max([seconds, *(e.seconds for _, e in sample.events if isinstance(e, Recovered))])
     return ok(
-        f"It need not be: the stream has bookmarks. Resumed from one at step {' and at step '.join(map(str, steps))}, "
-        f"it went on exactly within {seconds:.2f} s, which does not grow with the step.",
+        "It need not be: the stream has bookmarks. Resumed from one at step "
+        f"{' and at step '.join(map(str, steps))}, it went on exactly within {seconds:.2f} s, "
+        "which does not grow with the step.",
         resume_seconds=seconds,
     )
 

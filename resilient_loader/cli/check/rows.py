@@ -92,8 +92,8 @@ class _Division:
             extra, lost = (shared - alone).total(), (alone - shared).total()
             harms = [f"{n} are {how}" for n, how in ((extra, "duplicated"), (lost, "lost")) if n]
             return finding(
-                f"No: of the {alone.total()} {self._unit} that one worker reads, {' and '.join(harms)} "
-                f"under {self._workers} workers.",
+                f"No: of the {alone.total()} {self._unit} that one worker reads, "
+                f"{' and '.join(harms)} under {self._workers} workers.",
                 _FIX,
                 **self._counts,
                 duplicated=extra,
@@ -102,8 +102,9 @@ class _Division:
         if max(alone.total(), shared.total()) > self._size * _MARGIN + self._workers:
             return self._miscount()
         return unknown(
-            f"One worker reads {alone.total()} {self._unit} and {self._workers} read {shared.total()}, "
-            "but they cannot be matched: their contents are random, or depend on the worker.",
+            f"One worker reads {alone.total()} {self._unit} and {self._workers} read "
+            f"{shared.total()}, but they cannot be matched: their contents are random, or depend "
+            "on the worker.",
             "make it deterministic; else compare the two counts yourself.",
             **self._counts,
         )
@@ -115,8 +116,8 @@ class _Division:
         )
         harm = "duplicated" if len(self._shared) > len(self._alone) else "lost"
         return finding(
-            f"No, rows are {harm}: one worker reads {alone} {self._unit}, and {self._workers} workers "
-            f"read {shared}.",
+            f"No, rows are {harm}: one worker reads {alone} {self._unit}, and {self._workers} "
+            f"workers read {shared}.",
             _FIX,
             **self._counts,
         )
@@ -129,21 +130,22 @@ class _Division:
             return unknown(f"Only {size} {self._unit} were read.", "raise --records or --seconds.")
         if alone == shared and len(set(alone)) > 1:
             return ok(
-                f"{workers} workers read the same first {size} {self._unit} as one worker, in order.",
+                f"{workers} workers read the same first {size} {self._unit} as one worker, in "
+                "order.",
                 **self._counts,
             )
         # Sequential slices of repeated data rightly begin alike: each is an epoch of its own.
         if not sequential and self._overlap(len(set(alone)) > len(set(shared)) * _MARGIN):
             return finding(
-                f"No, rows are duplicated: different workers read the same {self._unit}. Their first "
-                f"{size} hold {len(set(shared))} distinct ones, and one worker's hold "
+                f"No, rows are duplicated: different workers read the same {self._unit}. Their "
+                f"first {size} hold {len(set(shared))} distinct ones, and one worker's hold "
                 f"{len(set(alone))}.",
                 _FIX,
                 **self._counts,
             )
         return unknown(
-            f"The first {size} {self._unit} show no fault, but workers read them in another order than "
-            "one worker does, so lost rows would show only at the end of the data.",
+            f"The first {size} {self._unit} show no fault, but workers read them in another order "
+            "than one worker does, so lost rows would show only at the end of the data.",
             _READ_ALL,
             **self._counts,
         )
