@@ -1,9 +1,10 @@
 """The one line that wraps a pipeline."""
 
+import dataclasses
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 
@@ -13,13 +14,15 @@ from resilient_loader.errors import ConfigError
 from resilient_loader.events import Event
 from resilient_loader.iterator import ResilientDatasetIterator, ResilientIterator
 from resilient_loader.options import HostOptions, Recovery
-from resilient_loader.pipelines.adapter import Adapter
-from resilient_loader.pipelines.kinds import adapt, is_pipeline
+from resilient_loader.pipelines.versions import fast_path_works
 from resilient_loader.shipping.script import main_script
 from resilient_loader.trainer.opener import HostOpener
 from resilient_loader.trainer.pool import ProcessPool
 from resilient_loader.trainer.reporter import logger
 from resilient_loader.trainer.run import Run
+
+if TYPE_CHECKING:  # these import grain's private names, so they wait until it is known to have them
+    from resilient_loader.pipelines.adapter import Adapter
 
 _DEFAULT_RECOVERY = Recovery()
 
@@ -70,8 +73,8 @@ class ResilientLoader:
         fast_path: bool = True,
         allow_changed_pipeline: bool = False,
     ) -> None:
-        if sys.platform != "linux":
-            raise ConfigError(f"resilient_loader runs on Linux only; this is {sys.platform}")
+        if sys.platform not in ("linux", "darwin"):
+            raise ConfigError(f"resilient_loader runs on Linux and macOS; this is {sys.platform}")
         listed = isinstance(preload, Iterable) and not isinstance(preload, str)
         self._host = HostOptions(
             recovery=recovery,
@@ -90,6 +93,12 @@ class ResilientLoader:
             mask_key=mask_key,
             device_prefetch=device_prefetch,
         )
+        if not fast_path_works():
+            if recovery.max_skipped_records:
+                raise ConfigError("max_skipped_records needs the fast path, which this grain lacks")
+            self._host = dataclasses.replace(self._host, fast_path=False)
+        from resilient_loader.pipelines.kinds import is_pipeline
+
         self._pipeline = pipeline
         self._is_factory = callable(pipeline) and not is_pipeline(pipeline)
         self._adapter = None if self._is_factory else _checked_adapter(pipeline, self._host)
@@ -147,7 +156,9 @@ class ResilientLoader:
         return {**vars(self), "_pool": None}
 
 
-def _checked_adapter(pipeline: Any, options: HostOptions) -> Adapter:
+def _checked_adapter(pipeline: Any, options: HostOptions) -> "Adapter":
+    from resilient_loader.pipelines.kinds import adapt
+
     adapter = adapt(pipeline, options.workers)
     if options.recovery.max_skipped_records and (reason := adapter.why_not_skippable()):
         raise ConfigError(

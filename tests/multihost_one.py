@@ -21,6 +21,7 @@ from device_support import (
 from grain.sharding import NoSharding
 
 from resilient_loader import ConfigError, StateError, merge_states
+from resilient_loader.devices.arrays import _enable_x64
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -105,7 +106,7 @@ def an_integer_that_would_wrap_is_refused_by_name(host):
 
 
 def x64_set_only_on_the_trainers_thread_is_honoured(host):
-    with jax.enable_x64(True):
+    with _enable_x64(True):
         batch = only(np.full(4, 2**40), on_mesh((4, 1), "data"))
         assert_holds(batch, np.full(4, 2**40))
 

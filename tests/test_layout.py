@@ -17,3 +17,15 @@ LINUX = r"/proc\b|/sys/|\b(eventfd|memfd_create|pidfd_open|pipe2|waitid|sched_|p
 def test_what_is_not_portable_is_kept_to_one_folder(pattern, folder):
     users = [path for path in PACKAGE.rglob("*.py") if re.search(pattern, path.read_text())]
     assert {path.relative_to(PACKAGE).parts[0] for path in users} == {folder}
+
+
+def test_both_back_ends_have_every_function_that_is_called():
+    from resilient_loader.system import portable
+
+    used = {
+        name
+        for path in PACKAGE.rglob("*.py")
+        for name in re.findall(r"\bkernel\.(\w+)", path.read_text())
+    }
+    only_with_forks = {"fork", "lasting_threads", "open_descriptors"}
+    assert used - set(vars(portable)) == only_with_forks

@@ -64,6 +64,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
+    from resilient_loader.pipelines.versions import fast_path_works
+
+    fast_path_works()  # before anything is timed, or takes grain apart
     # Ours goes first, so that a cold page cache is never held against plain grain.
     runs = [(name, count) for count in args.workers or [None] for name in (_OURS, _PLAIN)]
     rows, out = [], sys.stdout
@@ -125,8 +128,7 @@ def _time(
     workers: int,
     progress: Callable[[float], object],
 ) -> Row | None:
-    from resilient_loader.cli.measure import discard, family, measure
-    from resilient_loader.system.footprint import memory_bytes
+    from resilient_loader.cli.measure import discard, family, measure, memory_bytes
 
     if not discard(batches, 0, 1):
         return None

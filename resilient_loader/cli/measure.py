@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 import psutil
 
-from resilient_loader.system.footprint import memory_bytes
+from resilient_loader.system import kernel
+
+memory_bytes = kernel.memory_bytes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.experimental
 import numpy as np
 import xxhash
 from jax.sharding import Sharding
@@ -22,6 +23,9 @@ from resilient_loader.errors import ConfigError
 from resilient_loader.state.parsing import brief
 
 FIX_SHORT = "If this is a short last batch, batch with drop_remainder=True or set uneven='pad'"
+
+# JAX 0.7 has it only as an experiment.
+_enable_x64 = getattr(jax, "enable_x64", None) or vars(jax.experimental)["enable_x64"]
 
 
 class Placed(NamedTuple):
@@ -66,7 +70,7 @@ class Placer:
         shapes: dict[str, str] = {}
         hashes: dict[str, xxhash.xxh3_128] = collections.defaultdict(xxhash.xxh3_128)
         # JAX's settings are per thread, and this is not the one that the user set them on.
-        with jax.enable_x64(self._x64), jax.transfer_guard_host_to_device("allow"):
+        with _enable_x64(self._x64), jax.transfer_guard_host_to_device("allow"):
             placed = [
                 self._leaf(name, sharding, values, shapes, hashes)
                 for (name, sharding), values in zip(self._plan, columns, strict=True)

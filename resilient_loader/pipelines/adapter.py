@@ -18,7 +18,7 @@ from resilient_loader.pipelines.formats import Bare, Format, Interleave, Lanes
 from resilient_loader.pipelines.recipe import Recipe, doubtful_sources, enter_worker
 from resilient_loader.state.merge import own_state
 from resilient_loader.state.records import SavedPipeline, Shard, State
-from resilient_loader.system import usage
+from resilient_loader.system import kernel
 
 Workers = int | Literal["auto"] | None
 
@@ -68,7 +68,7 @@ class Adapter:
                     'workers="auto" needs a MapDataset or an ElasticIterator. The stream of this '
                     "pipeline depends on its worker count, so give a number"
                 )
-            workers = own or min(usage.cores(), _MOST_AUTO_WORKERS)
+            workers = own or min(kernel.cores(), _MOST_AUTO_WORKERS)
         if own and workers not in (None, own):
             raise ConfigError(
                 f"workers={workers} was given for a pipeline that sets {own} workers itself, which "

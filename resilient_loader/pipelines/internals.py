@@ -1,30 +1,17 @@
-"""grain's private classes under one set of names, for every version that is supported."""
+"""grain's private classes under one set of names, for every version that is tested."""
 
 from typing import Any
 
-import grain
-
-from resilient_loader.errors import ConfigError
-
-SUPPORTED_VERSIONS = ("0.2.18", "0.2.19")
-
-# Before the imports below, which another version would fail with a less helpful error.
-if grain.__version__ not in SUPPORTED_VERSIONS:
-    raise ConfigError(
-        f"grain {grain.__version__} is not supported; install "
-        f"{' or '.join(SUPPORTED_VERSIONS)}, whose streams this library is tested against"
-    )
-
-from grain._src.python import data_loader, grain_logging, operations  # noqa: E402
-from grain._src.python.dataset import base, dataset, elastic_iterator  # noqa: E402
-from grain._src.python.dataset.transformations import (  # noqa: E402
+from grain._src.python import data_loader, grain_logging, operations
+from grain._src.python.dataset import base, dataset, elastic_iterator
+from grain._src.python.dataset.transformations import (
     batch,
     interleave,
     prefetch,
     process_prefetch,
     source,
 )
-from grain._src.python.dataset.transformations import slice as slicing  # noqa: E402
+from grain._src.python.dataset.transformations import slice as slicing
 
 try:
     from grain._src.python.dataset.transformations import random_map as random_mapping

@@ -17,7 +17,7 @@ import grain
 
 from resilient_loader.pipelines import graph
 from resilient_loader.stats import NO_CORE, OVERHEAD
-from resilient_loader.system import usage
+from resilient_loader.system import kernel
 
 _DUTY = 0.005  # of a worker's time goes on timing
 _SETUP_SECONDS = 300e-6
@@ -56,7 +56,7 @@ def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _clocks() -> tuple[float, float, float]:
-    return time.perf_counter(), time.process_time(), usage.seconds_without_a_core()
+    return time.perf_counter(), time.process_time(), kernel.seconds_without_a_core()
 
 
 class StageTimer:

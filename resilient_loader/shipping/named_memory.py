@@ -10,7 +10,7 @@ import types
 from multiprocessing import shared_memory
 from typing import Any
 
-from resilient_loader.system import segments
+from resilient_loader.system import kernel
 
 _module: Any = shared_memory
 
@@ -36,7 +36,7 @@ def open_through(trainer: int, descriptors: dict[str, int]) -> None:
             return fd
         if name in descriptors:
             try:
-                return segments.reopen(trainer, descriptors[name], flags)
+                return kernel.reopen(trainer, descriptors[name], flags)
             except OSError:
                 pass  # this system does not allow it, and the name may still be there
         return int(system.shm_open(name, flags, mode=mode))

@@ -18,9 +18,7 @@ from absl import flags
 from resilient_loader.shipping import named_memory
 from resilient_loader.shipping.script import SPAWNED_NAME
 from resilient_loader.shipping.settings import pytree_registration
-
-# Or the kernel refuses a writable private mapping that is larger than memory.
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+from resilient_loader.system import kernel
 
 SHARED_BYTES = 4096
 """Arrays of this size or more stay outside the pickle."""
@@ -146,4 +144,5 @@ def _mapped(path: str, inode: int, writeable: bool) -> Any:
         if os.fstat(file.fileno()).st_ino != inode:
             raise ValueError(f"{path} has been replaced since the pipeline mapped it")
         protection = mmap.PROT_READ | mmap.PROT_WRITE * writeable
-        return mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _MAP_NORESERVE, protection)
+        # Or the kernel refuses a writable private mapping that is larger than memory.
+        return mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | kernel.MAP_NORESERVE, protection)

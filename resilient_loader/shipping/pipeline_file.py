@@ -19,7 +19,7 @@ from resilient_loader.errors import ClosedError, ConfigError, PicklingError
 from resilient_loader.shipping import named_memory
 from resilient_loader.shipping.pickling import SHARED_BYTES, PipelinePickler, script_by_value
 from resilient_loader.shipping.settings import register_pytree
-from resilient_loader.system import segments
+from resilient_loader.system import kernel, segments
 from resilient_loader.system.processes import limit_advice
 from resilient_loader.transport import classes
 from resilient_loader.transport.channel import close_all
@@ -32,7 +32,7 @@ class OpenFile:
     """Keeps descriptors open until it is collected: the file's, and those of named segments."""
 
     def __init__(self) -> None:
-        self.fd = segments.anonymous_file("pipeline")
+        self.fd = kernel.anonymous_file("pipeline")
         self.fds = [self.fd]
         weakref.finalize(self, close_all, self.fds).atexit = False
 

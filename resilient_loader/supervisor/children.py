@@ -9,8 +9,7 @@ from typing import Any
 
 from resilient_loader.core import messages as p
 from resilient_loader.supervisor.policy import Policy
-from resilient_loader.system import processes
-from resilient_loader.system.segments import anonymous_file
+from resilient_loader.system import kernel, processes
 from resilient_loader.transport.channel import Channel
 from resilient_loader.transport.poller import Poller
 
@@ -62,7 +61,7 @@ class Children:
         try:
             ours, theirs = socket.socketpair()
             with theirs:
-                stack_fd = anonymous_file("stack")
+                stack_fd = kernel.anonymous_file("stack")
                 channel = Channel(ours, blocking=False)
                 self.workers[worker] = Worker(channel, stack_fd)
                 if self._template is not None:

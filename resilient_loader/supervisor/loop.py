@@ -11,7 +11,7 @@ from resilient_loader.supervisor import actions as a
 from resilient_loader.supervisor.children import Children
 from resilient_loader.supervisor.policy import Policy
 from resilient_loader.supervisor.segment_files import SegmentFiles
-from resilient_loader.system import processes
+from resilient_loader.system import kernel, processes
 from resilient_loader.transport.channel import Channel, close_all
 from resilient_loader.transport.poller import Poller
 
@@ -39,7 +39,7 @@ class Supervisor:
         self._poller.connect(trainer, self.from_trainer, _leave)
         # A child that the trainer forks keeps the socket open, so watch the trainer itself.
         # Where the kernel cannot, each heartbeat checks who our parent is.
-        if (fd := processes.exit_descriptor(trainer_pid)) is not None:
+        if (fd := kernel.exit_descriptor(trainer_pid)) is not None:
             self._poller.watch(fd, _leave)
 
     def run(self) -> None:

@@ -3,7 +3,7 @@
 import os
 
 from resilient_loader.core.messages import Attach, Detach
-from resilient_loader.system import segments, usage
+from resilient_loader.system import processes, segments
 from resilient_loader.transport.channel import Channel
 
 # Segments can be done without; the sockets of new workers cannot.
@@ -14,14 +14,14 @@ class SegmentFiles:
     def __init__(self) -> None:
         self._fds: dict[int, int] = {}
         self._holders: dict[int, set[Channel]] = {}
-        usage.raise_descriptor_limit()
+        processes.raise_descriptor_limit()
 
     def ensure(self, segment: int, nbytes: int) -> None:
         """Create the segment unless it exists. Raises `OSError` if it cannot be had."""
         if segment in self._fds:
             return
         fd = segments.create(nbytes)
-        if fd + _SPARE_DESCRIPTORS > usage.descriptor_limit():
+        if fd + _SPARE_DESCRIPTORS > processes.descriptor_limit():
             os.close(fd)
             raise OSError("too few descriptors are left; raise `ulimit -n`")
         self._fds[segment], self._holders[segment] = fd, set()

@@ -1,18 +1,19 @@
-"""Starting, guarding and sweeping up the loader's own processes, on Linux."""
+"""Starting, guarding and sweeping up the loader's own processes."""
 
 import contextlib
-import ctypes
 import errno
 import os
+import resource
 import signal
 import subprocess
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Iterable
 
 import psutil
+
+from resilient_loader.system import kernel
 
 STACK_SIGNAL = signal.SIGUSR2
 """Makes a worker write its stack and die."""
@@ -25,8 +26,6 @@ _LIMITS = {
     errno.EMFILE: "open files (`ulimit -n`)",
     errno.ENOMEM: "memory (`ulimit -v`, or the container's)",
 }
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
 _BOOTSTRAP = (
     "import sys; _, module, fd, *sys.path[:] = sys.argv; "
     "__import__('importlib').import_module(module).main(int(fd))"
@@ -41,50 +40,45 @@ def command(module: str, fd: int, path: Iterable[object] | None = None) -> list[
     return [sys.executable, *flags, "-u", "-c", _BOOTSTRAP, module, str(fd), *search]
 
 
-def quiet_fork() -> int:
-    with warnings.catch_warnings(action="ignore"):  # Python counts BLAS's threads, which are safe
-        return os.fork()
-
-
-def exit_descriptor(pid: int) -> int | None:
-    """A descriptor that becomes readable when a process exits, where the kernel has those."""
-    with contextlib.suppress(AttributeError, OSError):
-        return os.pidfd_open(pid)
-    return None
-
-
-def exits_cleanly(child: int, timeout_seconds: float) -> bool:
-    """Wait for status 0. The child is not reaped, so that its id cannot pass to a stranger."""
+def has_swept_up(guardian: int, timeout_seconds: float) -> bool:
+    """Wait for a child to exit. It is not reaped, so that its id cannot pass to a stranger."""
     deadline = time.monotonic() + timeout_seconds
-    flags = os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT
     with contextlib.suppress(ChildProcessError):
         while time.monotonic() < deadline:
-            if status := os.waitid(os.P_PID, child, flags):
-                return status.si_code == os.CLD_EXITED and status.si_status == 0
+            if (clean := kernel.left_nothing(guardian)) is not None:
+                return clean
             time.sleep(0.002)
     return False
+
+
+def _pipe() -> tuple[int, int]:
+    ends = os.pipe()
+    for end in ends:
+        os.set_blocking(end, False)
+    return ends
 
 
 class WakeupDescriptor:
     """Lets any thread end another's wait on `fd`."""
 
     def __init__(self) -> None:
-        self.fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self.fd, self._writable = _pipe()
         self._lock = threading.RLock()  # so that no thread writes to a closed descriptor
         self._closed = False
 
     def wake(self) -> None:
-        with self._lock:
+        with self._lock, contextlib.suppress(BlockingIOError):  # it is full of earlier wake-ups
             if not self._closed:
-                os.eventfd_write(self.fd, 1)
+                os.write(self._writable, b"!")
 
     def clear(self) -> None:
-        os.eventfd_read(self.fd)
+        os.read(self.fd, 4096)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             os.close(self.fd)
+            os.close(self._writable)
 
 
 def become_guardian() -> None:
@@ -93,26 +87,12 @@ def become_guardian() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    prctl = ctypes.CDLL(None).prctl
-    prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    # A stopped process could not notice that its parent is gone.
-    prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGCONT, 0, 0, 0)))
-
-
-def yield_to_running_work() -> None:
-    """Have this thread, and all that it starts, wait for a core instead of preempting on waking.
-
-    On busy cores several messages are then handled in one go, which saves about a third of the
-    cost of a light batch. On idle ones nothing changes.
-    """
-    with contextlib.suppress(OSError):
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    kernel.adopt_orphans()
 
 
 def child_exit_alarm() -> tuple[int, int]:
     """The two ends of a pipe, of which the first becomes readable when a child exits."""
-    readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    readable, writable = _pipe()
     signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     return readable, writable
@@ -122,13 +102,20 @@ def reap() -> list[tuple[int, str]]:
     """Collect the children that have exited, with how each did, and kill what they left running."""
     exits = []
     with contextlib.suppress(ChildProcessError):
-        while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            # Before reaping: until then, the id of the child's group cannot pass to a stranger.
-            with contextlib.suppress(OSError):
-                os.killpg(child.si_pid, signal.SIGKILL)
-            _, status = os.waitpid(child.si_pid, 0)
-            exits.append((child.si_pid, describe_exit(os.waitstatus_to_exitcode(status))))
+        while child := kernel.reap_one():
+            exits.append((child[0], describe_exit(os.waitstatus_to_exitcode(child[1]))))
     return exits
+
+
+def raise_descriptor_limit() -> None:
+    """Allow this process as many descriptors as it may reasonably have."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+
+
+def descriptor_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def describe_exit(code: int) -> str:
@@ -159,7 +146,7 @@ def signal_member(pid: int, session: int, number: int) -> bool:
 def kill_descendants(timeout_seconds: float = 5.0) -> None:
     """Kill and reap every descendant of a guardian. Orphans become its children in turn."""
     deadline = time.monotonic() + timeout_seconds
-    while (found := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
+    while (found := kernel.descendants()) and time.monotonic() < deadline:
         for process in found:
             with contextlib.suppress(psutil.Error):
                 process.kill()

@@ -2,11 +2,11 @@
 
 import ctypes
 import errno
-import fcntl
 import mmap
 import os
-import tempfile
 import weakref
+
+from resilient_loader.system import kernel
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -17,31 +17,11 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 Mapping = ctypes.Array[ctypes.c_char]
 
 
-def anonymous_file(label: str) -> int:
-    """An empty file in memory or, without memfd, one that is unlinked at creation."""
-    try:
-        return os.memfd_create(f"resilient-loader-{label}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    except AttributeError:
-        pass
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EINVAL):
-            raise
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
-
-
 def create(size: int) -> int:
     """A segment with its pages reserved, so that a shortage is an `OSError`, not a later SIGBUS."""
-    fd = anonymous_file("segment")
+    fd = kernel.anonymous_file("segment")
     try:
-        os.posix_fallocate(fd, 0, size)
-        try:
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-        except AttributeError:
-            pass
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.EPERM):  # not a memfd
-                raise
+        kernel.reserve(fd, size)
     except BaseException:
         os.close(fd)
         raise
@@ -55,7 +35,7 @@ def attach(fd: int, *, private: bool = False) -> Mapping:
     """
     size = os.fstat(fd).st_size
     # Segments are used whole, and one call maps them far faster than a fault for each page.
-    flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED | mmap.MAP_POPULATE
+    flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED | kernel.MAP_POPULATE
     address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
     if address == _MAP_FAILED:
         code = ctypes.get_errno()
@@ -74,8 +54,3 @@ def attach_received(fds: list[int]) -> Mapping:
         return attach(fds[0])
     finally:
         os.close(fds[0])
-
-
-def reopen(pid: int, fd: int, flags: int) -> int:
-    """Open a file that another process of this user holds, even if it has lost its name."""
-    return os.open(f"/proc/{pid}/fd/{fd}", flags | os.O_CLOEXEC)

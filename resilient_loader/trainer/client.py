@@ -18,7 +18,7 @@ from resilient_loader.core.feed import END
 from resilient_loader.core.restarts import Restarts
 from resilient_loader.errors import LoaderError
 from resilient_loader.events import FaultKind
-from resilient_loader.system import processes, segments
+from resilient_loader.system import kernel, processes, segments
 from resilient_loader.trainer import messages as messages
 from resilient_loader.trainer.lane_buffer import LaneBuffer
 from resilient_loader.trainer.launch import Launch, SupervisorProcess
@@ -82,7 +82,7 @@ class SupervisorClient:
 
     def _run(self) -> None:
         try:
-            processes.yield_to_running_work()
+            kernel.yield_to_running_work()
             while not self._stopping:
                 self._attend_to_lanes()
                 pause = math.inf if self._start_at is None else self._start_at - self._clock()

@@ -73,7 +73,7 @@ class SupervisorProcess:
         with contextlib.suppress(OSError):
             self.channel.send(p.Goodbye())
         self.channel.hang_up()
-        if not processes.exits_cleanly(self.pid, grace_seconds):
+        if not processes.has_swept_up(self.pid, grace_seconds):
             processes.kill_session(self.pid)
         try:
             return processes.describe_exit(self._process.wait(5.0))

@@ -14,7 +14,7 @@ from resilient_loader.shipping.pipeline_file import PickledPipeline, PipelineFil
 from resilient_loader.shipping.settings import Settings
 from resilient_loader.shipping.worker_options import WorkerOptions
 from resilient_loader.stats import StageStats, Stats, WorkerStats
-from resilient_loader.system import processes, usage
+from resilient_loader.system import kernel, processes
 from resilient_loader.trainer.client import SupervisorClient
 from resilient_loader.trainer.lane_buffer import LaneBuffer, Tally
 from resilient_loader.trainer.launch import Launch
@@ -134,7 +134,7 @@ def _worker_stats(buffer: LaneBuffer) -> WorkerStats:
             times = process.cpu_times()
             cpu_seconds = times.user + times.system
             cpu_fraction = cpu_seconds / max(time.monotonic() - buffer.running_since, 0.01)
-            private_bytes = max(usage.anonymous_bytes(pid) - inherited_bytes, 0)
+            private_bytes = max(kernel.anonymous_bytes(pid) - inherited_bytes, 0)
     return WorkerStats(
         index=buffer.assignment.number,
         pid=pid,

@@ -116,6 +116,8 @@ class Channel:
         # The kernel ends a read at the first write that carries descriptors: one group at most.
         if control or flags & _TRUNCATED:
             fds = [fd for _, _, data in control for fd in array.array("i", data)]
+            for fd in () if _RECEIVE_FLAGS else fds:
+                os.set_inheritable(fd, False)
             if flags & _TRUNCATED:
                 close_all(fds)
                 fds = []

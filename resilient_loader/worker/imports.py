@@ -12,16 +12,16 @@ import numpy as np
 
 from resilient_loader.core import messages as p
 from resilient_loader.errors import ConfigError
-from resilient_loader.system import usage
+from resilient_loader.system import kernel
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 
 
 def import_all(config: p.Configure) -> p.Notice | None:
     """Return why workers must be fresh interpreters, if they must."""
-    for name in config.modules:
+    for name in config.modules if kernel.CAN_FORK else config.preload:
         _require(name)
-    if not config.preload and not config.script_imports:
+    if not kernel.CAN_FORK or not (config.preload or config.script_imports):
         return None
     before, notice = _Traces(), None
     for name in (*config.preload, *config.script_imports):
@@ -60,14 +60,14 @@ class _Traces:
     """What an import may leave behind."""
 
     def __init__(self) -> None:
-        self._threads, self._descriptors = usage.lasting_threads(), usage.open_descriptors()
+        self._threads, self._descriptors = kernel.lasting_threads(), kernel.open_descriptors()
         self._seeds = _global_states()
 
     def hazard(self) -> str:
         # A fork keeps one thread, and any lock that another held stays held for ever.
-        if threading.active_count() > 1 or usage.lasting_threads() > self._threads:
+        if threading.active_count() > 1 or kernel.lasting_threads() > self._threads:
             return "starts a thread"
-        if usage.open_descriptors() - self._descriptors:
+        if kernel.open_descriptors() - self._descriptors:
             return "opens a file or a connection, which forks would share"
         torch = sys.modules.get("torch")
         if _global_states() != self._seeds or (torch and torch.initial_seed() < 1 << 32):

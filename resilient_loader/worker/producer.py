@@ -11,7 +11,7 @@ from resilient_loader.core.positions import LanePosition, is_milestone
 from resilient_loader.errors import PicklingError
 from resilient_loader.options import Recovery
 from resilient_loader.state.shapes import is_past
-from resilient_loader.system import usage
+from resilient_loader.system import kernel
 from resilient_loader.transport.classes import dumps_state
 from resilient_loader.transport.encoding import EncodedBatch
 from resilient_loader.transport.fingerprint import fingerprint
@@ -147,7 +147,7 @@ class Producer:
             ) from error
 
     def _excess(self, limit: int) -> p.OverMemory | None:
-        private_bytes = usage.anonymous_bytes() - self._inherited_bytes
+        private_bytes = kernel.anonymous_bytes() - self._inherited_bytes
         position, mode = self._position, self._recovery.replay
         if private_bytes <= limit:
             return None

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from resilient_loader.core import messages as p
 from resilient_loader.errors import ConfigError
-from resilient_loader.system import processes, usage
+from resilient_loader.system import kernel, processes
 from resilient_loader.transport import exceptions
 from resilient_loader.transport.channel import Channel, close_all
 from resilient_loader.transport.poller import Poller
@@ -52,7 +52,7 @@ class Template:
         except ConfigError as error:
             self._channel.send(p.TemplateFailed(exceptions.pack(error)))
             _leave()
-        self._fork_is_safe = notice is None and threading.active_count() == 1
+        self._fork_is_safe = kernel.CAN_FORK and notice is None and threading.active_count() == 1
         # Only now, since an imported module may take the signal or the wakeup descriptor.
         self._alarm = processes.child_exit_alarm()
         self._poller.watch(self._alarm[0], self._reap)
@@ -63,8 +63,8 @@ class Template:
     def _fork(self, worker: int, fd: int) -> p.Forked:
         inherited_bytes = 0
         if self._fork_is_safe:
-            inherited_bytes = usage.anonymous_bytes()
-            if (pid := processes.quiet_fork()) == 0:
+            inherited_bytes = kernel.anonymous_bytes()
+            if (pid := kernel.fork()) == 0:
                 self._become_worker(fd)
         else:
             os.set_inheritable(fd, True)

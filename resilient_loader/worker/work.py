@@ -13,7 +13,7 @@ from resilient_loader.core.feed import END
 from resilient_loader.core.reading import ReaderOptions
 from resilient_loader.errors import LoaderError, PicklingError, WorkerFailedError
 from resilient_loader.shipping.pipeline_file import UnpicklingFailed
-from resilient_loader.system import processes, usage
+from resilient_loader.system import kernel, processes
 from resilient_loader.transport import exceptions
 from resilient_loader.worker import cleanup
 from resilient_loader.worker.link import Dismissed, Link
@@ -60,7 +60,7 @@ def _serve(link: Link) -> None:
 
 def _run(link: Link, job: p.Job, startup: Startup) -> object:
     """Return the worker's last message."""
-    inherited_bytes = usage.anonymous_bytes()
+    inherited_bytes = kernel.anonymous_bytes()
     recipe = startup.load()
     if probed := startup.probe(recipe, link):
         return probed

@@ -152,7 +152,6 @@ def test_batches_that_were_made_before_the_clock_started_are_not_counted(monkeyp
 
     monkeypatch.setattr(measure.time, "perf_counter", lambda: now[0])
     monkeypatch.setattr(measure, "memory_bytes", slow_reading)
-    monkeypatch.setattr("resilient_loader.system.footprint.memory_bytes", slow_reading)
     row = bench._time(batches(), 0.0, 20, 1, lambda _: None)
     assert row["batches_per_second"] == pytest.approx(1, rel=1e-3)
     assert row["spread"] < 0.01

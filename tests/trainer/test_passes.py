@@ -22,7 +22,7 @@ from support import (
 )
 
 from resilient_loader import ConfigError, Recovery, ResilientLoader, StateError
-from resilient_loader.system import usage
+from resilient_loader.system import kernel
 from resilient_loader.trainer import client
 
 
@@ -136,7 +136,7 @@ def test_the_configured_worker_count_wins_where_the_stream_allows(warm, kind, ca
             batches += take(iterator, 7)
             state = iterator.get_state()
             assert len(iterator.stats().workers) == (
-                min(usage.cores(), 16) if workers == "auto" else workers or 1
+                min(kernel.cores(), 16) if workers == "auto" else workers or 1
             )
             assert state["resilient_loader"]["step"] == len(batches)
     assert_same(batches, expected[:35])

@@ -334,16 +334,9 @@ class Unloadable:
         return divmod, (1, 0)
 
 
-def test_an_unsupported_platform_or_grain_is_named(monkeypatch):
-    code = """
-        import grain, pytest, resilient_loader
-        grain.__version__ = "0.2.11"
-        with pytest.raises(resilient_loader.ConfigError, match="grain 0.2.11 is not supported"):
-            resilient_loader.ResilientLoader(grain.MapDataset.range(3))
-    """
-    run(script_command(code))
-    with monkeypatch.context() as patch, pytest.raises(ConfigError, match=r"Linux only.*darwin"):
-        patch.setattr(sys, "platform", "darwin")
+def test_an_unsupported_platform_is_named(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ConfigError, match=r"and macOS.*win32"):
+        patch.setattr(sys, "platform", "win32")
         ResilientLoader(rows())
 
 

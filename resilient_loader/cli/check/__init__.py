@@ -59,6 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from resilient_loader.pipelines.versions import fast_path_works
+
+    fast_path_works()  # first, since what follows takes grain apart
     from resilient_loader.cli.check.examine import examine
 
     with _quiet():

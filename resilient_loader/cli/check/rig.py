@@ -22,6 +22,7 @@ from resilient_loader.errors import ClosedError
 from resilient_loader.events import Event
 from resilient_loader.options import HostOptions, Recovery
 from resilient_loader.pipelines.adapter import Adapter
+from resilient_loader.pipelines.versions import fast_path_works
 from resilient_loader.stats import StageStats, Stats
 from resilient_loader.trainer.opener import HostOpener
 from resilient_loader.trainer.pool import ProcessPool
@@ -110,7 +111,8 @@ class Rig:
         options = dataclasses.replace(
             self._options,
             recovery=Recovery(replay=replay, retry_for=0),
-            fast_path=replay != "state",  # that mode is to show what grain itself does
+            # That mode is to show what grain itself does.
+            fast_path=replay != "state" and fast_path_works(),
         )
         run = Run(self._pool, options, always_probe=True)
         seconds = self.seconds * (1 if first else _REPEAT_ALLOWANCE)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from resilient_loader.system import usage
+from resilient_loader.system import kernel
 
 SLOW_SECONDS = 100e-6  # A quicker read than this gains nothing from a thread.
 
@@ -58,7 +58,7 @@ class ThreadingPolicy:
         # No more than are read ahead, or a slow consumer would make threads look slow.
         self._trial_reads = min(_TRIAL_READS, depth)
         self._heavy_seconds = _HEAVY_SECONDS * width
-        self._spare_cores = usage.cores() >= 2 * lanes
+        self._spare_cores = kernel.cores() >= 2 * lanes
         self._study = _Study()
         self._trial: _Trial | None = None
         self._hold = _FIRST_HOLD
@@ -77,14 +77,16 @@ class ThreadingPolicy:
 
     def study(self, read: Callable[[Any], Any], ticket: Any) -> Any:
         """Read inline, and learn from how the time is spent."""
-        switches, cpu, start = usage.voluntary_switches(), time.process_time(), time.perf_counter()
+        switches, cpu, start = kernel.voluntary_switches(), time.process_time(), time.perf_counter()
         element = read(ticket)
         seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
         study = self._study
         study.reads += 1
         study.seconds += seconds
         study.computing += cpu
-        if usage.voluntary_switches() > switches:  # Without one, lost time went to other processes.
+        if (
+            kernel.voluntary_switches() > switches
+        ):  # Without one, lost time went to other processes.
             study.blocked += max(seconds - cpu, 0.0)
         if study.is_over():
             self._decide(study)

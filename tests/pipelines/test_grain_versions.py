@@ -1,0 +1,62 @@
+"""A grain that was not tested is tried first. Each here is an altered copy of the installed one."""
+
+import re
+import shutil
+from pathlib import Path
+
+import grain
+import pytest
+from support import run_script
+
+SCRIPT = """
+    import grain
+    from resilient_loader import ConfigError, ResilientLoader
+
+    dataset = grain.MapDataset.range(20).shuffle(seed=0).repeat(3).to_iter_dataset().batch(6)
+    try:
+        ResilientLoader(dataset)
+        ours = [batch.tolist() for batch in ResilientLoader(dataset)]
+    except ConfigError as error:
+        print(error)
+    else:
+        print(ours == [batch.tolist() for batch in dataset])
+"""
+
+
+def run_with_grain(directory, pattern="", replacement=""):
+    copy = directory / "grain"
+    shutil.copytree(Path(grain.__file__).parent, copy, ignore=shutil.ignore_patterns("*.pyc"))
+    with (copy / "__init__.py").open("a") as file:
+        file.write('\n__version__ = "0.9.9"\n')
+    changes = 0
+    for path in copy.rglob("*.py") if pattern else ():
+        text, count = re.subn(pattern, replacement, path.read_text())
+        path.write_text(text)
+        changes += count
+    assert changes or not pattern
+    return run_script(directory, SCRIPT)
+
+
+def test_a_grain_that_behaves_alike_is_used_with_one_line_in_the_log(tmp_path):
+    done = run_with_grain(tmp_path)
+    assert done.stdout == "True\n"
+    assert done.stderr == "grain 0.9.9 is untested, so a self-test was run: it passed.\n"
+
+
+def test_the_fast_path_is_turned_off_if_only_that_differs(tmp_path):
+    done = run_with_grain(tmp_path, r"\(self._seed \+ epoch\) % 2", "(self._seed + 3 * epoch) % 2")
+    assert done.stdout == "True\n"
+    assert "the fast path is off" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "sign"),
+    [
+        ("_mp_context", "workers of mp_prefetch"),
+        ("_seed", "facts of a dataset"),
+        ("_LazyWorkerSliceIterDataset", "AttributeError"),
+    ],
+)
+def test_a_renamed_private_name_is_refused_loudly(tmp_path, name, sign):
+    message = run_with_grain(tmp_path, rf"\b{name}\b", "_renamed").stdout
+    assert re.search(rf"grain 0.9.9 is not supported: .*{sign}.*Install 0.2.18 or 0.2.19", message)
