@@ -25,7 +25,7 @@ from resilient_loader.state.parsing import brief
 FIX_SHORT = "If this is a short last batch, batch with drop_remainder=True or set uneven='pad'"
 
 # JAX 0.7 has it only as an experiment.
-_enable_x64 = getattr(jax, "enable_x64", None) or vars(jax.experimental)["enable_x64"]
+_enable_x64 = vars(jax if "enable_x64" in vars(jax) else jax.experimental)["enable_x64"]
 
 
 class Placed(NamedTuple):

@@ -18,6 +18,9 @@ from resilient_loader.pipelines.streams.places import Anchor, CutShort, Mismatch
 
 # Without grain's profiling wrappers, which cost about as much for each record as anchors do.
 _next = inspect.unwrap(prefetch.PrefetchDatasetIterator.__next__)
+# A resume has to read from its anchor with no error, and one error is often followed by more. So for
+# this many intervals after a resume, anchors lie ten times closer.
+_WARY_INTERVALS = 20
 
 
 class Position:
@@ -56,19 +59,23 @@ class _Stage(prefetch.PrefetchIterDataset):  # type: ignore[misc]
 class _Iterator(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
     def __init__(self, stage: _Stage) -> None:
         super().__init__(stage._parent, stage._read_options, stage._allow_nones)
-        self._stage = stage
+        self._stage, self._wary_until = stage, 0
         self._begin(Anchor())
 
     def _begin(self, anchor: Anchor) -> None:
         # Anchors that reading ahead has reached, and this iterator has not passed yet.
         self._ahead: collections.deque[tuple[int, Future[Anchor]]] = collections.deque()
         # The first one comes early, so that a position that cannot be saved shows at once.
-        self._due = anchor.start + (self._stage.interval if anchor.entry else 1)
+        self._due = self._after(anchor.start) if anchor.entry else anchor.start + 1
         self._anchor, self._stopped = anchor, False
+
+    def _after(self, index: int) -> int:
+        interval = self._stage.interval
+        return index + (-(-interval // 10) if index < self._wary_until else interval)
 
     def __next__(self) -> Any:
         if (index := self._next_buffered_index) >= self._due:
-            self._due = index + self._stage.interval
+            self._due = self._after(index)
             self._ahead.append((index, self._between_reads(self._save, index)))
         try:
             element = _next(self)
@@ -129,6 +136,7 @@ class _Iterator(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
                 raise Mismatch("The bookmark is of a pipeline with other sources.")
             for position, saved in zip(self._stage.positions, anchor.entry, strict=True):
                 self._between_reads(position.load, saved, progress).result()
+        self._wary_until = target + _WARY_INTERVALS * self._stage.interval
         self._begin(Anchor(anchor.start, anchor.entry))
         while self._next_returned_index < target and not self._stopped:
             next(self, None)
