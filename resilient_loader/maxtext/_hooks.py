@@ -1,0 +1,176 @@
+"""The functions of MaxText that are replaced. Each hook gets the original and a bound call."""
+
+import dataclasses
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from maxtext.common import checkpointing, data_loader, metric_logger
+from maxtext.input_pipeline import input_pipeline_interface, multihost_dataloading
+from maxtext.utils.exceptions import StopTraining
+
+from resilient_loader import ConfigError, StateError
+from resilient_loader.maxtext import _coverage, _options
+from resilient_loader.maxtext._pipelines import Supervised, supervise
+
+_logger = logging.getLogger("resilient_loader")
+
+_Original = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Input:
+    """One pipeline that was taken over, with the config from which MaxText built it."""
+
+    pipeline: Supervised
+    config: Any
+    is_training: bool
+    saves_state: bool
+
+
+class _AsGrain:
+    """A config that passes for a grain run's, as MaxText saves the iterator of no other."""
+
+    dataset_type = "grain"
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
+
+
+def _host_iterators(data_iterator: Any) -> list[Any]:
+    """MaxText holds one or a list. A host that loads nothing has a placeholder instead."""
+    held = data_iterator if isinstance(data_iterator, list) else [data_iterator]
+    return [x for x in held if isinstance(x, multihost_dataloading.MultiHostDataLoadIterator)]
+
+
+class _Hooks:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+        self._inputs: list[_Input] = []
+
+    def _input_of(self, data_iterator: Any) -> _Input | None:
+        pipelines = [x.dataloader for x in _host_iterators(data_iterator)]
+        return next((x for x in self._inputs if pipelines and x.pipeline is pipelines[0]), None)
+
+    def create_iterator(self, original: _Original, call: dict[str, Any]) -> Any:
+        config, is_training = call["config"], call["is_training"]
+        all_hosts_load = len(call["process_indices"]) == jax.process_count()
+        if is_training and (notice := _coverage.notice(config, all_hosts_load)):
+            _logger.warning(f"resilient_loader: {notice}")
+        created = original(**call)
+        if not _coverage.why_not_wrapped(config):
+            options = _options.for_dataset(self._options, config.dataset_type)
+            saves = not _coverage.why_no_state_is_saved(config, all_hosts_load)
+            for iterator in _host_iterators(created):
+                self._inputs.append(_Input(supervise(iterator, options), config, is_training, saves))
+        return created
+
+    def load_batch(self, original: _Original, call: dict[str, Any]) -> Any:
+        """MaxText turns every error into `StopTraining`, on which the job exits with status 0."""
+        try:
+            return original(**call)
+        except StopTraining as stop:
+            failure = stop.__cause__
+            if failure is None or isinstance(failure, StopIteration):
+                raise
+        raise failure  # outside the handler, so that it keeps its own cause
+
+    def record_metrics(self, original: _Original, call: dict[str, Any]) -> Any:
+        stats = [(x.is_training, x.pipeline.batches.stats()) for x in self._inputs]
+        if _coverage.why_not_wrapped(call["self"].config) is None:
+            scalars = call["metrics"]["scalar"]
+            scalars["data/wait_seconds"] = sum(s.wait_seconds for trains, s in stats if trains)
+            for name in ("restarts", "inexact_recoveries", "skipped_records"):
+                scalars[f"data/{name}"] = sum(getattr(s, name) for _, s in stats)
+        return original(**call)
+
+    def save(self, original: _Original, call: dict[str, Any]) -> Any:
+        found = self._input_of(call["data_iterator"])
+        if found and found.saves_state and call["config"] is not None:
+            call["config"] = _AsGrain(call["config"])
+        return original(**call)
+
+    def restore(self, original: _Original, call: dict[str, Any]) -> Any:
+        iterators, manager = _host_iterators(call["data_iterator"]), call["checkpoint_manager"]
+        found = self._input_of(iterators)
+        if found is None:
+            if iterators and call["dataset_type"] in _coverage.WRAPPED_TYPES:
+                raise ConfigError("MaxText built its pipeline unseen: call install() before that")
+            return original(**call)
+        step = None
+        if manager is not None:
+            step = call["step"] if call["step"] >= 0 else checkpointing.latest_step(manager)
+        if found.saves_state and call["dataset_type"] == "hf":
+            call["dataset_type"] = "grain"
+            if step is not None:
+                _check_host_count(manager.directory / str(step) / "iter")
+        train_state, parameters = original(**call)
+        # Every checkpoint follows a batch, so an iterator that is at its start was given no state.
+        if train_state is not None and not found.pipeline.has_moved():
+            uncertain = _coverage.why_steps_are_not_batches(found.config)
+            if call["maxtext_config"] is not found.config:
+                uncertain = "this trainer reads its data with another config than it trains with"
+            _go_on_without_state(iterators[0], step, uncertain)
+        for iterator in iterators:
+            iterator.dataloader.batches.start_prefetch()  # while the model is being compiled
+        return train_state, parameters
+
+
+def _check_host_count(directory: Any) -> None:
+    saved = len(list(directory.glob("process_*-of-*.json"))) if directory.exists() else None
+    if saved not in (None, jax.process_count()):
+        raise StateError(
+            f"{directory} holds the data state of {saved} hosts, and an hf pipeline cannot move to "
+            f"{jax.process_count()}. Use as many hosts as before. Or remove that directory, to "
+            "skip to the same step of the new hosts' stream, which repeats and misses some rows."
+        )
+
+
+def _go_on_without_state(iterator: Any, step: int | None, uncertain: str | None) -> None:
+    if uncertain or step is None:
+        _logger.warning(
+            "resilient_loader: the checkpoint has no data state, so THE DATA STARTS AGAIN at its "
+            f"first batch. Its step does not tell how many batches were used, as {uncertain}."
+        )
+        return
+    count = (step + 1) * max(1, int(iterator.expansion_loading_factor_for_grain))
+    _logger.warning(
+        f"resilient_loader: the checkpoint of step {step} has no data state. Skipping {count} "
+        "batches, which is right if the data, the batch size and the hosts have not changed."
+    )
+    iterator.dataloader.batches.skip(count)
+
+
+def _replace(owner: Any, name: str, hook: Callable[[_Original, dict[str, Any]], Any]) -> None:
+    original = getattr(owner, name)
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        return hook(original, call.arguments)
+
+    setattr(owner, name, replacement)
+
+
+def _leave_processes_alone() -> None:
+    """MaxText's clean-up kills every orphan of `multiprocessing` on the machine. We leave none."""
+
+
+def install(options: Mapping[str, Any]) -> None:
+    if multihost_dataloading._cleanup_orphaned_multiprocessing_processes is _leave_processes_alone:
+        raise ConfigError("install() has been called already in this process")
+    multihost_dataloading._cleanup_orphaned_multiprocessing_processes = _leave_processes_alone
+    hooks = _Hooks(options)
+    _replace(input_pipeline_interface, "create_process_specific_iterator", hooks.create_iterator)
+    _replace(data_loader.DataLoader, "load_next_batch_pre_sharding", hooks.load_batch)
+    _replace(metric_logger.MetricLogger, "record_train_metrics", hooks.record_metrics)
+    _replace(checkpointing, "save_checkpoint", hooks.save)
+    _replace(checkpointing, "load_state_if_possible", hooks.restore)
