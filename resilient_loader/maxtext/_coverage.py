@@ -39,9 +39,7 @@ def why_steps_are_not_batches(config: Any) -> str | None:
 
 
 def notice(config: Any, all_hosts_load: bool) -> str | None:
-    """The one message at start-up, if anything is unprotected or differs from plain MaxText."""
-    if reason := why_not_wrapped(config):
-        return f"the input pipeline is NOT protected against crashes or hangs: {reason}."
+    """What is unprotected in a pipeline that is wrapped, or differs from plain MaxText."""
     parts = []
     if reason := why_no_state_is_saved(config, all_hosts_load):
         uncertain = why_steps_are_not_batches(config)

@@ -53,6 +53,7 @@ class _Hooks:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
         self._inputs: list[_Input] = []
+        self._awaits_restore: Supervised | None = None
 
     def _input_of(self, data_iterator: Any) -> _Input | None:
         pipelines = [x.dataloader for x in _host_iterators(data_iterator)]
@@ -61,15 +62,39 @@ class _Hooks:
     def create_iterator(self, original: _Original, call: dict[str, Any]) -> Any:
         config, is_training = call["config"], call["is_training"]
         all_hosts_load = len(call["process_indices"]) == jax.process_count()
-        if is_training and (notice := _coverage.notice(config, all_hosts_load)):
-            _logger.warning(f"resilient_loader: {notice}")
         created = original(**call)
-        if not _coverage.why_not_wrapped(config):
-            options = _options.for_dataset(self._options, config.dataset_type)
-            saves = not _coverage.why_no_state_is_saved(config, all_hosts_load)
-            for iterator in _host_iterators(created):
-                self._inputs.append(_Input(supervise(iterator, options), config, is_training, saves))
+        iterators = _host_iterators(created)
+        reason = _coverage.why_not_wrapped(config)
+        if not reason and not iterators and jax.process_index() in call["process_indices"]:
+            reason = f"this trainer reads it with a {type(created).__name__}"
+        notice = (
+            f"the input pipeline is NOT protected against crashes or hangs: {reason}."
+            if reason
+            else _coverage.notice(config, all_hosts_load)
+        )
+        if notice and is_training:
+            _logger.warning(f"resilient_loader: {notice}")
+        if reason:
+            return created
+        options = _options.for_dataset(self._options, config.dataset_type)
+        saves = not _coverage.why_no_state_is_saved(config, all_hosts_load)
+        for iterator in iterators:
+            self._inputs.append(_Input(supervise(iterator, options), config, is_training, saves))
+        if is_training and iterators and config.enable_checkpointing:
+            self._awaits_restore = iterators[0].dataloader
         return created
+
+    def next_batch(self, original: _Original, call: dict[str, Any]) -> Any:
+        """Only the first batch shows that a trainer does not restore through our hook."""
+        pipeline = self._awaits_restore
+        if pipeline is not None and call["self"].dataloader is pipeline:
+            self._awaits_restore = None
+            if not pipeline.has_moved():
+                _logger.warning(
+                    "resilient_loader: this trainer has checkpoints of its own, to which the "
+                    "position in the data is NOT added. A restart does what plain MaxText's does."
+                )
+        return original(**call)
 
     def load_batch(self, original: _Original, call: dict[str, Any]) -> Any:
         """MaxText turns every error into `StopTraining`, on which the job exits with status 0."""
@@ -82,8 +107,7 @@ class _Hooks:
         raise failure  # outside the handler, so that it keeps its own cause
 
     def record_metrics(self, original: _Original, call: dict[str, Any]) -> Any:
-        stats = [(x.is_training, x.pipeline.batches.stats()) for x in self._inputs]
-        if _coverage.why_not_wrapped(call["self"].config) is None:
+        if stats := [(x.is_training, x.pipeline.batches.stats()) for x in self._inputs]:
             scalars = call["metrics"]["scalar"]
             scalars["data/wait_seconds"] = sum(s.wait_seconds for trains, s in stats if trains)
             for name in ("restarts", "inexact_recoveries", "skipped_records"):
@@ -103,6 +127,7 @@ class _Hooks:
             if iterators and call["dataset_type"] in _coverage.WRAPPED_TYPES:
                 raise ConfigError("MaxText built its pipeline unseen: call install() before that")
             return original(**call)
+        self._awaits_restore = None
         step = None
         if manager is not None:
             step = call["step"] if call["step"] >= 0 else checkpointing.latest_step(manager)
@@ -170,6 +195,7 @@ def install(options: Mapping[str, Any]) -> None:
     multihost_dataloading._cleanup_orphaned_multiprocessing_processes = _leave_processes_alone
     hooks = _Hooks(options)
     _replace(input_pipeline_interface, "create_process_specific_iterator", hooks.create_iterator)
+    _replace(multihost_dataloading.MultiHostDataLoadIterator, "__next__", hooks.next_batch)
     _replace(data_loader.DataLoader, "load_next_batch_pre_sharding", hooks.load_batch)
     _replace(metric_logger.MetricLogger, "record_train_metrics", hooks.record_metrics)
     _replace(checkpointing, "save_checkpoint", hooks.save)

@@ -104,7 +104,7 @@ class SupervisedPadded(SupervisedElastic):
 
 def supervise(host_iterator: Any, options: Mapping[str, Any]) -> Supervised:
     """Take over a new `MultiHostDataLoadIterator`. grain starts no worker until it is read."""
-    kind = Supervised
+    kind: type[Supervised] = Supervised
     if type(host_iterator.local_iterator) is grain_data_processing._PaddedElasticIterator:
         kind = SupervisedPadded
     elif isinstance(host_iterator.local_iterator, ElasticIterator):

@@ -22,6 +22,7 @@ _EXPECTED = {
         "MultiHostDataLoadIterator.__init__": (
             "self dataloader global_mesh generate_padding_batch expansion_loading_factor_for_grain"
         ),
+        "MultiHostDataLoadIterator.__next__": "self",
         "MultiHostDataLoadIterator.reset": "self",
         "MultiHostDataLoadIterator.close": "self",
     },
