@@ -2,14 +2,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# MaxText needs Python 3.12 or newer. This is the first that runs, on the PATH or from pyenv.
+MAXTEXT_PYTHON ?= $(shell for python in $(PYTHON) python3.12 python3.13 \
+    $${PYENV_ROOT:-$$HOME/.pyenv}/versions/3.1[2-9]*/bin/python; do \
+    $$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
+    && echo $$python && break; done)
 
-.PHONY: demo test lint dev bench
+.PHONY: demo test test-maxtext lint dev bench
 
 demo: $(VENV)/.installed
 	$(BIN)/resilient-loader demo
 
 test: dev
 	$(BIN)/python -m pytest -n 3 --dist loadfile
+
+# pip compiles nothing there, so the first run must be allowed to keep what it compiles.
+test-maxtext: .venv-maxtext/.installed
+	PYTHONDONTWRITEBYTECODE= .venv-maxtext/bin/python -m pytest tests/maxtext
 
 lint: dev
 	$(BIN)/ruff check .
@@ -41,4 +50,10 @@ $(VENV)/.installed-dev: setup.cfg | $(BIN)/pip
 .venv-bench/.installed: setup.cfg benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/python -m pip install --quiet --editable . --requirement benchmarks/requirements.txt
+	touch $@
+
+.venv-maxtext/.installed: setup.cfg tests/maxtext/requirements.txt
+	@test -n "$(MAXTEXT_PYTHON)" || { echo "Python 3.12 or newer is needed: run make test-maxtext MAXTEXT_PYTHON=/path/to/python"; exit 1; }
+	$(MAXTEXT_PYTHON) -m venv .venv-maxtext
+	.venv-maxtext/bin/python -m pip install --quiet --no-compile --editable . --requirement tests/maxtext/requirements.txt
 	touch $@

@@ -38,8 +38,9 @@ _TINY = {
     "tokenizer_type": "huggingface",
     "enable_checkpointing": True,
     "checkpoint_period": 20,
-    "eval_interval": 25,
+    "eval_interval": 45,
     "eval_steps": 2,
+    "eval_start_step": 1,  # whatever MaxText writes for step 0 empties the metrics file
 }
 
 
@@ -76,7 +77,8 @@ class Corpus:
 
 def write_corpus(folder):
     rng = random.Random(0)
-    for name, files, rows in [("train", 24, 250), ("eval", 4, 200)]:
+    # Few files, since `datasets` sleeps for five seconds at the end of each shuffled one.
+    for name, files, rows in [("train", 2, 3000), ("eval", 2, 400)]:
         for number in range(files):
             texts = [" ".join(rng.choices(WORDS, k=rng.randint(3, 24))) for _ in range(rows)]
             stem = folder / f"{name}-{number:02}"

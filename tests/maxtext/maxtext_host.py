@@ -24,7 +24,8 @@ def hold_at(steps):
     write = MetricLogger.write_metrics
 
     def write_and_hold(self, metrics, step, metric_type="train"):
-        write(self, metrics, step, metric_type)
+        if metric_type != "running_eval":  # each evaluation's step 0 would empty the metrics file
+            write(self, metrics, step, metric_type)
         if metric_type == "train" and step in steps:
             print(f"held at {step}: {json.dumps(worker_pids())}", flush=True)
             sys.stdin.readline()

@@ -16,9 +16,10 @@ import psutil
 import pytest
 from support import is_alive, wait_for
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = pytest.mark.timeout(900)
 
 PLAIN, OURS = "maxtext.trainers.pre_train.train", "resilient_loader.maxtext"
+ONE_DEVICE = {"JAX_NUM_CPU_DEVICES": "1"}
 KILL_WORKERS_AT, LAST_CHECKPOINT, KILL_TRAINER_AT = 10, 80, 85
 
 
@@ -28,12 +29,13 @@ class Host:
     def __init__(self, stem, module, arguments, hold_at, environment):
         self._log, self._metrics = Path(f"{stem}.log"), Path(f"{stem}.metrics")
         command = [Path(__file__).with_name("maxtext_host.py"), module]
-        if not hold_at and not environment and module in (PLAIN, OURS):
+        if "eval_interval=-1" in arguments and not hold_at:
             command = ["-m", module]
+        ours = {"HOLD_AT": json.dumps(hold_at), "ANNOUNCE_INTERPRETERS": "1"}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, *command, *arguments, f"metrics_file={self._metrics}"],
-                env={**os.environ, "HOLD_AT": json.dumps(hold_at), **environment},
+                env={**os.environ, **ours, **environment},
                 cwd=stem.parent,
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -45,9 +47,8 @@ class Host:
         return self._log.read_text()
 
     def metric(self, name):
-        """Its value at each step. What is written midway through an evaluation is left out."""
+        """Its value at each step."""
         rows = map(json.loads, self._metrics.read_text().splitlines())
-        rows = [row for row in rows if "eval/step_time_seconds" not in row]
         return {int(row["step"]): row[name] for row in rows if name in row}
 
     def workers_when_held_at(self, step):
@@ -55,7 +56,7 @@ class Host:
             assert self.process.poll() is None, self.log
             return re.search(rf"held at {step}: (\[.*\])", self.log)
 
-        return json.loads(wait_for(held, lambda: self.log, seconds=600)[1])
+        return json.loads(wait_for(held, lambda: self.log, seconds=300)[1])
 
     def family(self):
         return [child.pid for child in psutil.Process(self.process.pid).children(recursive=True)]
@@ -96,7 +97,9 @@ class Job:
         with contextlib.ExitStack() as stack:
             hosts = []
             for index in range(self.hosts):
-                joined = {"TEST_HOST": f"{index} {self.hosts} {port}"} if self.hosts > 1 else {}
+                joined = {}
+                if self.hosts > 1:
+                    joined = {"TEST_HOST": f"{index} {self.hosts} {port}", **ONE_DEVICE}
                 stem = self.folder / f"attempt{attempt}-host{index}"
                 hosts.append(Host(stem, module, arguments, hold_at, joined))
                 stack.callback(hosts[-1].kill)
@@ -184,6 +187,17 @@ def test_waiting_and_restarts_are_among_the_metrics(runs):
     assert set(runs.killed.metric("data/inexact_recoveries").values()) == {0}
 
 
+def test_an_evaluation_starts_no_new_interpreter(runs):
+    def interpreters_after_the_first_evaluation(host):
+        later = host.log.partition("completed step: 2,")[2]
+        assert "Starting eval" in later
+        return later.count("a new interpreter has started")
+
+    assert interpreters_after_the_first_evaluation(runs.plain) > 0
+    assert "a new interpreter has started" in runs.killed.log
+    assert interpreters_after_the_first_evaluation(runs.killed) == 0
+
+
 def test_the_clean_up_that_kills_other_processes_is_never_reached(runs):
     assert "clean-up was reached" in runs.plain.log
     assert "clean-up was reached" not in runs.restarted.log
@@ -191,10 +205,10 @@ def test_the_clean_up_that_kills_other_processes_is_never_reached(runs):
 
 def test_a_restart_late_in_an_hf_run_uses_a_bookmark(hf):
     file = hf.job.checkpoints / str(LAST_CHECKPOINT) / "iter" / "process_0-of-1.json"
-    bookmarks = [x.get("bookmark") for x in json.loads(file.read_text())["resilient_loader"]["lanes"]]
+    [lane] = json.loads(file.read_text())["resilient_loader"]["lanes"]
+    assert lane.get("bookmark")
     assert "event Recovered" in hf.restarted.log
     assert "event FastForward" not in hf.restarted.log
-    assert bookmarks and all(isinstance(bookmark, str) and bookmark for bookmark in bookmarks)
 
 
 def test_an_hf_checkpoint_of_plain_maxtext_is_continued_by_skipping(hf, corpus, tmp_path):
@@ -218,15 +232,16 @@ def test_a_corrupt_shard_fails_the_job(corpus, tmp_path):
 
 
 def test_two_hosts_keep_their_losses_through_a_killed_worker_and_a_restart(corpus, tmp_path):
-    settings = corpus.hf(steps=16, checkpoint_period=8, eval_interval=7)
+    # Only host 0 writes JAX's cache, so with it the hosts would not come by their programs alike.
+    settings = corpus.hf(steps=16, checkpoint_period=8, eval_interval=11, jax_cache_dir="")
     plain = Job(corpus, tmp_path / "plain", settings, hosts=2).run(PLAIN)
     job = Job(corpus, tmp_path / "ours", settings, hosts=2)
 
-    killed = job.run_until_killed(kill_workers_at=2, checkpoint=8, kill_trainer_at=12)
+    killed = job.run_until_killed(kill_workers_at=2, checkpoint=8, kill_trainer_at=13)
     restarted = job.run(OURS)
 
-    assert killed.metric("data/restarts")[12] > 0
+    assert killed.metric("data/restarts")[13] > 0
     assert len(list((job.checkpoints / "8" / "iter").glob("process_?-of-2.json"))) == 2
     assert "no data state" not in restarted.log
-    assert_same_losses(killed, plain, 0, 12)
+    assert_same_losses(killed, plain, 0, 13)
     assert_same_losses(restarted, plain, 9, 15)

@@ -1,10 +1,11 @@
 """Makes MaxText safe on a shared machine. Every process of these tests runs it as it starts.
 
 MaxText's clean-up kills processes that it did not start, so it is replaced as its module loads.
-Addresses other than loopback are refused.
+Addresses other than loopback are refused. With ANNOUNCE_INTERPRETERS set, it says that it has run.
 """
 
 import importlib.machinery
+import os
 import sys
 
 CLEAN_UP_WAS_REACHED = "MaxText's clean-up was reached"
@@ -47,3 +48,5 @@ def _stay_on_loopback(event, arguments):
 
 sys.meta_path.insert(0, _Disarm)
 sys.addaudithook(_stay_on_loopback)
+if "ANNOUNCE_INTERPRETERS" in os.environ:
+    print("a new interpreter has started", file=sys.stderr)
