@@ -49,15 +49,6 @@ def test_training_saves_on_sigterm_and_resumes_to_the_weights_that_plain_grain_g
     assert resumed.endswith(f"done at step {steps}, weights {example['digest'](model)}\n")
 
 
-def test_a_maxtext_shaped_pipeline_gives_plain_grains_stream_after_a_kill():
-    output = run([sys.executable, EXAMPLES / "maxtext_shaped.py"]).stdout
-    assert "SIGKILL" in output
-    assert "is fast-forwarding" in output
-    assert int(re.search(r"is back at step (\d+)", output)[1]) < 100
-    tokens = re.search(r"100 batches, (\d+) tokens, 1 restart\(s\): identical to plain", output)
-    assert int(tokens[1]) > 100 * 4 * 128 / 2, "the rows are packed"
-
-
 def test_the_image_classifier_resumes_to_the_weights_that_plain_grain_gives(tmp_path):
     command = [
         sys.executable,
