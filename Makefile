@@ -8,13 +8,34 @@ MAXTEXT_PYTHON ?= $(shell for python in $(PYTHON) python3.12 python3.13 \
     $$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
     && echo $$python && break; done)
 
-.PHONY: demo test test-maxtext lint dev bench
+NEWEST_PYTHON ?= $(lastword $(PYTHON) $(shell for python in python3.12 \
+    $${PYENV_ROOT:-$$HOME/.pyenv}/versions/3.1[2-9]*/bin/python python3.13 python3.14; do \
+    $$python -c '' 2>/dev/null && echo $$python; done))
+CORE_TESTS := tests/pipelines/test_stream.py tests/pipelines/test_fast_path.py \
+    tests/pipelines/test_fast_packing.py tests/pipelines/test_faithful.py \
+    tests/pipelines/test_bookmarks.py tests/state/test_state.py tests/state/test_state_fixtures.py \
+    tests/supervisor/test_faults.py tests/devices/test_devices.py tests/trainer/test_skip.py
+CORE_NEEDS := datasets hypothesis 'ml-dtypes<0.7' pytest pytest-timeout pytest-xdist
+PYTEST := -m pytest -n 3 --dist loadfile
+
+.PHONY: demo test test-oldest test-newest test-portable test-maxtext lint dev bench
 
 demo: $(VENV)/.installed
 	$(BIN)/resilient-loader demo
 
 test: dev
-	$(BIN)/python -m pytest -n 3 --dist loadfile
+	$(BIN)/python $(PYTEST)
+
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/python $(PYTEST) $(CORE_TESTS)
+
+test-newest: .venv-newest/.installed
+	.venv-newest/bin/python $(PYTEST) $(CORE_TESTS)
+
+# Every worker is a fresh interpreter there, so the tests that start hundreds are left out.
+test-portable: dev
+	PYTHONPATH=$(CURDIR)/tests/portable $(BIN)/python $(PYTEST) -m 'not forks' \
+	    tests/pipelines/test_stream.py tests/supervisor/test_faults.py tests/state/test_state.py
 
 # pip compiles nothing there, so the first run must be allowed to keep what it compiles.
 test-maxtext: .venv-maxtext/.installed
@@ -30,7 +51,7 @@ dev: $(VENV)/.installed-dev
 
 # torch is large and only a peer to compare with, so the benchmarks have their own environment.
 bench: .venv-bench/.installed
-	for name in throughput scaling recovery soak; do \
+	for name in throughput scaling recovery streaming everyday soak; do \
 	    .venv-bench/bin/python -m benchmarks.$$name --output benchmarks/results || failed=1; \
 	done; .venv-bench/bin/python -m benchmarks.agreement || failed=1; \
 	.venv-bench/bin/python -m benchmarks.report && test -z "$$failed"
@@ -56,4 +77,14 @@ $(VENV)/.installed-dev: setup.cfg | $(BIN)/pip
 	@test -n "$(MAXTEXT_PYTHON)" || { echo "Python 3.12 or newer is needed: run make test-maxtext MAXTEXT_PYTHON=/path/to/python"; exit 1; }
 	$(MAXTEXT_PYTHON) -m venv .venv-maxtext
 	.venv-maxtext/bin/python -m pip install --quiet --no-compile --editable . --requirement tests/maxtext/requirements.txt
+	touch $@
+
+.venv-oldest/.installed: setup.cfg
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet --editable . jax==0.7.0 grain==0.2.18 $(CORE_NEEDS)
+	touch $@
+
+.venv-newest/.installed: setup.cfg
+	$(NEWEST_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --upgrade --editable . jax grain $(CORE_NEEDS)
 	touch $@

@@ -69,3 +69,4 @@ def warm(nothing_is_left):
 def pytest_configure(config):
     flags.FLAGS.mark_as_parsed()  # or grain 0.2.18 cannot start workers of its own
     config.addinivalue_line("markers", "keeps_sockets: uses a library that keeps sockets open")
+    config.addinivalue_line("markers", "forks: too slow where each worker is a fresh interpreter")

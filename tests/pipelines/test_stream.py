@@ -16,6 +16,7 @@ from shapes import SHAPES, jitter, not_a_third, rows
 from support import assert_same, plain_stream, strike, take, worker_pid
 
 from resilient_loader import ResilientLoader, plain_state
+from resilient_loader.system import kernel
 
 
 def parsed(state):
@@ -23,7 +24,8 @@ def parsed(state):
 
 
 def check_every_restore(iterator, states, expected):
-    for step in reversed(range(len(states))):
+    """Where a worker takes seconds to start, only at one step."""
+    for step in reversed(range(len(states))) if kernel.CAN_FORK else [len(states) // 2]:
         iterator.set_state(states[step])
         assert_same(take(iterator, 4), expected[step : step + 4])
 
@@ -140,6 +142,7 @@ def build_loader(length, workers, batch, stages):
     return data_loader(Rows(length), *operations, workers=workers, batch=batch, shuffle=True)
 
 
+@pytest.mark.forks
 @settings(
     max_examples=6,
     derandomize=True,

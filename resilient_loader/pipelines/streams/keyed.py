@@ -18,8 +18,8 @@ from resilient_loader.pipelines.streams.places import Anchor, CutShort, Mismatch
 
 # Without grain's profiling wrappers, which cost about as much for each record as anchors do.
 _next = inspect.unwrap(prefetch.PrefetchDatasetIterator.__next__)
-# A resume has to read from its anchor with no error, and one error is often followed by more. So for
-# this many intervals after a resume, anchors lie ten times closer.
+# A resume has to read from its anchor with no error, and one error is often followed by more. So
+# for this many intervals after a resume, anchors lie ten times closer.
 _WARY_INTERVALS = 20
 
 
@@ -70,7 +70,7 @@ class _Iterator(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
         self._anchor, self._stopped = anchor, False
 
     def _after(self, index: int) -> int:
-        interval = self._stage.interval
+        interval: int = self._stage.interval
         return index + (-(-interval // 10) if index < self._wary_until else interval)
 
     def __next__(self) -> Any:
