@@ -9,7 +9,7 @@ from support import TESTS
 
 import resilient_loader
 
-PAGES = [*TESTS.parent.glob("*.md"), *sorted(TESTS.parent.glob("docs/*.md"))]
+PAGES = [*TESTS.parent.glob("*.md"), *sorted(TESTS.parent.glob("docs/**/*.md"))]
 
 
 def snippets(page):
@@ -29,6 +29,7 @@ def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
         for value in names.values():
             if isinstance(value, resilient_loader.ResilientIterator):
                 value.close()
+        names.clear()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -42,11 +43,12 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_every_public_name_and_option_is_in_the_reference():
-    text = "".join((TESTS.parent / "docs" / p).read_text() for p in ("api.md", "monitoring.md"))
+    text = (TESTS.parent / "docs/reference/api.md").read_text()
     names = [
         *resilient_loader.__all__,
         *inspect.signature(resilient_loader.ResilientLoader).parameters,
     ]
+    names += [name for name in vars(resilient_loader.ResilientIterator) if name[0] != "_"]
     for record in (resilient_loader.Recovery, resilient_loader.Stats, resilient_loader.WorkerStats):
         names += [field.name for field in dataclasses.fields(record)]
     assert [name for name in names if f"`{name}" not in text] == []
