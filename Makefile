@@ -23,7 +23,9 @@ PYTEST := -m pytest -n 3 --dist loadfile
 demo: $(VENV)/.installed
 	$(BIN)/resilient-loader demo
 
+# Compiled first, since the tests start hundreds of interpreters.
 test: dev
+	$(BIN)/python -m compileall -q resilient_loader
 	$(BIN)/python $(PYTEST)
 
 test-oldest: .venv-oldest/.installed

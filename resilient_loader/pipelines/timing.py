@@ -8,6 +8,7 @@ long each stage was blocked. So a reader thread that only waits for the GIL is c
 
 import collections
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -127,7 +128,13 @@ class StageTimer:
 
     def _time_method(self, cls: type, method: str, name: str) -> None:
         function, own = getattr(cls, method), vars(cls).get(method)
-        setattr(cls, method, lambda *arguments: call(name, function, *arguments))
+
+        def timed(*arguments: Any, **named: Any) -> Any:
+            return call(
+                name, functools.partial(function, **named) if named else function, *arguments
+            )
+
+        setattr(cls, method, timed)
         if own is None:
             self._undo.callback(delattr, cls, method)
         else:

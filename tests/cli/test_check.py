@@ -205,8 +205,12 @@ def test_a_streaming_source_needs_a_fast_forward_whose_time_is_estimated(capfd):
     assert checks["state"]["figures"]["fast_forward_seconds"] > 1_000_000 * 4 * 0.002 / 2
 
 
+class OwnPacker(grain.experimental.PackAndBatchOperation):
+    """A subclass may hold anything, so it gets no bookmarks."""
+
+
 def legacy_packing():
-    pack = grain.experimental.PackAndBatchOperation({"tokens": 16}, batch_size=2)
+    pack = OwnPacker({"tokens": 16}, batch_size=2)
     return data_loader(Rows(1000), Apply(ragged), pack, batch=None)
 
 

@@ -40,7 +40,8 @@ def run_with_grain(directory, pattern="", replacement=""):
 def test_a_grain_that_behaves_alike_is_used_with_one_line_in_the_log(tmp_path):
     done = run_with_grain(tmp_path)
     assert done.stdout == "True\n"
-    assert done.stderr == "grain 0.9.9 is untested, so a self-test was run: it passed.\n"
+    (line,) = done.stderr.splitlines()
+    assert line.endswith("grain 0.9.9 is untested, so a self-test was run: it passed.")
 
 
 def test_the_fast_path_is_turned_off_if_only_that_differs(tmp_path):
