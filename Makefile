@@ -10,12 +10,13 @@ MAXTEXT_PYTHON ?= $(shell for python in $(PYTHON) python3.12 python3.13 \
 
 NEWEST_PYTHON ?= $(lastword $(PYTHON) $(shell for python in python3.12 \
     $${PYENV_ROOT:-$$HOME/.pyenv}/versions/3.1[2-9]*/bin/python python3.13 python3.14; do \
-    $$python -c '' 2>/dev/null && echo $$python; done))
+    $$python -c '' 2>/dev/null && echo $$python; done; true))
 CORE_TESTS := tests/pipelines/test_stream.py tests/pipelines/test_fast_path.py \
     tests/pipelines/test_fast_packing.py tests/pipelines/test_faithful.py \
     tests/pipelines/test_bookmarks.py tests/state/test_state.py tests/state/test_state_fixtures.py \
-    tests/supervisor/test_faults.py tests/devices/test_devices.py tests/trainer/test_skip.py
-CORE_NEEDS := datasets hypothesis 'ml-dtypes<0.7' pytest pytest-timeout pytest-xdist
+    tests/supervisor/test_faults.py tests/devices/test_devices.py tests/trainer/test_skip.py \
+    tests/shipping/test_pytrees.py
+CORE_NEEDS := datasets hypothesis pytest pytest-timeout pytest-xdist
 PYTEST := -m pytest -n 3 --dist loadfile
 
 .PHONY: demo test test-oldest test-newest test-portable test-maxtext lint dev bench
@@ -83,7 +84,7 @@ $(VENV)/.installed-dev: setup.cfg | $(BIN)/pip
 
 .venv-oldest/.installed: setup.cfg
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet --editable . jax==0.7.0 grain==0.2.18 $(CORE_NEEDS)
+	.venv-oldest/bin/python -m pip install --quiet --editable . jax==0.7.0 grain==0.2.18 'ml-dtypes<0.7' $(CORE_NEEDS)
 	touch $@
 
 .venv-newest/.installed: setup.cfg

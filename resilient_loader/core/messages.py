@@ -305,11 +305,8 @@ class TemplateFailed(NamedTuple):
 
 
 class Forked(NamedTuple):
-    """`inherited_bytes` is the memory that the worker has from the template."""
-
     worker: int
     pid: int
-    inherited_bytes: int
 
 
 class Exited(NamedTuple):
@@ -354,7 +351,7 @@ class Replayed(NamedTuple):
 
 
 class Running(NamedTuple):
-    """The lane's process has changed."""
+    """The lane's process has changed. It adds the memory that it has before it loads anything."""
 
     pid: int | None
     inherited_bytes: int = 0

@@ -25,8 +25,12 @@ _ONLY_IN_PYTHON = ("recovery", "on_event", "retry_on")
 _RATE_LIMIT_SECONDS = 20 * 60  # how long `datasets` may wait by itself after HTTP 429
 
 # What unpickling a pipeline imports. Each evaluation starts new workers, which would repeat it.
-# Not MaxText's own modules: importing them moves the global random generator, which stops forking.
-_SLOW_IMPORTS = ("datasets", "pyarrow.parquet", "transformers.models.auto.tokenization_auto")
+_SLOW_IMPORTS = (
+    "maxtext.input_pipeline.input_pipeline_utils",
+    "datasets",
+    "pyarrow.parquet",
+    "transformers.models.auto.tokenization_auto",
+)
 
 
 def _loader_names() -> list[str]:

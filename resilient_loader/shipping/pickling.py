@@ -15,9 +15,8 @@ import cloudpickle
 import numpy as np
 from absl import flags
 
-from resilient_loader.shipping import named_memory
+from resilient_loader.shipping import named_memory, pytrees
 from resilient_loader.shipping.script import SPAWNED_NAME
-from resilient_loader.shipping.settings import pytree_registration
 from resilient_loader.system import kernel
 
 SHARED_BYTES = 4096
@@ -55,7 +54,8 @@ class PipelinePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.dump(part)
         while done < len(self.by_value):
             cls, done = self.by_value[done], done + 1
-            self.dump((id(cls), cls, pytree_registration(cls)))
+            found = pytrees.registrations({cls}.__contains__) if pytrees.is_registered(cls) else {}
+            self.dump((id(cls), cls, found.get(cls)))
         self.dump(None)
 
 

@@ -16,9 +16,8 @@ from typing import Any, BinaryIO, NamedTuple
 import xxhash
 
 from resilient_loader.errors import ClosedError, ConfigError, PicklingError
-from resilient_loader.shipping import named_memory
+from resilient_loader.shipping import named_memory, pytrees
 from resilient_loader.shipping.pickling import SHARED_BYTES, PipelinePickler, script_by_value
-from resilient_loader.shipping.settings import register_pytree
 from resilient_loader.system import kernel, segments
 from resilient_loader.system.processes import limit_advice
 from resilient_loader.transport import classes
@@ -153,7 +152,7 @@ def unpack(fd: int, span: _Span) -> Iterator[Any]:
             for token, cls, registration in iter(unpickler.load, None):
                 classes.register({token: cls})
                 if registration is not None:
-                    register_pytree(cls, registration)
+                    pytrees.register(cls, registration)
         except Exception as error:
             raise UnpicklingFailed(name) from error
         yield part

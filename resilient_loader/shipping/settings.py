@@ -1,7 +1,4 @@
-"""What the trainer has set up by the time of `iter()`, carried to workers.
-
-This is the one file that reads JAX's private registry of pytree classes.
-"""
+"""What the trainer has set up by the time of `iter()`, carried to workers."""
 
 import contextlib
 import dataclasses
@@ -17,8 +14,8 @@ import cloudpickle
 import jax
 from absl import flags
 from absl import logging as absl_logging
-from jax._src import tree_util
 
+from resilient_loader.shipping import pytrees
 from resilient_loader.shipping.script import Script
 
 # Workers have their own devices, or none, so these settings are the trainer's alone.
@@ -38,7 +35,7 @@ class Settings:
     flag_values: dict[str, bytes]
     flags_parsed: bool
     jax_options: dict[str, Any]
-    pytrees: list[tuple[str, str, bytes]]
+    imported_pytrees: list[tuple[str, str, bytes]]
 
     @classmethod
     def of_this_process(cls, preload: tuple[str, ...], script: Script | None) -> "Settings":
@@ -63,7 +60,7 @@ class Settings:
                 if isinstance(value, bool | int | float | str | enum.Enum | None)
                 and not any(word in name for word in _DEVICE_WORDS)
             },
-            pytrees=_importable_pytrees(),
+            imported_pytrees=_importable_pytrees(),
         )
 
     def import_user_modules(self) -> None:
@@ -93,10 +90,10 @@ class Settings:
 
     def register_imported_pytrees(self) -> None:
         """After user code is loaded: the script may have registered a class of some module."""
-        for module, name, pickled in self.pytrees:
+        for module, name, pickled in self.imported_pytrees:
             cls = getattr(sys.modules.get(module), name, None)
-            if isinstance(cls, type) and cls not in tree_util._registry:
-                register_pytree(cls, pickle.loads(pickled))
+            if isinstance(cls, type) and not pytrees.is_registered(cls):
+                pytrees.register(cls, pickle.loads(pickled))
 
     def _apply_flags(self) -> None:
         for name, pickled in self.flag_values.items():
@@ -125,25 +122,12 @@ def _flag_values() -> dict[str, bytes]:
 
 def _importable_pytrees() -> list[tuple[str, str, bytes]]:
     found = []
-    for cls in list(tree_util._registry):
-        if cls.__module__.partition(".")[0] not in (
-            "__main__",
-            "__mp_main__",
-            "builtins",
-            "jax",
-            "orbax",
-        ):
-            with contextlib.suppress(Exception):
-                pickled = cloudpickle.dumps(pytree_registration(cls))
-                found.append((cls.__module__, cls.__qualname__, pickled))
+    for cls, registration in pytrees.registrations(_may_be_the_users).items():
+        with contextlib.suppress(Exception):
+            found.append((cls.__module__, cls.__qualname__, cloudpickle.dumps(registration)))
     return found
 
 
-def pytree_registration(cls: type) -> tuple[Any, Any] | None:
-    entry = tree_util._registry.get(cls)
-    return None if entry is None else (entry.to_iter, entry.from_iter)
-
-
-def register_pytree(cls: type, registration: tuple[Any, Any]) -> None:
-    if cls not in tree_util._registry:
-        jax.tree_util.register_pytree_node(cls, *registration)
+def _may_be_the_users(cls: type) -> bool:
+    elsewhere = ("__main__", "__mp_main__", "builtins", "jax", "orbax")
+    return cls.__module__.partition(".")[0] not in elsewhere

@@ -116,7 +116,7 @@ class Lane:
             suspects=self._retries.suspects,
         )
         self._out.append(a.Assign(message.worker, self.id, job))
-        self._tell(p.Running(message.pid, message.inherited_bytes))
+        self._tell(p.Running(message.pid))
 
     def credited(self, message: p.Credit, now: float) -> None:
         for segment in message.segments:
@@ -160,7 +160,7 @@ class Lane:
                 self._record = message if message.key else None
                 if self._options.skipping:  # records are then read one by one, which is slower
                     self._expect_progress(now)
-            case p.FaultReport() | p.Notice() | p.StageTimes():
+            case p.Running() | p.FaultReport() | p.Notice() | p.StageTimes():
                 self._tell(message)
             case _:
                 self._last_message = message

@@ -134,7 +134,8 @@ def _worker_stats(buffer: LaneBuffer) -> WorkerStats:
             times = process.cpu_times()
             cpu_seconds = times.user + times.system
             cpu_fraction = cpu_seconds / max(time.monotonic() - buffer.running_since, 0.01)
-            private_bytes = max(kernel.anonymous_bytes(pid) - inherited_bytes, 0)
+            if inherited_bytes:
+                private_bytes = max(kernel.anonymous_bytes(pid) - inherited_bytes, 0)
     return WorkerStats(
         index=buffer.assignment.number,
         pid=pid,

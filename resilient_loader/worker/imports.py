@@ -33,7 +33,7 @@ def import_all(config: p.Configure) -> p.Notice | None:
         else:
             with contextlib.suppress(Exception):  # it may need what the script does first
                 importlib.import_module(name)
-        if notice is None and (hazard := before.hazard()):
+        if notice is None and (hazard := before.hazard(name)):
             fix = (
                 "Leave it out of preload="
                 if name in config.preload
@@ -63,15 +63,21 @@ class _Traces:
         self._threads, self._descriptors = kernel.lasting_threads(), kernel.open_descriptors()
         self._seeds = _global_states()
 
-    def hazard(self) -> str:
+    def hazard(self, name: str) -> str:
         # A fork keeps one thread, and any lock that another held stays held for ever.
         if threading.active_count() > 1 or kernel.lasting_threads() > self._threads:
             return "starts a thread"
         if kernel.open_descriptors() - self._descriptors:
             return "opens a file or a connection, which forks would share"
         torch = sys.modules.get("torch")
-        if _global_states() != self._seeds or (torch and torch.initial_seed() < 1 << 32):
+        earlier, self._seeds = self._seeds, _global_states()
+        if _was_seeded(earlier, self._seeds) or (torch and torch.initial_seed() < 1 << 32):
             return "seeds a global random generator"
+        # Libraries draw ids as they are imported. What the user's module draws may be a seed.
+        if earlier != self._seeds and "-packages" not in str(
+            getattr(sys.modules.get(name), "__file__", "")
+        ):
+            return "draws random numbers, which every fork would share"
         reseeded = {id(generator) for generator in _global_generators()}
         kinds = (*_GENERATORS, torch.Generator) if torch else _GENERATORS
         for value in gc.get_referents(*gc.get_objects()):
@@ -85,9 +91,25 @@ class _Traces:
         return ""
 
 
-def _global_states() -> tuple[Any, bytes]:
+def _global_states() -> list[tuple[int, ...]]:
+    """Of Python's and NumPy's Mersenne Twisters: 624 words, and how many have been used."""
     state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes()
+    return [random.getstate()[1], (*state[1].tolist(), state[2])]
+
+
+def _was_seeded(earlier: list[tuple[int, ...]], later: list[tuple[int, ...]]) -> bool:
+    """Whether a state has changed by more than some draws explain."""
+
+    def is_reached(start: tuple[int, ...], goal: tuple[int, ...]) -> bool:
+        twin = random.Random()
+        twin.setstate((3, start, None))
+        for _ in range(16):
+            if twin.getstate()[1][:-1] == goal[:-1]:
+                return True
+            twin.getrandbits(32 * 624)
+        return False
+
+    return not all(map(is_reached, earlier, later))
 
 
 def _global_generators() -> list[Any]:

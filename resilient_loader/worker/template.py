@@ -61,9 +61,7 @@ class Template:
         self._channel.send(p.TemplateReady(notice))
 
     def _fork(self, worker: int, fd: int) -> p.Forked:
-        inherited_bytes = 0
         if self._fork_is_safe:
-            inherited_bytes = kernel.anonymous_bytes()
             if (pid := kernel.fork()) == 0:
                 self._become_worker(fd)
         else:
@@ -71,7 +69,7 @@ class Template:
             command = processes.command(work.__name__, fd)
             pid = os.posix_spawn(command[0], command, os.environ, setpgroup=0)
         self._workers[pid] = worker
-        return p.Forked(worker, pid, inherited_bytes)
+        return p.Forked(worker, pid)
 
     def _become_worker(self, fd: int) -> NoReturn:
         try:

@@ -61,6 +61,7 @@ def _serve(link: Link) -> None:
 def _run(link: Link, job: p.Job, startup: Startup) -> object:
     """Return the worker's last message."""
     inherited_bytes = kernel.anonymous_bytes()
+    link.send(p.Running(os.getpid(), inherited_bytes))
     recipe = startup.load()
     if probed := startup.probe(recipe, link):
         return probed

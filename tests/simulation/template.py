@@ -52,7 +52,7 @@ class Template(Process):
             else:
                 self._fork(message)
                 yield world.moment()
-                self.up.send(p.Forked(message.number, 1000 + message.number, 0))
+                self.up.send(p.Forked(message.number, 1000 + message.number))
 
     def died(self):
         self.down.drain()

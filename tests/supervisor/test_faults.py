@@ -33,6 +33,7 @@ from resilient_loader import (
     ResilientLoader,
     WorkerFailedError,
 )
+from resilient_loader.system import kernel
 
 STAGES = ["unpickling", "replay", "source", "transform", "batch", "write"]
 MESSAGES = {
@@ -252,6 +253,9 @@ def test_a_dead_workers_children_die_with_it(tmp_path):
         grouped, detached = (int(pid) for pid in (tmp_path / "children").read_text().split())
         strike(iterator, worker_pid(iterator), signal.SIGKILL)
         wait_for(lambda: not is_alive(grouped))
+    if not kernel.CAN_FORK:  # nothing there adopts a process that has left the session
+        os.kill(detached, signal.SIGKILL)
+        return
     assert not is_alive(detached)
 
 

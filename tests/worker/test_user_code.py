@@ -116,6 +116,7 @@ def call_draw(name, _):
         ("shares_a_file", "FILE = open(__file__, 'rb', 0)", "FILE.read(9)", True),
         ("holds_a_generator", "RNG = np.random.default_rng()", "RNG.random()", False),
         ("seeds_numpy", "np.random.seed(1)", "np.random.random()", True),
+        ("draws_a_seed", "SEED = np.random.random()", "SEED", False),
         ("is_harmless", "", "np.random.random()", False),
     ],
 )
