@@ -93,7 +93,9 @@ class Soak:
             if any(map(_is_gone, victims)):
                 raise RuntimeError(f"{name} ended a process")
             return
-        self._read_until(f"{name} is reported", lambda: kind in self._reported)
+        # On a prefetching thread, sys.exit ends that thread alone, and so the worker hangs.
+        kinds = {kind, FaultKind.STALLED} if name == "sys.exit" else {kind}
+        self._read_until(f"{name} is reported", lambda: not kinds.isdisjoint(self._reported))
         if kind is not FaultKind.RAISED:
             self._read_until(f"{name} ends its victims", lambda: all(map(_is_gone, victims)))
 
