@@ -26,6 +26,10 @@ class Lane(Protocol):
     def has_bookmarks(self) -> bool: ...
 
     @property
+    def can_seek(self) -> bool:
+        """Whether each batch takes the same number of indices."""
+
+    @property
     def why_no_bookmark(self) -> str:
         """A sentence, if the last `take` gave none."""
 
@@ -42,7 +46,7 @@ class Lane(Protocol):
     def seek(self, batches: int, before: Any, state: Any) -> int:
         """Pass up to `batches` without making them, given the states around the last batch.
 
-        Returns how many it has passed, which is zero unless the index can be computed.
+        Returns how many it has passed.
         """
 
     def begin_batch(self) -> dict[str, float]:
@@ -69,6 +73,10 @@ class LaneRecipe(Protocol):
     @property
     def divides_sources(self) -> bool:
         """Whether `workers=` divides a source between lanes, so that it must not stream."""
+
+    @property
+    def seems_to_stream(self) -> bool:
+        """Whether a source offers a position, or has a length that is a placeholder."""
 
     @property
     def may_hold_records_back(self) -> bool:

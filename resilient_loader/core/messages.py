@@ -230,10 +230,15 @@ class Rerouted(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """The record being read; `place` is None once the worker stops telling."""
+    """The record being read; `place` is None once the worker stops telling.
+
+    It is `lasting` until a stage runs that is given an index or a generator. A failure up to then
+    would recur wherever that key is read.
+    """
 
     place: int | None
     key: str = ""
+    lasting: bool = True
 
 
 class Neighbours(NamedTuple):

@@ -28,6 +28,9 @@ class RecordObserver:
     report: Callable[[int | None, str], None] | None = None
     alone: bool = False
 
+    def before_varying_stage(self) -> None:
+        """The record is about to meet a stage whose result depends on more than the record."""
+
     def before_batching(self, combine: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """A batch function that does what `combine` does, and tells `report` first."""
 

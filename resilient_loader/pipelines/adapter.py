@@ -12,10 +12,10 @@ from resilient_loader.core.feed import Feed
 from resilient_loader.core.hosts import this_process
 from resilient_loader.core.positions import LanePosition, LaneSpec, PipelinePosition
 from resilient_loader.errors import ConfigError
-from resilient_loader.pipelines import graph, restoring, skippable, streams
+from resilient_loader.pipelines import graph, restoring, skippable
 from resilient_loader.pipelines.counting import Regular
 from resilient_loader.pipelines.formats import Bare, Format, Interleave, Lanes
-from resilient_loader.pipelines.recipe import Recipe, doubtful_sources, enter_worker
+from resilient_loader.pipelines.recipe import Recipe, enter_worker, seems_to_stream
 from resilient_loader.state.merge import own_state
 from resilient_loader.state.records import SavedPipeline, Shard, State
 from resilient_loader.system import kernel
@@ -24,7 +24,6 @@ Workers = int | Literal["auto"] | None
 
 _logger = logging.getLogger("resilient_loader")
 _MOST_AUTO_WORKERS = 16
-_PLACEHOLDER_LENGTH = 10**9  # streaming sources claim a length like this
 
 
 class Adapter:
@@ -115,12 +114,13 @@ class Adapter:
     def length(self) -> int | None:
         """The batches in one pass, if that is known and finite."""
         regular = Regular.of(self.lane)
-        if regular is None or self.later_stages or self.spec.sequential:
+        if (
+            regular is None
+            or self.later_stages
+            or self.spec.sequential
+            or seems_to_stream(self.lane)
+        ):
             return None
-        for source in doubtful_sources(self.lane):
-            unsized = not hasattr(source, "__len__")
-            if unsized or streams.offers_position(source) or len(source) >= _PLACEHOLDER_LENGTH:
-                return None
         return regular.batches(self.spec.lanes)
 
     def known_loss(self) -> tuple[str, str] | None:

@@ -23,6 +23,10 @@ class Lane:
         return self._bookmarks.available
 
     @property
+    def can_seek(self) -> bool:
+        return self._regular is not None and not self.has_bookmarks
+
+    @property
     def why_no_bookmark(self) -> str:
         return self._bookmarks.why_not
 
@@ -43,8 +47,7 @@ class Lane:
             raise CutShort from error
 
     def seek(self, batches: int, before: Any, state: Any) -> int:
-        if self._regular is None or self.has_bookmarks:
-            return 0
+        assert self._regular is not None
         batches, state = self._regular.ahead(batches, before, state)
         if batches:
             self._iterator.set_state(state)

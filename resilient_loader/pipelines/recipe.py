@@ -18,6 +18,7 @@ from resilient_loader.pipelines.counting import Regular
 from resilient_loader.pipelines.lane import Lane
 from resilient_loader.transport.stack import is_flat
 
+_PLACEHOLDER_LENGTH = 10**9  # streaming sources claim a length like this
 _INDEXED_TYPES = (
     list,
     tuple,
@@ -62,6 +63,15 @@ def doubtful_sources(dataset: Any, *, make_datasets: bool = False) -> list[Any]:
     """The sources that may ignore their key, or give another record each time."""
     found = graph.sources(dataset, make_datasets=make_datasets)
     return [source for source in found if type(source) not in _INDEXED_TYPES]
+
+
+def seems_to_stream(dataset: Any) -> bool:
+    return any(
+        not hasattr(source, "__len__")
+        or streams.offers_position(source)
+        or len(source) >= _PLACEHOLDER_LENGTH
+        for source in doubtful_sources(dataset)
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -125,6 +135,10 @@ class Recipe:
         return threads > (1 if positioned else 0)
 
     @property
+    def seems_to_stream(self) -> bool:
+        return seems_to_stream(self.root)
+
+    @property
     def divides_sources(self) -> bool:
         leaves = (node for node in graph.sliced_nodes(self.root) if not node.parents)
         return self.split_by_us and any(
@@ -145,6 +159,8 @@ class Recipe:
 
     def open(self, spec: LaneSpec, reading: ReaderOptions) -> Lane:
         dataset = self.guarded(spec)
+        if reading.observer.alone:
+            user_code.before_varying_stage = reading.observer.before_varying_stage
         if reading.count > 1:
             g.set_slice(dataset, slice(reading.index, None, reading.count), spec.sequential)
         if reading.traced:

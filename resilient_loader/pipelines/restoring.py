@@ -128,8 +128,8 @@ def _recut(
     form = adapter.format(adapter.spec.layout)
     assert form is not None
     cut = _of_plain(adapter, form, form.read(saved.grain, strict=True), step=saved.step)
-    # Places are those of the old lanes, so each record is now left out by its key alone.
-    skips = tuple(skip._replace(place=-1, lasting=True) for skip in position.skips)
+    # Places are those of the old lanes, so records are now left out by their keys, or found again.
+    skips = tuple(skip._replace(place=-1) for skip in position.skips)
     return cut._replace(
         lanes=tuple(lane._replace(skipped=skips) for lane in cut.lanes), skips=skips
     )

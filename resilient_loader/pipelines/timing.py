@@ -9,6 +9,7 @@ long each stage was blocked. So a reader thread that only waits for the GIL is c
 import collections
 import contextlib
 import functools
+import inspect
 import threading
 import time
 from collections.abc import Callable
@@ -65,7 +66,7 @@ class StageTimer:
         self._dataset, self._iterator = dataset, iterator
         self._undo = contextlib.ExitStack()
         self._began = self._ended = (0.0, 0.0, 0.0)
-        self._due = self._outside_call = self._inside_call = 0.0
+        self._due = self._setup_seconds = self._outside_call = self._inside_call = 0.0
 
     def begin_batch(self) -> dict[str, float]:
         """Return the seconds of each stage in the batch before, if that one was timed."""
@@ -75,13 +76,15 @@ class StageTimer:
             taken, sample = sample, None
             self._undo.close()
             seconds = self._shares(taken)
-            cost = _SETUP_SECONDS + taken.calls * (self._outside_call + self._inside_call)
+            cost = self._setup_seconds + taken.calls * (self._outside_call + self._inside_call)
             self._due = self._began[0] + cost / _DUTY
         if not self._due:  # the first batch pays for opening files and filling buffers
             self._due = time.perf_counter()
         elif time.perf_counter() >= self._due:
             self._calibrate()
+            began = time.thread_time()
             self._install()
+            self._setup_seconds = _SETUP_SECONDS + 2 * (time.thread_time() - began)
             sample, self._began = _Sample(), _clocks()
         return seconds
 
@@ -110,7 +113,8 @@ class StageTimer:
             seconds[name] += min(idle, all_blocked) * blocked[name] / all_blocked
         return {**seconds, OVERHEAD: overhead, NO_CORE: min(no_core, max(wall - cpu, 0.0))}
 
-    def _install(self) -> None:
+    @functools.cached_property
+    def _readers(self) -> dict[tuple[type, str], str]:
         names: dict[tuple[type, str], str] = {}
         for node in graph.walk(self._dataset):
             if isinstance(node, grain.MapDataset) and not graph.is_grains(node):
@@ -118,16 +122,21 @@ class StageTimer:
         for source in graph.sources(self._dataset):
             for method in ("__getitem__", "__getitems__"):
                 names[type(source), method] = f"source ({type(source).__name__})"
-        iterators = [self._iterator]
+        return names
+
+    def _install(self) -> None:
+        names, iterators = dict(self._readers), [self._iterator]
         for iterator in iterators:  # it grows
             iterators += getattr(iterator, "_parents", ())
             names[type(iterator), "__next__"] = _iterator_name(iterator)
         for (cls, method), name in names.items():
-            with contextlib.suppress(AttributeError, TypeError):  # a built-in class, such as list
+            with contextlib.suppress(AttributeError):
                 self._time_method(cls, method, name)
 
     def _time_method(self, cls: type, method: str, name: str) -> None:
-        function, own = getattr(cls, method), vars(cls).get(method)
+        function, own = inspect.getattr_static(cls, method), vars(cls).get(method)
+        if not inspect.isfunction(function):  # another kind of method would be bound wrongly
+            return
 
         def timed(*arguments: Any, **named: Any) -> Any:
             return call(

@@ -58,7 +58,8 @@ def main_script() -> Script | None:
     """The script as it was when it was first asked for, so that later edits do not matter."""
     main = sys.modules["__main__"]
     path, name = getattr(main, "__file__", ""), getattr(getattr(main, "__spec__", None), "name", "")
-    text = _text(path) if path else None
+    # By its running code too, since a shell may run an edited script again.
+    text = _text(path, getattr(_top_level_frame(), "f_code", None)) if path else None
     return None if text is None else Script(os.path.abspath(path), name, text)
 
 
@@ -78,7 +79,7 @@ def for_workers(import_main: bool | None, *, has_own_workers: bool) -> Script | 
 
 
 @functools.cache
-def _text(path: str) -> str | None:
+def _text(path: str, _: object = None) -> str | None:
     try:
         with tokenize.open(path) as file:
             text = file.read()
@@ -103,16 +104,20 @@ def _is_guard(statement: ast.AST) -> bool:
     )
 
 
+def _top_level_frame() -> types.FrameType | None:
+    frame, found = sys._current_frames().get(threading.main_thread().ident or 0), None
+    while frame is not None:
+        if frame.f_globals is vars(sys.modules["__main__"]) and frame.f_code.co_name == "<module>":
+            found = frame
+        frame = frame.f_back
+    return found
+
+
 def _is_guarded(script: Script) -> bool:
     """Whether the script's top level has got here from within `if __name__ == "__main__":`."""
-    main = vars(sys.modules["__main__"])
-    if main["__name__"] == SPAWNED_NAME:  # it has been imported once already
+    if sys.modules["__main__"].__name__ == SPAWNED_NAME:  # it has been imported once already
         return True
-    frame, line = sys._current_frames().get(threading.main_thread().ident or 0), 0
-    while frame is not None:
-        if frame.f_globals is main and frame.f_code.co_name == "<module>":
-            line = frame.f_lineno
-        frame = frame.f_back
+    line = getattr(_top_level_frame(), "f_lineno", 0)
     return any(
         isinstance(node, ast.If)
         and _is_guard(node)

@@ -332,7 +332,9 @@ class Lane:
             self.finish(self._last_failure)
             return
         if retry.skip is not None and retry.skip.place is not None:
-            skip = Skip(retry.skip.place, retry.skip.key, self._last_failure.fault.cause, True)
+            skip = Skip(
+                retry.skip.place, retry.skip.key, self._last_failure.fault.cause, retry.skip.lasting
+            )
             self._position = self._position._replace(skipped=(*self._position.skipped, skip))
             self._retries = self._new_retries()
         self._retry(retry.delay_seconds, now)

@@ -44,15 +44,16 @@ class ProcessPool:
         with self._lock:
             self._users.add(user)
             self._warm = user.launch if self._has_owner else None
-            if (client := self._clients.get(user.launch)) is None:
-                client = SupervisorClient(user.launch, self.reporter)
-                try:
-                    client.start()
-                    self._clients[user.launch] = client
-                except BaseException:
-                    client.stop()
-                    raise
-            return client
+            if (client := self._clients.get(user.launch)) is not None:
+                return client
+            client = self._clients[user.launch] = SupervisorClient(user.launch, self.reporter)
+        try:
+            client.start()  # outside the lock, since a finalizer may run on the new thread
+        except BaseException:
+            self._clients.pop(user.launch, None)
+            client.stop()
+            raise
+        return client
 
     def release(self, user: User | None = None, *, keep_warm: bool = False) -> None:
         """End the processes that no run needs."""

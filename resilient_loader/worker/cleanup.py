@@ -19,7 +19,7 @@ _finalize: Any = weakref.finalize
 
 
 def forget_inherited() -> None:
-    """In a fork: the template's exit handlers would remove what other workers still use."""
+    """Exit handlers that imports have registered would remove what other workers still use."""
     atexit._clear()
     for finalizer in list(_finalize._registry):
         finalizer.atexit = False
@@ -28,9 +28,10 @@ def forget_inherited() -> None:
     atexit.register(_finalize._exitfunc)
 
 
-def run() -> None:
+def run(*, exit_handlers: bool) -> None:
     gc.collect()  # nothing refers to the pipeline any more
-    atexit._run_exitfuncs()
+    if exit_handlers:
+        atexit._run_exitfuncs()
     for value in gc.get_objects():
         if issubclass(type(value), io.IOBase):
             with contextlib.suppress(Exception):

@@ -28,6 +28,7 @@ class BadRecordObserver(RecordObserver):
         self._send = send
         self._resumed = False
         self._reported = 0
+        self._reading = p.Reading(None)
 
     @property
     def has_read(self) -> bool:
@@ -41,6 +42,11 @@ class BadRecordObserver(RecordObserver):
         if not self.alone or self._reported > _READ_AHEAD_RECORDS:
             self.report = None
 
+    def before_varying_stage(self) -> None:
+        if self.report and self._reading.key and self._reading.lasting:
+            self._reading = self._reading._replace(lasting=False)
+            self._send(self._reading)
+
     def _report(self, place: int | None, key: str) -> None:
         if not self._resumed:
             return
@@ -49,4 +55,5 @@ class BadRecordObserver(RecordObserver):
             self.report = None
             self._send(p.Reading(None))
         else:
-            self._send(p.Reading(place, key))
+            self._reading = p.Reading(place, key)
+            self._send(self._reading)

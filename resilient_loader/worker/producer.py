@@ -18,7 +18,7 @@ from resilient_loader.transport.fingerprint import fingerprint
 from resilient_loader.worker.link import Link
 from resilient_loader.worker.observer import BadRecordObserver
 
-LastMessage = p.Ended | p.OverMemory
+LastMessage = p.Ended | p.OverMemory | p.Rerouted
 
 
 class Producer:
@@ -40,6 +40,7 @@ class Producer:
         self._inherited_bytes = inherited_bytes
         self._memory_limit = recovery.worker_memory_limit
         self._position, self._bookmark, self._has_made = job.position, "", False
+        self._has_repeated = False
         if job.position.state:
             state, self._bookmark = lane.take()
             # A state that has been through JSON may have lost detail.
@@ -72,8 +73,8 @@ class Producer:
     def _pass_batches(self) -> LastMessage | None:
         """Go to `skip_to` without delivering. Milestones and the last batch are always made."""
         job, goal = self._job, self._job.assignment.skip_to
-        may_seek = self._position.source in ("indexed", "random") and not self._position.forward
-        may_seek &= not (job.options.skipping or self._position.skipped)
+        may_seek = self._position.source == "indexed" and not self._position.forward
+        may_seek &= self._lane.can_seek and not (job.options.skipping or self._position.skipped)
         blanks, due = 0, 0.0
         while self._position.batches < goal:
             self._link.check_wanted()
@@ -88,9 +89,24 @@ class Producer:
                 blanks, due = 0, time.monotonic() + job.options.progress_interval
             if excess:
                 return excess
-            if may_seek and self._position.before:
+            if may_seek and self._position.before and self._position.batches < goal - 1:
+                if not self._is_repeatable():
+                    self._link.send(p.Passed(self._told(), blanks))
+                    return p.Rerouted(self._position, p.Strategy.TRY_FORWARD)
                 self._seek(min(1 << self._position.batches.bit_length(), goal) - 1)
         return None
+
+    def _is_repeatable(self) -> bool:
+        """Whether no stage keeps a count or a generator that a seek would leave behind.
+
+        If one does, finding that out has moved it on. A lane that is inexact already is random.
+        """
+        position = self._position
+        if self._has_repeated or position.inexact:
+            return True
+        self._lane.set_state(pickle.loads(position.before))
+        self._has_repeated = fingerprint(next(self._lane, END)) == position.fingerprint
+        return self._has_repeated
 
     def _seek(self, batches: int) -> None:
         position = self._position

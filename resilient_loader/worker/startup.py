@@ -12,6 +12,7 @@ from resilient_loader.replay import probe, table
 from resilient_loader.shipping.pipeline_file import unpack
 from resilient_loader.shipping.settings import Settings
 from resilient_loader.shipping.worker_options import WorkerOptions
+from resilient_loader.worker import cleanup
 from resilient_loader.worker.link import Link
 
 _QUICK_LOAD_SECONDS = 1.0
@@ -35,11 +36,14 @@ class Startup:
         self.recipe: LaneRecipe | None = None
 
     def load(self) -> LaneRecipe:
+        cleanup.forget_inherited()
         settings: Settings = next(self._parts)
         try:
             settings.import_user_modules()
         except (Exception, SystemExit) as error:
             raise _of_top_level(error) from error
+        # The trainer runs its script's exit handlers. Ours may come in the middle of the run.
+        cleanup.forget_inherited()
         settings.apply()
         self.options = next(self._parts)
         for _ in range(2):  # grain's own set-up, then `worker_init_fn`
@@ -81,16 +85,23 @@ class Startup:
         again = matters or time.monotonic() - self._began < _QUICK_LOAD_SECONDS
         return p.Probed(kind, reads if again else b"")
 
-    def position(self, recipe: LaneRecipe) -> LanePosition:
+    def position(self, recipe: LaneRecipe, link: Link) -> LanePosition:
         """The job's position, with what the recipe says. Raises if the source will not do."""
         job, lanes = self._job, self._job.assignment.spec.lanes
         source = recipe.known_source_kind or job.position.source
-        if source == "streams" and recipe.divides_sources:
+        in_doubt = recipe.divides_sources and source not in ("indexed", "opaque")
+        if in_doubt and (source == "streams" or recipe.seems_to_stream):
             raise ConfigError(
                 f"the source ignores its key and streams, so with workers={lanes} "
                 "each worker would deliver the same records; leave workers= out, or interleave one "
                 "dataset for each file"
             )
+        if in_doubt:
+            text = (
+                f"Its source {_HABITS[source]}. If that source ignores its key, each of the "
+                f"{lanes} workers delivers the same records. Move any randomness into a random_map."
+            )
+            link.send(p.Notice("divided source", text))
         if job.options.skipping and source not in ("indexed", ""):
             raise ConfigError(
                 "max_skipped_records needs a source that gives the same record for a key every "

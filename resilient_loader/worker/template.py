@@ -14,7 +14,7 @@ from resilient_loader.system import kernel, processes
 from resilient_loader.transport import exceptions
 from resilient_loader.transport.channel import Channel, close_all
 from resilient_loader.transport.poller import Poller
-from resilient_loader.worker import cleanup, imports, work
+from resilient_loader.worker import imports, work
 
 
 class Template:
@@ -79,7 +79,6 @@ class Template:
             close_all(list(self._alarm))
             self._channel.close()
             imports.reseed()
-            cleanup.forget_inherited()
             work.main(fd)
         except BaseException:
             traceback.print_exc()

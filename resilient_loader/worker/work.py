@@ -32,9 +32,10 @@ def main(fd: int) -> NoReturn:
     status, processes.is_ours = 1, True
     try:
         link = Link(fd)  # open until the exit, which the supervisor learns of by it
+        is_replaced = False
         with contextlib.suppress(Dismissed):
-            _serve(link)
-        cleanup.run()
+            is_replaced = not isinstance(_serve(link), p.Ended)
+        cleanup.run(exit_handlers=not is_replaced)
         status = 0
     except SystemExit as request:
         status = request.code if isinstance(request.code, int) else int(request.code is not None)
@@ -44,18 +45,21 @@ def main(fd: int) -> NoReturn:
         os._exit(status & 0xFF)
 
 
-def _serve(link: Link) -> None:
+def _serve(link: Link) -> object:
+    """Send the worker's last message, and return it."""
     _outlive_the_trainers_signals()
     job, (pipeline_fd, stack_fd) = link.receive()
     faulthandler.enable(stack_fd)
     faulthandler.register(processes.STACK_SIGNAL, stack_fd, chain=True)
     startup = Startup(job, pipeline_fd)
     try:
-        link.send(_run(link, job, startup))
+        last = _run(link, job, startup)
     except (SystemExit, Dismissed):
         raise
     except BaseException as error:
-        link.send(_raised(error, job, startup))
+        last = _raised(error, job, startup)
+    link.send(last)
+    return last
 
 
 def _run(link: Link, job: p.Job, startup: Startup) -> object:
@@ -65,7 +69,7 @@ def _run(link: Link, job: p.Job, startup: Startup) -> object:
     recipe = startup.load()
     if probed := startup.probe(recipe, link):
         return probed
-    job = job._replace(position=startup.position(recipe))
+    job = job._replace(position=startup.position(recipe, link))
     recovery, observer = startup.options.recovery, BadRecordObserver(job, link.send)
     reading = ReaderOptions(
         index=job.assignment.number,

@@ -70,7 +70,16 @@ def test_an_override_that_workers_would_not_call_is_refused(base, method, make):
         ResilientLoader(make(type("Mine", (base,), own)))
 
 
-def test_our_own_workers_argument_never_divides_a_stream(warm):
+class Noisy(Rows):
+    def __getitem__(self, key):
+        return np.random.random()
+
+
+def test_our_own_workers_argument_never_divides_a_stream(warm, caplog):
+    with pytest.raises(ConfigError, match="each worker would deliver the same records"):
+        next(warm(grain.MapDataset.source(Noisy(10**9)), workers=2))
+    next(warm(grain.MapDataset.source(Noisy(99)), workers=2))
+    assert "If that source ignores its key" in caplog.text
     with pytest.raises(ConfigError, match="each worker would deliver the same records"):
         next(warm(grain.MapDataset.source(Streaming()).to_iter_dataset(ONE_THREAD), workers=2))
     if hasattr(grain.experimental, "HFIterDataset"):
@@ -94,11 +103,48 @@ class StoppingSplit(grain.experimental.FlatMapTransform):
         return [stops_at_five(element)]
 
 
+class StoppingStage(grain.MapDataset):
+    def __len__(self):
+        return len(self._parent)
+
+    def __getitem__(self, index):
+        return self.slice(index) if isinstance(index, slice) else stops_at_five(self._parent[index])
+
+
+class Dispatching(Rows):
+    @functools.singledispatchmethod
+    def __getitem__(self, key):
+        return -1
+
+    @__getitem__.register
+    def _(self, key: int):
+        return key
+
+
+class PassesItsFields(grain.transforms.Map):
+    def __init__(self):
+        self.a_min, self.a_max = 2, 5
+
+    def map(self, element):
+        return np.clip(element, **vars(self))
+
+
+def test_guards_and_timers_leave_the_users_objects_as_they_are(warm):
+    for pipeline in (
+        grain.MapDataset.source(Dispatching(40)).batch(4),
+        grain.MapDataset.range(9).map(np.arange(9).take),
+        data_loader(Rows(9), PassesItsFields(), workers=0),
+        StoppingStage(grain.MapDataset.source(Streaming(per_stream=9))).to_iter_dataset(ONE_THREAD),
+    ):
+        assert_same(list(warm(pipeline)), plain_stream(pipeline)[0])
+
+
 def test_a_stop_iteration_in_any_transform_is_an_error(warm):
     numbers = grain.MapDataset.range(1, 20)
     stream = numbers.to_iter_dataset(INLINE)
     pipelines = [
         numbers.map(stops_at_five),
+        StoppingStage(numbers),
         numbers.filter(stops_at_five).to_iter_dataset(),
         stream.random_map(stops_at_five, seed=0),
         stream.batch(4, batch_fn=stops_at_five),

@@ -163,3 +163,22 @@ def test_a_skipped_record_is_never_tried_again_and_the_state_does_not_grow(warm)
     assert [sorted(batch[:, 0]) for batch in iterator] == [[0, 1, 2, 4, 5, 6, 7, 8, 9]] * 28
     assert iterator.get_state()["resilient_loader"]["lanes"][0]["skipped"] == skipped
     assert (len(warm.events), len(warm.seen(Skipped))) == (faults, 1)
+
+
+def test_a_failure_that_depends_on_the_index_drops_the_record_only_there(warm):
+    def window(index, document):
+        return 1 // (index - 10) * 0 + index + document
+
+    pipeline = grain.MapDataset.source([0]).repeat(40).map_with_index(window)
+    assert list(warm(pipeline, recovery=Recovery(max_skipped_records=1))) == [
+        *range(10),
+        *range(11, 40),
+    ]
+
+
+def test_a_corrupt_record_beneath_a_random_map_is_dropped_for_good(warm):
+    pipeline = (
+        rows(4).map(FailsAt({3: "value_error"})).repeat(9).random_map(lambda row, _: row, seed=0)
+    )
+    assert len(list(warm(pipeline, recovery=Recovery(max_skipped_records=1)))) == 27
+    assert len(warm.seen(Skipped)) == 1

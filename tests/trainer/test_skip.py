@@ -104,3 +104,19 @@ def test_a_skip_works_with_a_sharding_also_past_the_end_of_a_shard(warm, uneven)
 
     sharding = NamedSharding(Mesh(jax.devices()[:1], ("data",)), PartitionSpec("data"))
     check(warm, lambda: factory, (11, 22, 100), sharding=sharding, data_shards=2, uneven=uneven)
+
+
+class Counts(grain.transforms.Map):
+    count = 0
+
+    def map(self, element):
+        self.count += 1
+        return element + self.count
+
+
+def test_a_skip_makes_every_batch_of_a_stage_that_keeps_a_count(warm):
+    pipeline = rows(400).map(Counts()).to_iter_dataset(INLINE).batch(2)
+    iterator = warm(pipeline)
+    iterator.skip(50)
+    assert_same(take(iterator, 3), plain_stream(pipeline, 53)[0][50:])
+    assert iterator.stats().inexact_recoveries == 0

@@ -77,6 +77,29 @@ def test_a_loader_outside_the_main_guard_never_runs_the_script_again(tmp_path):
     assert run_script(tmp_path, script).stdout == "ran\n"
 
 
+def test_a_script_that_is_run_again_has_its_new_text_and_keeps_its_exit_handlers(tmp_path):
+    script = """
+        import atexit, sys
+        import grain
+        from resilient_loader import ResilientLoader
+
+        sys.option = "one"
+        atexit.register(print, "an exit handler of", __name__)
+        if __name__ == "__main__":
+            dataset = grain.MapDataset.range(1).map(lambda _: sys.option).to_iter_dataset()
+            print(*ResilientLoader(dataset.mp_prefetch(grain.MultiprocessingOptions(1))))
+    """
+    shell = f"""
+        import pathlib, runpy, textwrap
+
+        for word in ("one", "two"):
+            pathlib.Path("again.py").write_text(textwrap.dedent({script!r}).replace("one", word))
+            runpy.run_path("again.py", run_name="__main__")
+    """
+    lines = run_script(tmp_path, shell).stdout.splitlines()
+    assert lines == ["one", "two", *["an exit handler of __main__"] * 2]
+
+
 def test_a_spawned_trainer_works_and_passes_on_its_interpreter_options(tmp_path):
     script = """
         import multiprocessing, sys
