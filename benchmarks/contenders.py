@@ -1,44 +1,49 @@
 """Each way to load a workload, as an endless iterator of batches on two workers."""
 
 import concurrent.futures
+import functools
 import itertools
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import resilient_loader
 from benchmarks import workloads
 
 WORKERS = 2
 
 OURS = "ResilientLoader"
-OURS_INLINE = "ResilientLoader, ReadOptions(0, 0)"
 OURS_SLOW = "ResilientLoader, ReadOptions(0, 0), fast_path=False"
+SPDL = "SPDL"
 GRAIN = "grain"
 GRAIN_INLINE = "grain, ReadOptions(0, 0)"
 TORCH = "torchdata"
+TORCH_NUMPY = "torchdata, NumPy collation"
 BARE = "bare loop"
 
+_SPDL_BUFFER = 3  # its default
 
-def open_batches(contender: str, case: str, folder: Path) -> Iterator[Any]:
+
+def open_batches(contender: str, case: str) -> Iterator[Any]:
     """`case` is a workload's name, followed for the Dataset API by "/" and the pipeline's form."""
     name, _, form = case.partition("/")
-    work = folder if name == "packing" else getattr(workloads, name)()
+    work = getattr(workloads, name)()
     if contender == BARE:
         return _bare_loop(work)
-    if contender == TORCH:
-        return _torchdata(work)
+    if contender == SPDL:
+        return _spdl(work)
+    if contender in (TORCH, TORCH_NUMPY):
+        return _torchdata(work, _stack if contender == TORCH_NUMPY else None)
 
     from benchmarks import pipelines
+    from resilient_loader import ResilientLoader
 
-    build = pipelines.packing if name == "packing" else getattr(pipelines, form or "data_loader")
+    build = getattr(pipelines, form or "data_loader")
     pipeline = build(work, WORKERS, None if contender in (OURS, GRAIN) else pipelines.inline())
     if contender in (GRAIN, GRAIN_INLINE):
         return iter(pipeline)
-    return iter(resilient_loader.ResilientLoader(pipeline, fast_path=contender != OURS_SLOW))
+    return iter(ResilientLoader(pipeline, fast_path=contender != OURS_SLOW))
 
 
 class _Examples:
@@ -55,17 +60,39 @@ class _Examples:
         return self.transform(self.source[index], *self.extra)
 
 
-def _bare_loop(work: workloads.Workload) -> Iterator[Any]:
+def _stack(records: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    return {name: np.stack([record[name] for record in records]) for name in records[0]}
+
+
+def _bare_loop(work: workloads.Workload, seed: int = 0) -> Iterator[Any]:
     """One worker's share with no loader: nothing crosses a process. Slow reads get 16 threads."""
-    examples, rng = _Examples(work), np.random.default_rng(0)
+    examples, rng = _Examples(work), np.random.default_rng(seed)
     each = concurrent.futures.ThreadPoolExecutor(16).map if work.source.delay else map
     while True:
-        for keys in rng.permutation(len(examples)).reshape(-1, work.batch_size).tolist():
-            records = list(each(examples.__getitem__, keys))
-            yield {name: np.stack([record[name] for record in records]) for name in records[0]}
+        for keys in rng.permutation(len(examples)).reshape(-1, work.batch_size):
+            yield _stack(list(each(examples.__getitem__, keys.tolist())))
 
 
-def _torchdata(work: workloads.Workload) -> Iterator[Any]:
+def _spdl(work: workloads.Workload) -> Iterator[Any]:
+    """The bare loop in SPDL's subprocesses, over its shared memory: no state and no recovery."""
+    from spdl.pipeline import SharedMemorySegmentPool, iterate_in_subprocess
+
+    nbytes = sum(leaf.nbytes for leaf in next(_bare_loop(work)).values())
+    workers = [
+        iterate_in_subprocess(
+            functools.partial(_bare_loop, work, seed),
+            buffer_size=_SPDL_BUFFER,
+            mp_context="fork",
+            arena=SharedMemorySegmentPool(
+                nbytes + 4096, count=_SPDL_BUFFER + 3, acquire_timeout=3600
+            ),
+        )
+        for seed in range(WORKERS)
+    ]
+    yield from map(next, itertools.cycle([iter(worker) for worker in workers]))
+
+
+def _torchdata(work: workloads.Workload, collate: Any) -> Iterator[Any]:
     import torch
     from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -77,11 +104,12 @@ def _torchdata(work: workloads.Workload) -> Iterator[Any]:
         batch_size=work.batch_size,
         # One long epoch, so that the workers never pause between epochs.
         sampler=_Shuffled(len(examples)),
+        collate_fn=collate,
         num_workers=WORKERS,
         multiprocessing_context="fork",
         generator=torch.Generator().manual_seed(0),
     )
-    return ({name: value.numpy() for name, value in batch.items()} for batch in loader)
+    return ({name: np.asarray(value) for name, value in batch.items()} for batch in loader)
 
 
 class _Shuffled:

@@ -3,14 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import grain
 import numpy as np
 
 from benchmarks.workloads import Workload
-from resilient_loader.cli.demo.text import standard_library
 
 
 @dataclasses.dataclass
@@ -51,46 +49,23 @@ def batch_first(work: Workload, workers: int, read: grain.ReadOptions | None) ->
     return _prefetch(_mapped(work).batch(work.batch_size).to_iter_dataset(read), workers)
 
 
-def packing(folder: Path, workers: int, read: grain.ReadOptions | None) -> Any:
-    """Reads what `write_text` left in `folder`, and packs it into 8 x 2048 tokens a batch."""
-    source = grain.sources.ArrayRecordDataSource(str(folder / "text.array_record"))
-    texts = grain.MapDataset.source(source).seed(0).shuffle().repeat()
-    tokenized = texts.map(functools.partial(_tokenize, str(folder / "tokenizer.model")))
-    packed = grain.experimental.FirstFitPackIterDataset(
-        tokenized.to_iter_dataset(read), length_struct={"tokens": 2048}, num_packing_bins=8
-    )
-    return _prefetch(packed.batch(8), workers)
+def first_fit(work: Workload, workers: int, read: grain.ReadOptions | None) -> Any:
+    packer = grain.experimental.FirstFitPackIterDataset
+    return _packed(work, workers, read, functools.partial(packer, num_packing_bins=64))
 
 
-def write_text(folder: Path) -> None:
-    """Stores the paragraphs of Python's standard library, and a tokenizer trained on them."""
-    from array_record.python.array_record_module import ArrayRecordWriter
-    from sentencepiece import SentencePieceTrainer
-
-    texts = (path.read_text(errors="replace") for path in standard_library())
-    paragraphs = [part for text in texts for part in text.split("\n\n") if part.strip()]
-    writer = ArrayRecordWriter(str(folder / "text.array_record"), "group_size:1")
-    for paragraph in paragraphs:
-        writer.write(paragraph.encode())
-    writer.close()
-    SentencePieceTrainer.train(
-        sentence_iterator=iter(paragraphs[::4]),
-        model_prefix=str(folder / "tokenizer"),
-        model_type="bpe",
-        vocab_size=4096,
-        minloglevel=2,
-    )
+def best_fit(work: Workload, workers: int, read: grain.ReadOptions | None) -> Any:
+    packer = grain.experimental.BestFitPackIterDataset
+    return _packed(work, workers, read, functools.partial(packer, num_packing_bins=64))
 
 
-@functools.cache
-def _tokenizer(path: str) -> Any:
-    from sentencepiece import SentencePieceProcessor
-
-    return SentencePieceProcessor(model_file=path)
+def concat_then_split(work: Workload, workers: int, read: grain.ReadOptions | None) -> Any:
+    return _packed(work, workers, read, grain.experimental.ConcatThenSplitIterDataset)
 
 
-def _tokenize(path: str, text: bytes) -> dict[str, np.ndarray]:
-    return {"tokens": np.asarray(_tokenizer(path).encode(text.decode())[:2048], np.int32)}
+def _packed(work: Workload, workers: int, read: grain.ReadOptions | None, packer: Any) -> Any:
+    rows = packer(_mapped(work).to_iter_dataset(read), length_struct={"tokens": 2048})
+    return _prefetch(rows.batch(work.batch_size), workers)
 
 
 def _transform(work: Workload) -> Any:

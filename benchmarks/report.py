@@ -1,4 +1,4 @@
-"""Rewrite the figures in docs/performance.md, and the chart, from the benchmarks' JSON files."""
+"""Rewrite the figures in benchmarks/README.md, and the chart, from the benchmarks' JSON files."""
 
 import argparse
 import json
@@ -19,9 +19,10 @@ _TABLES = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=_ROOT / "benchmarks" / "results")
-    parser.add_argument("--docs", type=Path, default=_ROOT / "docs")
+    parser.add_argument("--page", type=Path, default=_ROOT / "benchmarks" / "README.md")
+    parser.add_argument("--chart", type=Path, default=_ROOT / "docs" / "throughput.png")
     args = parser.parse_args()
-    page = args.docs / "performance.md"
+    page = args.page
     text = page.read_text()
     for name, tables in _TABLES.items():
         path = args.results / f"{name}.json"
@@ -39,7 +40,7 @@ def main() -> int:
         except LookupError as error:
             parser.error(f"{page} has {error}")
         if name == "throughput":
-            chart.draw(result["workloads"], args.docs / "throughput.png")
+            chart.draw(result["workloads"], args.chart)
     page.write_text(text)
     return 0
 

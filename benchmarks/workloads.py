@@ -8,20 +8,27 @@ from typing import Any
 
 import numpy as np
 
+# grain's shuffle of a few thousand keys is far slower than that of a dataset of a real size.
+RECORDS = 400_000
+
 
 class Records:
-    """An in-memory source. Each read first waits `delay` seconds, as a remote store would."""
+    """An in-memory source of `length` keys, which go round the stored `records`.
 
-    def __init__(self, records: Any, delay: float = 0) -> None:
-        self.records, self.delay = records, delay
+    Each read first waits `delay` seconds, as a remote store would.
+    """
+
+    def __init__(self, records: Any, length: int = RECORDS, delay: float = 0) -> None:
+        self.records, self.length, self.delay = records, length, delay
+        self.stored = len(records)
 
     def __len__(self) -> int:
-        return len(self.records)
+        return self.length
 
     def __getitem__(self, index: int) -> Any:
         if self.delay:
             time.sleep(self.delay)
-        return self.records[index]
+        return self.records[index % self.stored]
 
     def __repr__(self) -> str:
         return f"Records({len(self)})"
@@ -52,13 +59,30 @@ def decode(jpeg: bytes) -> dict[str, np.ndarray]:
     return {"image": np.asarray(Image.open(io.BytesIO(jpeg)).resize((224, 224)))}
 
 
-def tokens(count: int = 4096, delay: float = 0) -> Workload:
-    windows = np.random.default_rng(0).integers(50_000, size=(count, 2049), dtype=np.int32)
-    return Workload(Records(windows, delay), shift, 32)
+def named(document: np.ndarray) -> dict[str, np.ndarray]:
+    return {"tokens": document}
+
+
+def tokens(count: int | None = None, delay: float = 0) -> Workload:
+    """With a `count`, there are that many records, and all are stored."""
+    windows = np.random.default_rng(0).integers(50_000, size=(count or 4096, 2049), dtype=np.int32)
+    return Workload(Records(windows, count or RECORDS, delay), shift, 32)
 
 
 def remote() -> Workload:
     return tokens(delay=0.005)
+
+
+def packing() -> Workload:
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(20, 621, size=4096)
+    documents = [rng.integers(50_000, size=length, dtype=np.int32) for length in lengths]
+    return Workload(Records(documents), named, 8)
+
+
+def huge() -> Workload:
+    """Batches of 200 MB."""
+    return Workload(Records(np.ones((2, 6_250_000), np.uint8)), named, 32)
 
 
 def images() -> Workload:
@@ -75,4 +99,4 @@ def jpeg() -> Workload:
         noise = Image.fromarray(rng.integers(256, size=(48, 64, 3), dtype=np.uint8))
         noise.resize((500, 375)).save(file := io.BytesIO(), "JPEG", quality=85)
         files.append(file.getvalue())
-    return Workload(Records(files * 8), decode, 32)
+    return Workload(Records(files), decode, 32)
