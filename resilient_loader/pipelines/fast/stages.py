@@ -9,14 +9,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from grain._src.python.dataset import dataset
-from grain._src.python.dataset.transformations import batch, prefetch
+from grain._src.python.dataset.transformations import (
+    batch,
+    packing,
+    packing_concat_then_split,
+    prefetch,
+)
 from grain._src.python.dataset.transformations import filter as filtering
 from grain._src.python.dataset.transformations import map as mapping
 
 from resilient_loader.core.reading import ReaderOptions
 from resilient_loader.pipelines import graph
 from resilient_loader.pipelines.fast.batching import deferred_batch
+from resilient_loader.pipelines.fast.bins import use_quicker_bins
 from resilient_loader.pipelines.fast.compiled import compile_dataset, through_grain
+from resilient_loader.pipelines.fast.concatenating import ConcatThenSplitStage
 from resilient_loader.pipelines.fast.generators import Resettable
 from resilient_loader.pipelines.fast.reader import Reader, can_read
 from resilient_loader.pipelines.internals import random_mapping
@@ -36,6 +43,8 @@ def accelerate(lane: Any, reading: ReaderOptions) -> Any:
             stage.reading, stage.last = reading, stage is last
         elif reading.fast and kind in _STAGES:
             stage.__class__ = _STAGES[kind]
+        elif reading.fast and kind in _BIN_PACKERS:
+            use_quicker_bins(stage)
     if type(last) is _BatchStage and last._batch_fn is batch.make_batch:
         last._batch_fn = deferred_batch
     return lane
@@ -134,4 +143,6 @@ _STAGES: dict[type, type] = {
     random_mapping.RandomMapIterDataset: _RandomMapStage,
     filtering.FilterIterDataset: _FilterStage,
     batch.BatchIterDataset: _BatchStage,
+    packing_concat_then_split.ConcatThenSplitIterDataset: ConcatThenSplitStage,
 }
+_BIN_PACKERS = (packing.FirstFitPackIterDataset, packing.BestFitPackIterDataset)
