@@ -10,8 +10,8 @@ import functools
 import operator
 import threading
 import time
+import weakref
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Any
 
 from grain._src.python.dataset.transformations.prefetch import PrefetchDatasetIterator
@@ -20,6 +20,7 @@ from grain._src.python.options import ReadOptions
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.pipelines import blame
 from resilient_loader.pipelines.fast.compiled import CompiledDataset, Ticket
+from resilient_loader.pipelines.fast.read_pool import MOST_THREADS, Read, ReadPool, ThreadCount
 from resilient_loader.pipelines.fast.threading_policy import SLOW_SECONDS, ThreadingPolicy
 
 _FIRST_RUN, _LONGEST_RUN = 64, 4096  # In records. A short first run keeps a restore cheap.
@@ -83,7 +84,7 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         last: bool = False,
     ) -> None:
         # The reads of `position` and the indices after it; None for one that is skipped.
-        self._ahead: collections.deque[Future[Any] | None] = collections.deque()
+        self._ahead: collections.deque[Read | None] = collections.deque()
         super().__init__(parent, options, allow_nones)
         self.position = 0
         self.skips_leave_none = allow_nones
@@ -95,12 +96,17 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         self._threaded = uses_threads(options)
         self._depth: int = options.prefetch_buffer_size
         self._threading: ThreadingPolicy | None = None
+        read, most_threads = compiled.read, options.num_threads
         if reading.fast and reading.indexed and options == ReadOptions():
             # Where an element is a whole batch, grain's 500 of them could take gigabytes.
             self._depth = max(self._depth // compiled.width, 2 * options.num_threads)
             self._threading = ThreadingPolicy(
                 lanes=reading.count, width=compiled.width, depth=self._depth
             )
+            read = functools.partial(self._threading.on_thread, read)
+            most_threads = min(MOST_THREADS, self._depth)
+        self._pool = ReadPool(read, ThreadCount(options.num_threads, most_threads))
+        self._close_pool = weakref.finalize(self, self._pool.close)
         # Up to here, records are located, and are read inline with no further ado.
         self._plain_until = 0
 
@@ -162,9 +168,9 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
     def _read_with_care(self, index: int) -> Any:
         self._plain_until = 0
         self.start_prefetch()
-        future = self._ahead.popleft() if self._ahead else None
+        read = self._ahead.popleft() if self._ahead else None
         try:
-            return future.result() if future else self._read_inline(index)
+            return self._pool.result(read) if read else self._read_inline(index)
         except BaseException as error:
             self._failed(error)
             raise
@@ -206,20 +212,16 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         self._plain_until = 0
         if (report := self._observer.report) and not self._observer.alone:
             report(None, "")  # with several being read at once, no one record is to blame
-        read = self._compiled.read
-        if self._threading:
-            read = functools.partial(self._threading.on_thread, read)
         stop = min(self.position + 1 + self._depth, self._dataset_length)
         for index in range(self.position + len(self._ahead), stop):
             wanted = not self._is_skipped(index)
-            future = self._executor.submit(read, self._tickets.get(index)) if wanted else None
-            self._ahead.append(future)
+            self._ahead.append(self._pool.submit(self._tickets.get(index)) if wanted else None)
 
     def _drop_ahead(self) -> None:
         self._plain_until = 0
         while self._ahead:
-            if future := self._ahead.pop():
-                future.cancel()
+            if read := self._ahead.pop():
+                read.cancelled = True
 
     def get_state(self) -> dict[str, int]:
         return {"next_index": self._get_next_index()}
@@ -236,3 +238,4 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
     def close(self) -> None:
         super().close()
         self._drop_ahead()
+        self._close_pool()
