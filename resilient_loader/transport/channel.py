@@ -2,6 +2,7 @@
 
 A message arrives whole or not at all: what a dying sender left half written is never seen.
 Descriptors that could not be sent or received are simply missing from their message.
+Messages that are posted together are pickled together, so none may change once it is posted.
 """
 
 import array
@@ -15,7 +16,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-_HEADER = struct.Struct("<?Q")  # whether descriptors come with it; the length of the pickle
+_HEADER = struct.Struct("<?Q")  # whether its first message has descriptors; the pickle's length
 _CONTROL_BYTES = socket.CMSG_SPACE(4 * 4)
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _RECEIVE_FLAGS = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
@@ -48,6 +49,7 @@ class Channel:
         self._socket = sock
         self.peer_is_gone = False
         self._unsent: collections.deque[_Chunk] = collections.deque()
+        self._posted: list[object] = []  # They belong at the end of the last chunk.
         self._unread = bytearray()
         self._fd_groups: collections.deque[list[int]] = collections.deque()
         self._scratch = memoryview(bytearray(1 << 18))
@@ -64,15 +66,22 @@ class Channel:
 
         They are duplicated, which can fail, unless an `owner` keeps them open while it lives.
         """
-        chunk = _Chunk(bytearray(), list(fds) if owner else [], owner)
-        try:
-            chunk.fds.extend(os.dup(fd) for fd in (() if owner else fds))
-        except OSError:
-            chunk.let_go()
-        if chunk.fds or not self._unsent:
+        if fds or not self._unsent:
+            self._pickle_posted()
+            chunk = _Chunk(bytearray(), list(fds) if owner else [], owner)
+            try:
+                for fd in () if owner else fds:
+                    chunk.fds.append(os.dup(fd))
+            except OSError:
+                chunk.let_go()
             self._unsent.append(chunk)
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self._unsent[-1].data.extend(_HEADER.pack(bool(chunk.fds), len(data)) + data)
+        self._posted.append(message)
+
+    def _pickle_posted(self) -> None:
+        if self._posted:
+            posted, self._posted, last = self._posted, [], self._unsent[-1]
+            data = pickle.dumps(posted, pickle.HIGHEST_PROTOCOL)
+            last.data.extend(_HEADER.pack(bool(last.fds) and not last.data, len(data)) + data)
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
         self.post(message, fds)
@@ -80,6 +89,7 @@ class Channel:
 
     def flush(self) -> None:
         """Write what fits. If the peer is gone the rest is dropped: `receive` reports that."""
+        self._pickle_posted()
         while self._unsent:
             chunk, fds, _ = self._unsent[0]
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
@@ -130,9 +140,11 @@ class Channel:
             end = _HEADER.size + length
             if len(unread) < end:
                 break
-            message = pickle.loads(unread[_HEADER.size : end])
+            first, *others = pickle.loads(unread[_HEADER.size : end])
             del unread[:end]
-            messages.append((message, self._fd_groups.popleft() if has_fds else []))
+            messages.append((first, self._fd_groups.popleft() if has_fds else []))
+            for message in others:
+                messages.append((message, []))
         return messages
 
     def hang_up(self) -> None:
@@ -148,4 +160,5 @@ class Channel:
             chunk.let_go()
         self._fd_groups.clear()
         self._unsent.clear()
+        self._posted.clear()
         self._socket.close()
