@@ -16,7 +16,7 @@ _USUAL_SECONDS, _SLOW_SECONDS, _SLOW_ONE_IN = 0.008, 0.4, 200
 
 
 def stragglers(seconds: float) -> list[dict[str, Any]]:
-    """The ideal is the time that the busiest worker slept: no loader that keeps the order beats it."""
+    """The ideal is the time that the busiest worker slept, which no ordered loader can beat."""
     import grain
 
     from benchmarks import pipelines
@@ -43,15 +43,18 @@ def _sleep(key: int) -> float:
 
 
 def huge_batches() -> list[dict[str, Any]]:
-    ours, grains = _peak_bytes(OURS), _peak_bytes(GRAIN_INLINE)
-    name = f"huge: peak memory ({ours / 1e6:,.0f} MB) against grain's ({grains / 1e6:,.0f} MB)"
-    return [record.target(name, ours / grains, "at most", 1.2, "x")]
+    targets = []
+    both = zip(_memory_bytes(OURS), _memory_bytes(GRAIN_INLINE), strict=True)
+    for when, (ours, grains) in zip(("at its peak", "with full buffers"), both, strict=True):
+        name = f"huge: memory {when} ({ours / 1e6:,.0f} MB) against grain's ({grains / 1e6:,.0f})"
+        targets.append(record.target(name, ours / grains, "at most", 1.2, "x"))
+    return targets
 
 
-def _peak_bytes(name: str) -> int:
+def _memory_bytes(name: str) -> tuple[int, int]:
     """Private memory, and the growth of the machine's shared memory, mapped or not.
 
-    Each turn ends with a pause in which the buffers fill.
+    Returns the highest sample and the last. Each turn ends with a pause in which buffers fill.
     """
     shared_before, samples, done = psutil.virtual_memory().shared, [], threading.Event()
 
@@ -71,4 +74,4 @@ def _peak_bytes(name: str) -> int:
         finally:
             done.set()
             watcher.join()
-    return int(max(samples))
+    return max(samples), samples[-1]

@@ -57,14 +57,14 @@ def _large_source(windows: int) -> Targets:
 
 def _shared_memory() -> Targets:
     targets = []
-    for make in (workloads.tokens, workloads.images):
+    for make, most in (workloads.tokens, 20), (workloads.images, 8):
         with _open(make(), 2) as batches:
             size = measure.touch(next(batches))
             measure.discard(batches, 1, 200)
             time.sleep(1)  # Let the buffers fill.
             held = batches.stats().shared_bytes / size / 2
         name = f"{make.__name__}: shared memory for each worker"
-        targets.append(record.target(name, held, "at most", 8, " batches"))
+        targets.append(record.target(name, held, "at most", most, " batches"))
     return targets
 
 

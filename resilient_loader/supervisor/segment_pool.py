@@ -11,6 +11,7 @@ from resilient_loader.supervisor.actions import Action, Drop, Lend
 
 _GRANULE_BYTES = 1 << 16
 _RECENT_BATCHES = 64
+_UNUSED_BATCHES = 1024
 
 
 def _rounded(nbytes: int) -> int:
@@ -26,6 +27,8 @@ class SegmentPool:
         self._recent = self._recent_nbytes = 0
         self._sizes: dict[int, int] = {}
         self._free: list[int] = []
+        self._delivered = 0
+        self._unused = 0  # the fewest that were free since spare ones were last dropped
         self._lent: set[int] = set()
         self._granted: collections.deque[int | None] = collections.deque()
 
@@ -52,6 +55,12 @@ class SegmentPool:
             if 4 * _rounded(self._recent_nbytes) <= self._nbytes:
                 self._nbytes = _rounded(self._recent_nbytes)
             self._recent = self._recent_nbytes = 0
+        self._delivered += 1
+        if self._delivered % _UNUSED_BATCHES == 0:
+            # Those at the bottom have lain unused all this time, as when look-ahead has shrunk.
+            for _ in range(self._unused):
+                self._drop(self._free.pop(0))
+            self._unused = len(self._free)
         segment = self._granted.popleft()
         if used is not None:
             self._lent.add(used)
@@ -89,6 +98,7 @@ class SegmentPool:
         elif self._enabled and self._nbytes:
             segment = next(self._ids)
             self._sizes[segment] = self._nbytes
+        self._unused = min(self._unused, len(self._free))
         self._out.append(Lend(worker, segment, self._nbytes, resized))
         return segment
 

@@ -8,11 +8,10 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import math
 import os
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -23,15 +22,12 @@ from resilient_loader.core.wakeup import Wakeup
 from resilient_loader.errors import ClosedError, PicklingError
 from resilient_loader.shipping.pipeline_file import PipelineFile
 from resilient_loader.system import segments
+from resilient_loader.trainer.look_ahead import LookAhead
 from resilient_loader.transport.encoding import decode
 from resilient_loader.transport.stack import Array
 
 # Batches that the user may keep from one lane before further ones are copied out of their segments.
 _KEPT_SEGMENTS = 6
-# A lane this quick is mostly passing messages, and more credit lets it pass them in bunches.
-_QUICK_BATCH_SECONDS = 0.004
-_QUICK_EXTRA_BATCHES = 3
-_TIMED_BATCHES = 128
 
 
 class _Forks:
@@ -96,8 +92,7 @@ class LaneBuffer:
     ) -> None:
         self.file = file
         self.assignment = assignment
-        self.window = self._least_window = window
-        self._timed_from = -math.inf
+        self._look_ahead = LookAhead(window)
         self.name = name
         self.could_skip = could_skip
         self.step_of = step_of
@@ -122,6 +117,10 @@ class LaneBuffer:
         self._collected: collections.deque[weakref.ref[Array]] = collections.deque()
 
     @property
+    def window(self) -> int:
+        return self._look_ahead.depth
+
+    @property
     def wants_batches(self) -> bool:
         return not (self.closed or self.position.ended or self.failure)
 
@@ -135,7 +134,17 @@ class LaneBuffer:
             position = position._replace(source=self._history.source)
         return p.Open(lane, self.assignment, position, self.credit, proven, inline, self.waypoint)
 
-    def receive(self, made: p.BatchReady, mapping: segments.Mapping | None) -> None:
+    def receive(
+        self, made: p.BatchReady, mapping: segments.Mapping | None, lanes: Collection["LaneBuffer"]
+    ) -> None:
+        """Take a batch in. `lanes` are all that are running, this one included."""
+        self._look_ahead.arrived(
+            made.nbytes, lanes=len(lanes), running_since=self.running_since, now=time.monotonic()
+        )
+        if self._look_ahead.stalled and not self.received:
+            for lane in lanes:
+                if len(lane.received) >= lane.window:
+                    lane._look_ahead.deepen()
         if made.segment is None or mapping is None:
             root = np.frombuffer(made.inline, np.uint8).copy()
         else:
@@ -146,10 +155,6 @@ class LaneBuffer:
             if len(self._leases) - len(self._collected) > self.window + _KEPT_SEGMENTS:
                 root = root.copy()
         self.credit -= 1
-        if made.position.batches % _TIMED_BATCHES == 0:
-            then, self._timed_from = self._timed_from, time.monotonic()
-            quick = self._timed_from - then < _TIMED_BATCHES * _QUICK_BATCH_SECONDS
-            self.window = self._least_window + quick * _QUICK_EXTRA_BATCHES
         try:
             batch = decode(made.skeleton, root)
         except Exception as error:
