@@ -41,7 +41,7 @@ def test_batches_are_views_of_a_few_reused_segments_and_outlive_close():
             assert batch.flags.writeable
             assert batch.ctypes.data % 64 == 0
             segments.add(mapped_from(batch))
-    assert len(segments) <= 10  # six ahead, and those that this loop holds
+    assert len(segments) <= 20  # sixteen ahead, and those that this loop holds
     assert all("memfd:resilient-loader" in line for line in segments)
     check_rows([kept])
     del kept, batch
@@ -65,7 +65,7 @@ def test_thousands_of_kept_batches_need_few_descriptors_and_never_change():
                 peak = max(peak, it.stats().shared_bytes)
         for step, batch in enumerate(kept):
             assert (np.asarray(batch) == np.arange(4 * step, 4 * step + 4)[:, None]).all(), step
-        assert len(kept) == 3000 and 0 < peak <= 20 << 16, peak
+        assert len(kept) == 3000 and 0 < peak <= 40 << 16, peak
     """
     assert run(script_command(code)).stderr == ""
 

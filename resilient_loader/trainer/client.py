@@ -220,7 +220,7 @@ class SupervisorClient:
                 if isinstance(mapping, OSError):
                     self._replay_lost_batch(lane, buffer, mapping)
                 else:
-                    buffer.receive(report, mapping)
+                    buffer.receive(report, mapping, self._lanes.values())
                     self._restarts.worked()
             case p.Ended():
                 buffer.running = p.Running(None)
