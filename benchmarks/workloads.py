@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-# grain's shuffle of a few thousand keys is far slower than that of a dataset of a real size.
+# grain's shuffle of a few thousand keys is far slower than usual, which would flatter ours.
 RECORDS = 400_000
 
 

@@ -436,11 +436,11 @@ def test_the_limit_on_how_much_a_filter_may_drop_is_kept(where):
 
 
 def test_the_switch_and_a_streaming_source_leave_grain_s_reader_in_place():
+    assert not tuning(fast=False).needs_our_reader
     for told in tuning(fast=False), tuning(indexed=False):
         assert direct(make_loader(Source(9)), told) is None
-        assert type(iter(accelerate(one_epoch(Source(9)), told))) is (
-            prefetch.PrefetchDatasetIterator
-        )
+    iterator = iter(accelerate(one_epoch(Source(9)), tuning(indexed=False)))
+    assert type(iterator) is prefetch.PrefetchDatasetIterator
 
 
 # Shuffling and generators

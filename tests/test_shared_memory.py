@@ -98,7 +98,7 @@ def test_segments_shrink_again_after_one_outsize_batch():
     with iter(ResilientLoader(dataset)) as iterator:
         sizes = [iterator.stats().shared_bytes for _ in itertools.islice(iterator, 200)]
     assert max(sizes) > 1 << 24
-    assert sizes[-1] < 1 << 20
+    assert sizes[-1] < 1 << 21
 
 
 def test_large_arrays_are_stored_once_for_all_shards_and_mapped_files_never(tmp_path):

@@ -68,7 +68,7 @@ class Tally:
 class ReceivedBatch(NamedTuple):
     """A batch, or `END`, and the lane's position after it.
 
-    `blanks` is None for a batch that was delivered. In a skip, it counts the passed ones that were None.
+    `blanks` is None for a delivered batch. In a skip, it counts the passed ones that were None.
     """
 
     position: LanePosition
@@ -125,7 +125,7 @@ class LaneBuffer:
         return not (self.closed or self.position.ended or self.failure)
 
     def opening(self, lane: int) -> p.Open:
-        """Go on from the last batch received, with a supervisor that knows nothing of earlier leases."""
+        """Go on from the last batch received, with a supervisor that knows of no earlier lease."""
         self._leases.clear()
         self.credit = max(self.window - len(self.received), 0)
         inline = self.lost_segments > 1

@@ -1,5 +1,6 @@
 """Reader threads are added while that helps, and never where the user has set their number."""
 
+import gc
 import threading
 import time
 
@@ -39,22 +40,26 @@ def test_threads_are_given_up_when_the_store_slows_under_them():
     assert counts(size, lambda count: count / 16, reads=1000)[-1] == 16
 
 
+class Fixed(ThreadCount):
+    def saw(self, seconds, *, waited):
+        pass
+
+
 def test_threads_beyond_the_count_rest_and_all_end_on_close():
     def read(ticket):
         together.wait()
+        time.sleep(0.001)
         return threading.current_thread()
 
     def readers(count):
-        return set(map(pool.result, [pool.submit(n) for n in range(count)]))
+        return list(map(pool.result, [pool.submit(n) for n in range(count)]))
 
-    size, together = ThreadCount(4, 4), threading.Barrier(4, timeout=60)
+    size, together = Fixed(4, 4), threading.Barrier(4, timeout=60)
     pool = ReadPool(read, size)
     threads = readers(4)
-    size.count, together = 2, threading.Barrier(2, timeout=60)
-    size._most = 2
-    readers(8)
+    size.count, together = 2, threading.Barrier(1)
     # A thread that was already waiting takes one more read before it rests.
-    later = [pool.result(one).name for one in [pool.submit(n) for n in range(40)]]
+    later = [thread.name for thread in readers(40)]
     assert max(later.count(f"grain-prefetch_{number}") for number in (2, 3)) <= 1
     pool.close()
     wait_for(lambda: not any(thread.is_alive() for thread in threads))
@@ -74,3 +79,15 @@ def test_a_stream_and_the_user_s_own_options_keep_their_threads(options, indexed
     source = Logged(600, lambda key: time.sleep(0.005))
     assert list(accelerate(one_epoch(source, options), tuning(indexed=indexed))) == [*range(600)]
     assert source.threads() - {MAIN} == {f"grain-prefetch_{number}" for number in range(16)}
+
+
+def test_a_reader_that_is_dropped_leaves_no_thread():
+    source = Logged(100, lambda key: threads.add(threading.current_thread()))
+    threads, iterator = (
+        set(),
+        iter(accelerate(one_epoch(source, grain.ReadOptions(3, 9)), tuning())),
+    )
+    next(iterator)
+    del iterator
+    gc.collect()
+    wait_for(lambda: not any(thread.is_alive() for thread in list(threads)))

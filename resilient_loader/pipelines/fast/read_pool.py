@@ -1,6 +1,6 @@
 """The threads that read ahead, and how many of them there are.
 
-They are named as grain's are, and no two have one name. A read costs about half of what it does
+They are named as grain's are, and no two have one name. A read costs a third less than it does
 with a `ThreadPoolExecutor`, and their number can change while they run.
 """
 
@@ -72,8 +72,12 @@ class ReadPool:
     def submit(self, ticket: Any) -> Read:
         if (number := self._started) < self._size.count:
             name = f"grain-prefetch_{number}"
-            threading.Thread(target=self._serve, args=(number,), name=name, daemon=True).start()
-            self._started += 1
+            try:
+                threading.Thread(target=self._serve, args=(number,), name=name, daemon=True).start()
+                self._started += 1
+            except RuntimeError:  # At a limit on threads, those that there are will do.
+                if not number:
+                    raise
         self._tasks.put((read := Read(), ticket))
         return read
 

@@ -10,7 +10,6 @@ import functools
 import operator
 import threading
 import time
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -85,13 +84,11 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
     ) -> None:
         # The reads of `position` and the indices after it; None for one that is skipped.
         self._ahead: collections.deque[Read | None] = collections.deque()
-        super().__init__(parent, options, allow_nones)
         self.position = 0
         self.skips_leave_none = allow_nones
         self._uncounted = 0
         self._compiled = compiled
         self._read = (last and compiled.read_deferred) or compiled.read
-        self._tickets = Tickets(compiled, self._dataset_length)
         self._observer = reading.observer if reading.indexed else RecordObserver()
         self._threaded = uses_threads(options)
         self._depth: int = options.prefetch_buffer_size
@@ -106,9 +103,10 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
             read = functools.partial(self._threading.on_thread, read)
             most_threads = min(MOST_THREADS, self._depth)
         self._pool = ReadPool(read, ThreadCount(options.num_threads, most_threads))
-        self._close_pool = weakref.finalize(self, self._pool.close)
         # Up to here, records are located, and are read inline with no further ado.
         self._plain_until = 0
+        super().__init__(parent, options, allow_nones)  # Late: if it raises, `close` still runs.
+        self._tickets = Tickets(compiled, self._dataset_length)
 
     def __next__(self) -> Any:
         observer = self._observer
@@ -238,4 +236,4 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
     def close(self) -> None:
         super().close()
         self._drop_ahead()
-        self._close_pool()
+        self._pool.close()
