@@ -87,18 +87,19 @@ def _run_case(case: str, names: tuple[str, ...], rounds: int, length: float) -> 
         for turn in range(rounds):
             first = turn % len(opened)
             for contender in opened[first:] + opened[:first]:
-                turns[contender.name].append(contender.time(length, _buffered(contender.name)))
+                buffered = _buffered(contender.name, case)
+                turns[contender.name].append(contender.time(length, buffered))
         for contender in opened:
             contender.dismiss()
     return {name: _medians(own) for name, own in turns.items()}
 
 
-def _buffered(name: str) -> int:
+def _buffered(name: str, case: str) -> int:
     """The most batches whose work a contender can have done while it was left alone.
 
     The trainer adds what a `ResilientLoader` says that it holds.
     """
-    ahead = math.ceil(_READ_AHEAD / 32) if name in (OURS, GRAIN) else 0
+    ahead = math.ceil(_READ_AHEAD / 32) if name == GRAIN or case == "remote" else 0
     return 1 if name == BARE else WORKERS * (_QUEUED + ahead)
 
 

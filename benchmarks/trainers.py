@@ -80,7 +80,8 @@ class Contender:
 
 def _train(pipe: Connection, name: str, case: str) -> None:
     batches = contenders.open_batches(name, case)
-    measure.discard(batches, 0, 2 * contenders.WORKERS)
+    measure.discard(batches, 0, 1)
+    measure.discard(batches, 1, 2 * contenders.WORKERS)  # Past first reads and first segments.
     with contextlib.suppress(EOFError, ConnectionError):
         pipe.send(None)
         while True:
