@@ -18,7 +18,8 @@ from grain._src.python.dataset.transformations import prefetch
 from streamed import LENGTH, PositionedStream, Stream, Tally, Tokenize, data_loader, tokenize
 from support import TESTS, assert_same, take
 
-from resilient_loader.pipelines import streams
+from resilient_loader.core.reading import ReaderOptions, RecordObserver
+from resilient_loader.pipelines import fast, streams
 from resilient_loader.pipelines.streams import places
 
 x = grain.experimental
@@ -38,6 +39,8 @@ def loads(text):
 class Lane:
     """Opens fresh copies of a pipeline as a worker does, with bookmarks or without."""
 
+    fast = False
+
     def __init__(self, pipeline, *, indexed=False, index=0, count=1):
         if isinstance(pipeline, grain.DataLoader):
             pipeline = pipeline._dataset._parent
@@ -52,6 +55,15 @@ class Lane:
             set_slice = getattr(dataset, "set_slice", None) or prefetch._set_slice_iter_dataset
             set_slice(lane, slice(self.index, None, self.count))
         marks = None if plain else streams.attach(lane, indexed=self.indexed)
+        if self.fast and not plain:
+            reading = ReaderOptions(
+                index=self.index,
+                count=self.count,
+                fast=True,
+                indexed=False,
+                observer=RecordObserver(),
+            )
+            lane = fast.accelerate(lane.map(lambda batch: batch), reading)  # so batches are whole
         context = base.MultiprocessingContext(process_index=self.index, process_count=self.count)
         return marks, prefetch._MpContextIterDataset(lane, context).__iter__()
 
@@ -92,7 +104,14 @@ def dense(monkeypatch):
     monkeypatch.setattr(places, "INTERVAL_RECORDS", 7)
 
 
-def read(source, threads=1, ahead=16):
+@pytest.fixture(params=["grain", "fast"])
+def each_reader(request, monkeypatch):
+    monkeypatch.setattr(Lane, "fast", request.param == "fast")
+
+
+def read(source, threads=None, ahead=16):
+    if threads is None:
+        threads = 0 if Lane.fast else 1  # the fast reader takes only streams without threads
     if not isinstance(source, grain.MapDataset):
         source = grain.MapDataset.source(source)
     return source.to_iter_dataset(grain.ReadOptions(threads, ahead))
@@ -153,6 +172,7 @@ ABOVE = {
 
 
 @pytest.mark.parametrize("above", ABOVE)
+@pytest.mark.usefixtures("each_reader")
 def test_a_source_with_a_position_resumes_beneath_each_stage(dense, above):
     Lane(ABOVE[above](read(PositionedStream(160)))).check(points=5)
 
@@ -162,6 +182,7 @@ def test_a_source_resumes_however_far_it_is_read_ahead(dense, threads, ahead):
     Lane(read(PositionedStream(100), threads, ahead).batch(3)).check(points=11)
 
 
+@pytest.mark.usefixtures("each_reader")
 def test_a_source_resumes_beneath_the_stages_of_a_map_dataset(dense):
     source = grain.MapDataset.source
     parts = [source(PositionedStream(999, length=150)), source([streamed.row(1)] * 150)]
@@ -170,6 +191,7 @@ def test_a_source_resumes_beneath_the_stages_of_a_map_dataset(dense):
     Lane(read(mixed.batch(3))).check()
 
 
+@pytest.mark.usefixtures("each_reader")
 def test_a_source_that_grain_repeats_resumes_in_each_epoch(dense):
     rows = x.RepeatIterDataset(read(PositionedStream(999, length=40)), 3)
     Lane(rows.batch(4)).check(points=29)
@@ -181,6 +203,7 @@ def test_a_source_that_grain_repeats_resumes_in_each_epoch(dense):
     [window, lambda rows: window(window(rows)), lambda rows: x.FlatMapIterDataset(rows, Always())],
     ids=["window", "two_windows", "flat_map"],
 )
+@pytest.mark.usefixtures("each_reader")
 def test_a_stage_that_keeps_the_first_state_resumes_in_a_later_epoch(dense, kept_by):
     epoch = kept_by(read(PositionedStream(999, length=20), 0))
     Lane(x.RepeatIterDataset(epoch, 3)).check(points=1, stretch=5, steps=[21, 41])
@@ -222,6 +245,7 @@ def test_the_packer_of_a_data_loader_resumes_over_an_indexed_source():
     Lane(data_loader(rows, threads=4), indexed=True, index=1, count=2).check(points=12)
 
 
+@pytest.mark.usefixtures("each_reader")
 def test_a_lane_with_bookmarks_has_the_states_of_plain_grain(dense):
     lane = Lane(ABOVE["window_pack_window"](read(PositionedStream(250))))
     (marks, ours), (_, theirs) = lane.open(), lane.open(plain=True)
@@ -229,6 +253,7 @@ def test_a_lane_with_bookmarks_has_the_states_of_plain_grain(dense):
         assert_same([marks.take(ours)[0]], [theirs.get_state()])
 
 
+@pytest.mark.usefixtures("each_reader")
 def test_a_resume_reads_a_bounded_number_of_records_and_reports_progress(tmp_path):
     tally, beats = Tally(tmp_path / "read"), []
     lane = Lane(read(PositionedStream(8900, length=8900, read=tally), 0).batch(100))
@@ -240,6 +265,7 @@ def test_a_resume_reads_a_bounded_number_of_records_and_reports_progress(tmp_pat
 
 
 @pytest.mark.parametrize("shorter", [PositionedStream(57), PositionedStream(99, length=57)])
+@pytest.mark.usefixtures("each_reader")
 def test_a_source_that_has_shrunk_is_cut_short(shorter):
     _, positions = Lane(read(PositionedStream(99)).batch(10)).run()
     with pytest.raises(streams.CutShort, match="57"):
@@ -254,6 +280,7 @@ class Pauses(PositionedStream):
         return self.done
 
 
+@pytest.mark.usefixtures("each_reader")
 def test_a_source_that_goes_on_after_its_end_resumes_past_that_end():
     lane = Lane(read(Pauses(0), 0).batch(10))
     expected, positions = lane.run(3)
@@ -303,6 +330,7 @@ class StartsAgain(PositionedStream):
     ("source", "reason"),
     [(Unwritable, "a lock cannot be written"), (Large, "100,000 bytes"), (StartsAgain, "read on")],
 )
+@pytest.mark.usefixtures("each_reader")
 def test_a_position_that_cannot_be_kept_gives_no_bookmark_and_the_same_stream(source, reason):
     lane = Lane(first_fit(read(source(50), 0)))
     marks, iterator = lane.open()

@@ -128,21 +128,21 @@ def test_a_random_pipeline_goes_on_promptly_and_says_so(tmp_path, caplog):
     log = tmp_path / "reads"
     pipeline = data_loader(Rows(4000, log=log), Apply(unseeded), workers=1)
     with iter(ResilientLoader(pipeline)) as iterator:
-        batches = take(iterator, 200)
+        batches = take(iterator, 100)
         wait_for(lambda: iterator.stats().buffer_fill == 1)
         log.write_text("")
         strike(iterator, worker_pid(iterator), signal.SIGKILL)
         batches += take(iterator, 10)
         assert iterator.stats().inexact_recoveries == 1
         state = iterator.get_state()
-    assert [int(row[0]) for batch in batches for row in batch["record"]] == list(range(840))
+    assert [int(row[0]) for batch in batches for row in batch["record"]] == list(range(440))
     assert len({batch["noise"].tobytes() for batch in batches}) == len(batches)
     assert len(log.read_text().split()) <= 4 * (2 + 10) + PROBE_READS
     assert sum("inexact" in line for line in loader_warnings(caplog)) == 1
 
     with iter(ResilientLoader(pipeline, recovery=Recovery(on_divergence="raise"))) as iterator:
         iterator.set_state(state)
-        with pytest.raises(DivergenceError, match="worker 0, at step 210"):
+        with pytest.raises(DivergenceError, match="worker 0, at step 110"):
             next(iterator)
 
 

@@ -8,7 +8,7 @@ import collections
 import inspect
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Self
 
 from grain._src.python.dataset.transformations import prefetch
 
@@ -47,24 +47,30 @@ def install(reader: Any, positions: list[Position], batch_size: int, marks: Book
     """`batch_size` is the number of records in one of the reader's elements."""
     for position in positions:
         position.install()
-    reader.__class__, reader.positions, reader.marks = _Stage, positions, marks
+    reader.__class__, reader.positions, reader.marks = Stage, positions, marks
     reader.interval = max(1, places.INTERVAL_RECORDS // batch_size)
 
 
-class _Stage(prefetch.PrefetchIterDataset):  # type: ignore[misc]
-    def __iter__(self) -> "_Iterator":
-        return _Iterator(self)
+class Stage(prefetch.PrefetchIterDataset):  # type: ignore[misc]
+    def __iter__(self) -> "Anchoring":
+        return _Iterator(self._parent, self._read_options, self._allow_nones).anchored(self)
 
 
-class _Iterator(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
-    def __init__(self, stage: _Stage) -> None:
-        super().__init__(stage._parent, stage._read_options, stage._allow_nones)
+class Anchoring(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
+    """Keeps the anchors of a reader. A subclass says when it is about to read, and how it went."""
+
+    def anchored(self, stage: Stage) -> Self:
         self._stage, self._wary_until = stage, 0
         self._begin(Anchor())
+        return self
+
+    def _returned(self) -> int:
+        """The index after the last element that was returned or filtered out."""
+        raise NotImplementedError
 
     def _begin(self, anchor: Anchor) -> None:
         # Anchors that reading ahead has reached, and this iterator has not passed yet.
-        self._ahead: collections.deque[tuple[int, Future[Anchor]]] = collections.deque()
+        self._ahead_anchors: collections.deque[tuple[int, Future[Anchor]]] = collections.deque()
         # The first one comes early, so that a position that cannot be saved shows at once.
         self._due = self._after(anchor.start) if anchor.entry else anchor.start + 1
         self._anchor, self._stopped = anchor, False
@@ -73,19 +79,17 @@ class _Iterator(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
         interval: int = self._stage.interval
         return index + (-(-interval // 10) if index < self._wary_until else interval)
 
-    def __next__(self) -> Any:
-        if (index := self._next_buffered_index) >= self._due:
-            self._due = self._after(index)
-            self._ahead.append((index, self._between_reads(self._save, index)))
-        try:
-            element = _next(self)
-        except BaseException:
-            self._stopped = True
-            self._anchor = self._newest()._replace(stops=self._anchor.stops + 1)
-            raise
-        if self._stopped:  # grain does not count a read that raised, so its index is now wrong.
-            self._stage.marks.give_up("The source was read on after it had raised an exception.")
-        return element
+    def _drop_anchor(self, index: int) -> None:
+        self._due = self._after(index)
+        self._ahead_anchors.append((index, self._between_reads(self._save, index)))
+
+    def _note_stop(self) -> None:
+        self._stopped = True
+        self._anchor = self._newest()._replace(stops=self._anchor.stops + 1)
+
+    def _note_read_after_stop(self) -> None:
+        # grain does not count a read that raised, so its index is now wrong.
+        self._stage.marks.give_up("The source was read on after it had raised an exception.")
 
     def _between_reads(self, function: Callable[..., Any], *arguments: Any) -> "Future[Any]":
         """Run `function` where records are read, after the reads that were asked for so far."""
@@ -108,12 +112,12 @@ class _Iterator(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
 
     def _newest(self) -> Anchor:
         # Strictly before the next record, so that a packer can go back by one.
-        while self._ahead and self._ahead[0][0] < self._next_returned_index:
-            self._anchor = self._ahead.popleft()[1].result()
+        while self._ahead_anchors and self._ahead_anchors[0][0] < self._returned():
+            self._anchor = self._ahead_anchors.popleft()[1].result()
         return self._anchor
 
     def get_state(self) -> dict[str, Any]:
-        return {"next_index": places.place(self._next_returned_index, self._newest())}
+        return {"next_index": places.place(self._returned(), self._newest())}
 
     def set_state(self, state: dict[str, Any]) -> None:
         target = state["next_index"]
@@ -138,12 +142,29 @@ class _Iterator(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
                 self._between_reads(position.load, saved, progress).result()
         self._wary_until = target + _WARY_INTERVALS * self._stage.interval
         self._begin(Anchor(anchor.start, anchor.entry))
-        while self._next_returned_index < target and not self._stopped:
+        while self._returned() < target and not self._stopped:
             next(self, None)
             progress()
-        if (index := self._next_returned_index) < target:
+        if (index := self._returned()) < target:
             raise CutShort(f"The stream ended at record {index}, before record {target}.")
         for _ in range(anchor.stops - self._anchor.stops):
             next(self, None)
-        if self._next_returned_index != target:
+        if self._returned() != target:
             raise Mismatch(f"The stream no longer pauses or ends at record {target}.")
+
+
+class _Iterator(Anchoring):
+    def _returned(self) -> int:
+        return self._next_returned_index  # type: ignore[no-any-return]
+
+    def __next__(self) -> Any:
+        if (index := self._next_buffered_index) >= self._due:
+            self._drop_anchor(index)
+        try:
+            element = _next(self)
+        except BaseException:
+            self._note_stop()
+            raise
+        if self._stopped:
+            self._note_read_after_stop()
+        return element
