@@ -6,7 +6,7 @@ Hosts are local `jax.distributed` processes with one CPU device each. A step is 
 for a trainer that waits on its accelerator. Each host has two loaders of the same token batches,
 and uses them in turns: one shards over all hosts, and so votes, and one over its own device.
 A turn begins and ends with a full prefetch buffer, so it holds as many votes as steps.
-Writes its table into docs/multihost.md, and exits with 1 if a target is missed.
+Writes its table into benchmarks/README.md, and exits with 1 if a target is missed.
 """
 
 import argparse
@@ -203,7 +203,7 @@ def report(table):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--hosts", type=int, nargs="+", default=[2, 4, 8])
-    parser.add_argument("--docs", type=Path, default=ROOT / "docs", help="holds multihost.md")
+    parser.add_argument("--page", type=Path, default=ROOT / "benchmarks" / "README.md")
     parser.add_argument("--host", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--address", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -211,7 +211,7 @@ def main():
         parser.error("agreement takes at least 2 hosts")
     if arguments.host is not None:
         return run_host(arguments.host, arguments.hosts[0], arguments.address)
-    page = arguments.docs / "multihost.md"
+    page = arguments.page
     try:  # before the run, which takes minutes
         record.with_block(page.read_text() if page.is_file() else "", "agreement", "")
     except LookupError as error:

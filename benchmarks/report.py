@@ -1,17 +1,19 @@
-"""Rewrite the figures in benchmarks/README.md, and the chart, from the benchmarks' JSON files."""
+"""Rewrite the figures in benchmarks/README.md, and the charts, from the benchmarks' JSON files."""
 
 import argparse
 import json
 import sys
 from pathlib import Path
 
-from benchmarks import chart, record, recovery, soak, throughput
+from benchmarks import chart, record, recovery, soak, streaming, throughput
 
 _ROOT = Path(__file__).parent.parent
 _TABLES = {
     "throughput": throughput.tables,
     "scaling": None,
     "recovery": recovery.tables,
+    "streaming": streaming.tables,
+    "everyday": None,
     "soak": soak.tables,
 }
 
@@ -20,7 +22,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=_ROOT / "benchmarks" / "results")
     parser.add_argument("--page", type=Path, default=_ROOT / "benchmarks" / "README.md")
-    parser.add_argument("--chart", type=Path, default=_ROOT / "docs" / "throughput.png")
+    parser.add_argument("--charts", type=Path, default=_ROOT / "docs", help="a folder")
     args = parser.parse_args()
     page = args.page
     text = page.read_text()
@@ -40,7 +42,9 @@ def main() -> int:
         except LookupError as error:
             parser.error(f"{page} has {error}")
         if name == "throughput":
-            chart.draw(result["workloads"], args.chart)
+            chart.draw(result["workloads"], args.charts / "throughput.png")
+        if name == "streaming":
+            streaming.draw(result, args.charts / "streaming.png")
     page.write_text(text)
     return 0
 

@@ -5,6 +5,7 @@ import os
 import runpy
 from pathlib import Path
 
+import jax
 import pytest
 
 GUARD = Path(__file__).parent / "guard"
@@ -24,6 +25,7 @@ else:
         JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
         TOKENIZERS_PARALLELISM="false",
     )
+    jax.config.update("jax_num_cpu_devices", 2)  # this process has read its environment already
 
 
 @pytest.fixture(scope="session")
