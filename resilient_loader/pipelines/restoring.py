@@ -21,6 +21,9 @@ _FACT_NAMES = {"records": "dataset length", "batch_size": "batch size", "given_s
 
 
 def restore(adapter: "Adapter", state: State, *, allow_changes: bool) -> PipelinePosition:
+    for name, value in state.items():
+        if name != KEY and isinstance(value, dict) and {"checksum", "kind", "layout"} <= set(value):
+            raise StateError(f"the state is damaged: its key {brief(name)} should be {KEY!r}")
     saved = SavedPipeline.read(state) if KEY in state else None
     plain = state if saved is None else saved.grain
     layout = adapter.recognise(plain) if saved is None else saved.spec.layout

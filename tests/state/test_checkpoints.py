@@ -12,9 +12,9 @@ import textwrap
 import threading
 from pathlib import Path
 
-import conftest
 import grain
 import jax
+import leftovers
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -40,7 +40,7 @@ from resilient_loader.state.records import SavedShards, read_joined
 pytestmark = [pytest.mark.xdist_group("checkpoints"), pytest.mark.keeps_sockets]
 
 # An iterator costs seconds, so the tests share them, and leaks are looked for once they are closed.
-nothing_is_left = pytest.fixture(scope="module", autouse=True)(conftest.nothing_is_left.__wrapped__)
+nothing_is_left = pytest.fixture(scope="module", autouse=True)(leftovers.nothing_is_left)
 
 ONLY_FILE = "process_0-of-1.json"
 WEIGHTS = np.arange(6, dtype=np.float32)
@@ -362,7 +362,7 @@ def with_dicts(host):
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     return Group(
-        tmp_path_factory.mktemp("two"), __name__, 2, 1, ["with_bytes", "with_dicts"]
+        tmp_path_factory.mktemp("two"), "state.test_checkpoints", 2, 1, ["with_bytes", "with_dicts"]
     ).finish()
 
 

@@ -5,9 +5,9 @@ import functools
 import json
 import re
 
-import conftest
 import grain
 import jax
+import leftovers
 import numpy as np
 import pytest
 from fixtures import samples
@@ -26,7 +26,7 @@ from resilient_loader.state.parsing import KEY
 pytestmark = pytest.mark.xdist_group("state_validation")
 
 # An iterator costs seconds, so the tests share them, and leaks are looked for once they are closed.
-nothing_is_left = pytest.fixture(scope="module", autouse=True)(conftest.nothing_is_left.__wrapped__)
+nothing_is_left = pytest.fixture(scope="module", autouse=True)(leftovers.nothing_is_left)
 repeatable = settings(
     derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -443,3 +443,8 @@ def test_the_lanes_come_from_the_state_whatever_the_worker_count(name, workers):
     moved, unmoved = restored(pipeline, samples.read(name)), read(name, samples.read(name))
     assert len(moved.lanes) == 4
     assert moved._replace(writer=None) == unmoved._replace(writer=None)
+
+
+def test_a_state_whose_own_key_is_misspelt_is_not_taken_for_plain_grains():
+    with pytest.raises(StateError, match="'esilient_loader' should be 'resilient_loader'"):
+        read("counter", samples.read("counter").replace(KEY, KEY[1:]))

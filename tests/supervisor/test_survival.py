@@ -56,8 +56,9 @@ def test_each_full_recovery_refills_the_tries_though_the_trainer_has_paused():
         wait_for(lambda: iterator.stats().buffer_fill == 1)
         for victim in (template_pid, template_pid, template_pid):
             strike(iterator, victim(iterator), signal.SIGKILL)
+            events.clear()
             strike(iterator, worker_pid(iterator), signal.SIGKILL)
-            worker_pid(iterator)
+            wait_for(lambda: any(hasattr(event, "exact") for event in events))
         for _ in range(3):
             events.clear()
             strike(iterator, iterator.stats().supervisor_pid, signal.SIGKILL)
