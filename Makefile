@@ -16,7 +16,7 @@ CORE_TESTS := tests/pipelines/test_stream.py tests/pipelines/test_fast_path.py \
     tests/pipelines/test_bookmarks.py tests/state/test_state.py tests/state/test_state_fixtures.py \
     tests/supervisor/test_faults.py tests/devices/test_devices.py tests/trainer/test_skip.py \
     tests/shipping/test_pytrees.py
-CORE_NEEDS := datasets hypothesis pytest pytest-timeout pytest-xdist
+CORE_NEEDS := datasets 'fsspec[http]' hypothesis pytest pytest-timeout pytest-xdist
 PYTEST := -m pytest -n 3 --dist loadfile
 
 .PHONY: demo test test-oldest test-newest test-portable test-maxtext lint dev bench

@@ -447,4 +447,4 @@ def test_the_lanes_come_from_the_state_whatever_the_worker_count(name, workers):
 
 def test_a_state_whose_own_key_is_misspelt_is_not_taken_for_plain_grains():
     with pytest.raises(StateError, match="'esilient_loader' should be 'resilient_loader'"):
-        read("counter", samples.read("counter").replace(KEY, KEY[1:]))
+        read("counter", samples.read("counter").decode().replace(KEY, KEY[1:]))
