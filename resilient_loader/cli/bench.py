@@ -175,7 +175,7 @@ def _summary(rows: list[Row]) -> str:
             f"{spread:.2f}"
         )
     if any(row["data_ended"] for row in rows):
-        lines.append("The data ended before the time was up. Repeat it for steadier figures.")
+        lines.append("The data ended before the time was up. Add .repeat() for steadier figures.")
     count = best["workers"]
     advice = f"Recommended: workers={count}, the fewest that reach the best rate measured."
     if count == max(row["workers"] for row in rows):

@@ -73,10 +73,24 @@ def _loader() -> Any:
     )
 
 
-def _packed() -> Any:
-    rows = _rows().repeat().map(lambda row: {"x": row}).to_iter_dataset(_INLINE)
-    packer = grain.experimental.FirstFitPackIterDataset
-    return packer(rows, length_struct={"x": 9}, num_packing_bins=3).batch(2)
+def _documents() -> Any:
+    rows = _rows().shuffle(seed=3).repeat().to_iter_dataset(_INLINE)
+    return rows.map(lambda row: {"x": row})
+
+
+def _packed(packer: Any = grain.experimental.FirstFitPackIterDataset) -> Any:
+    return packer(_documents(), length_struct={"x": 9}, num_packing_bins=3).batch(2)
+
+
+def _concatenated() -> Any:
+    return grain.experimental.ConcatThenSplitIterDataset(
+        _documents(),
+        length_struct={"x": 5},
+        split_full_length_features=False,
+        bos_handling=grain.experimental.BOSHandling.REPLACE_FIRST_TOKEN_WITH_BOS,
+        bos_features=("x",),
+        bos_token_id=99,
+    ).batch(2)
 
 
 def _prefetched() -> Any:
@@ -88,7 +102,9 @@ _PIPELINES: dict[str, Callable[[], Any]] = {
     "a DataLoader": _loader,
     "mp_prefetch": _prefetched,
     "a mix": lambda: grain.MapDataset.mix([_shuffled(), grain.MapDataset.range(99)]).batch(4),
-    "packing": _packed,
+    "first fit": _packed,
+    "best fit": lambda: _packed(grain.experimental.BestFitPackIterDataset),
+    "concat-then-split": _concatenated,
     "an ElasticIterator": lambda: grain.experimental.ElasticIterator(
         _shuffled(), 8, grain.sharding.ShardOptions(1, 2)
     ),

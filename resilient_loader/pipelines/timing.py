@@ -10,6 +10,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import random
 import threading
 import time
 from collections.abc import Callable
@@ -66,7 +67,10 @@ class StageTimer:
         self._dataset, self._iterator = dataset, iterator
         self._undo = contextlib.ExitStack()
         self._began = self._ended = (0.0, 0.0, 0.0)
-        self._due = self._setup_seconds = self._outside_call = self._inside_call = 0.0
+        self._setup_seconds = self._outside_call = self._inside_call = 0.0
+        self._batches = self._samples = 0
+        self._started = self._spent = 0.0
+        self._draw = random.Random().random
 
     def begin_batch(self) -> dict[str, float]:
         """Return the seconds of each stage in the batch before, if that one was timed."""
@@ -76,17 +80,27 @@ class StageTimer:
             taken, sample = sample, None
             self._undo.close()
             seconds = self._shares(taken)
-            cost = self._setup_seconds + taken.calls * (self._outside_call + self._inside_call)
-            self._due = self._began[0] + cost / _DUTY
-        if not self._due:  # the first batch pays for opening files and filling buffers
-            self._due = time.perf_counter()
-        elif time.perf_counter() >= self._due:
+            self._spent += self._setup_seconds
+            self._spent += taken.calls * (self._outside_call + self._inside_call)
+            self._samples += 1
+        if self._is_chosen():
             self._calibrate()
             began = time.thread_time()
             self._install()
             self._setup_seconds = _SETUP_SECONDS + 2 * (time.thread_time() - began)
             sample, self._began = _Sample(), _clocks()
         return seconds
+
+    def _is_chosen(self) -> bool:
+        """By lot: choosing by the clock would miss the rare batch in which a packer refills."""
+        self._batches += 1
+        if self._batches == 1:  # it pays for opening files and filling buffers
+            return False
+        if not self._samples:
+            self._started = time.perf_counter()
+            return True
+        pace = (time.perf_counter() - self._started) / (self._batches - 2)
+        return self._draw() * self._spent / self._samples < _DUTY * pace
 
     def end_batch(self) -> None:
         if sample is not None:
@@ -155,6 +169,8 @@ def _iterator_name(iterator: Any) -> str:
         if attribute in vars(iterator):
             return type(vars(iterator)[attribute]).__name__
     kind = type(iterator)
+    if any(base.__name__ == "HFDatasetIterator" for base in kind.__mro__):
+        return "source (HFIterDataset)"
     name, library = kind.__name__.lstrip("_"), kind.__module__.partition(".")[0]
     if library not in ("grain", "resilient_loader"):
         return name

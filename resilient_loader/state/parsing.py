@@ -68,7 +68,10 @@ def _decode(state: bytes | bytearray | memoryview | str) -> Any:
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
-        raise StateError(f"the state is not valid JSON; it may be cut short: {error}") from None
+        raise StateError(
+            f"the state is not valid JSON; it may be cut short, or be a file's path instead of its "
+            f"contents: {error}"
+        ) from None
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -138,8 +138,11 @@ class LaneBuffer:
         self, made: p.BatchReady, mapping: segments.Mapping | None, lanes: Collection["LaneBuffer"]
     ) -> None:
         """Take a batch in. `lanes` are all that are running, this one included."""
+        held = (
+            len(mapping) if mapping else made.nbytes
+        )  # a segment may be far larger than its batch
         self._look_ahead.arrived(
-            made.nbytes, lanes=len(lanes), running_since=self.running_since, now=time.monotonic()
+            held, lanes=len(lanes), running_since=self.running_since, now=time.monotonic()
         )
         if self._look_ahead.stalled and not self.received:
             for lane in lanes:

@@ -33,7 +33,7 @@ class LookAhead:
         self._affordable = 0
 
     def arrived(self, nbytes: int, *, lanes: int, running_since: float, now: float) -> None:
-        """Note a batch. The wait for a new worker's first one is no stall."""
+        """Note a batch that holds `nbytes`. The wait for a new worker's first one is no stall."""
         gap = now - self._arrived_at if self._arrived_at > running_since else 0.0
         self._batches, self._arrived_at = self._batches + 1, now
         self.stalled = (
@@ -48,7 +48,7 @@ class LookAhead:
             self._for_speed, self._timed_from = quick * _QUICK_EXTRA_BATCHES, now
         if self._batches - self._deepened_at >= _CALM_BATCHES:
             self._for_stalls, self._deepened_at = self._for_stalls // 2, self._batches
-        # Segments are as large as the largest recent batch, and the trainer holds one more.
+        # Older, larger segments are still in use for a while, and the trainer holds one more.
         self._nbytes = max(nbytes, self._nbytes * 0.98, 1)
         self._affordable = int(BUDGET_BYTES / lanes / self._nbytes) - 1
         self._settle()

@@ -81,7 +81,10 @@ class HostOpener:
         number = (position.turn - 1) % len(position.lanes)
         lane, step = position.lanes[number], position.step - 1
         if not lane.batches or lane.ended:
-            raise LoaderError("record_keys needs a last batch; call it after next or skip")
+            raise LoaderError(
+                "record_keys needs a last batch; call it after next or skip, and before the data "
+                "ends"
+            )
         if lane.forward or lane.bookmark or lane.before == UNKNOWN_STATE:
             raise LoaderError(
                 "record_keys needs an indexed source, and stages whose state says all that they "

@@ -152,7 +152,7 @@ class Logged:
 
     def __getitem__(self, key):
         thread = threading.current_thread()
-        self.reads.append((key, MAIN if thread is threading.main_thread() else thread.name))
+        self.reads.append((key, MAIN if thread is threading.main_thread() else thread._name))
         self.work(key)
         return key
 

@@ -81,6 +81,16 @@ def test_a_stream_and_the_user_s_own_options_keep_their_threads(options, indexed
     assert source.threads() - {MAIN} == {f"grain-prefetch_{number}" for number in range(16)}
 
 
+def test_a_source_that_picks_a_handle_by_its_threads_name_keeps_grains_threads():
+    def pick(key):
+        names.add(threading.current_thread().name)
+        time.sleep(0.02)
+
+    names, source = set(), Logged(1000, pick)
+    assert list(accelerate(one_epoch(source), tuning(0, 1000))) == [*range(1000)]
+    assert names == {f"grain-prefetch_{number}" for number in range(16)}
+
+
 def test_a_reader_that_is_dropped_leaves_no_thread():
     source = Logged(100, lambda key: threads.add(threading.current_thread()))
     threads, iterator = (

@@ -64,3 +64,23 @@ def test_the_slow_stage_has_the_largest_share_under_the_users_name(warm, fast_pa
         working = [stage.name for stage in stages if stage.name != NO_CORE]
         assert working[0] == name
         assert OVERHEAD in working
+
+
+def slowest(iterator, batches):
+    take(iterator, batches)
+    return next(stage.name for stage in iterator.stats().stages if stage.name != NO_CORE)
+
+
+def test_a_slow_stage_is_found_beneath_one_that_reads_in_bursts(warm):
+    rows = grain.MapDataset.range(10**5).map(burn).to_iter_dataset(INLINE)
+    window = grain.experimental.WindowShuffleIterDataset(rows, window_size=32, seed=0)
+    with warm(window.batch(8)) as iterator:
+        assert slowest(iterator, 160) == "burn"
+
+
+@pytest.mark.keeps_sockets
+def test_a_hugging_face_stream_is_a_source(warm):
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_dict({"id": range(1000)}).to_iterable_dataset().map(burn)
+    with warm(grain.experimental.HFIterDataset(rows).batch(8)) as iterator:
+        assert slowest(iterator, 30) == "source (HFIterDataset)"

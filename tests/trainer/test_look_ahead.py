@@ -4,11 +4,13 @@ import itertools
 import time
 
 import grain
+import numpy as np
 from support import take, wait_for
 
 from resilient_loader import ResilientLoader
 from resilient_loader.supervisor.actions import Drop, Lend
 from resilient_loader.supervisor.segment_pool import SegmentPool
+from resilient_loader.trainer import look_ahead
 from resilient_loader.trainer.look_ahead import BUDGET_BYTES, MOST_EXTRA_BATCHES, LookAhead
 
 
@@ -80,3 +82,16 @@ def test_a_lane_that_stood_full_during_another_s_stall_goes_deeper():
         wait_for(lambda: iterator.stats().buffer_fill == 1)
         assert iterator.stats().workers[1].buffered >= 9
         assert batches + take(iterator) == list(range(400))
+
+
+def outsize_at_300(number):
+    return np.zeros(6 << 20 if number == 300 else 100, np.uint8)
+
+
+def test_segments_that_one_outsize_batch_has_enlarged_count_against_the_budget(monkeypatch):
+    monkeypatch.setattr(look_ahead, "BUDGET_BYTES", 32 << 20)
+    rows = grain.MapDataset.range(500).map(outsize_at_300).to_iter_dataset(grain.ReadOptions(0, 0))
+    with iter(ResilientLoader(rows)) as iterator:
+        take(iterator, 380)
+        wait_for(lambda: iterator.stats().buffer_fill == 1)
+        assert iterator.stats().workers[0].buffered <= 4

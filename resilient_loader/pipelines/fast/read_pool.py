@@ -26,6 +26,9 @@ class ThreadCount:
         self._earlier: list[float] = []  # The latency at each smaller count.
         self._reads, self._seconds, self._waited, self._rest = 0, 0.0, False, 0
 
+    def stop_growing(self) -> None:
+        self._most = self.count
+
     def saw(self, seconds: float, *, waited: bool) -> None:
         """Note a read that began at the present count."""
         self._reads += 1
@@ -60,6 +63,17 @@ class Read:
         self.pending.acquire()
 
 
+class _Thread(threading.Thread):
+    """Code that asks for its thread's name may keep one handle for each of grain's threads."""
+
+    size: ThreadCount
+
+    def __getattribute__(self, attribute: str) -> Any:
+        if attribute == "name" and threading.current_thread() is self:
+            self.size.stop_growing()
+        return super().__getattribute__(attribute)
+
+
 class ReadPool:
     """Starts its threads as reads are submitted. Only one thread may call its methods."""
 
@@ -72,8 +86,10 @@ class ReadPool:
     def submit(self, ticket: Any) -> Read:
         if (number := self._started) < self._size.count:
             name = f"grain-prefetch_{number}"
+            thread = _Thread(target=self._serve, args=(number,), name=name, daemon=True)
+            thread.size = self._size
             try:
-                threading.Thread(target=self._serve, args=(number,), name=name, daemon=True).start()
+                thread.start()
                 self._started += 1
             except RuntimeError:  # At a limit on threads, those that there are will do.
                 if not number:
