@@ -72,8 +72,11 @@ def _measure(
             if seen != expected:
                 raise RuntimeError(f"the stream after a {_WAYS[way]} is not plain grain's")
             times[way].append(seconds)
+        own, state = copy.deepcopy(
+            (pipeline, theirs)
+        )  # plain grain's set_state changes the dataset
         start = time.perf_counter()
-        seconds, seen = _resume(iter(pipeline), copy.deepcopy(theirs), start)
+        seconds, seen = _resume(iter(own), state, start)
         times["grain"].append(seconds)
     wrong = sum(one != other for one, other in zip(seen, expected, strict=True))
     return {**{way: statistics.median(times[way]) for way in _WAYS}, "grain_wrong": wrong}
@@ -89,7 +92,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         files = streaming_data.write_corpus(Path(name), (args.last + 1000) * _DOCUMENTS_A_BATCH)
         pipeline = streaming_data.pipeline(files, Path(name) / "cache")
-        plain, done = iter(pipeline), 0
+        plain, done = iter(copy.deepcopy(pipeline)), 0
         with iter(ResilientLoader(pipeline, preload=["datasets"])) as batches:
             for before, step in zip([0, *steps], steps, strict=False):
                 batches.skip(step - before)
