@@ -10,12 +10,14 @@ import contextlib
 import json
 import logging
 import multiprocessing
+import os
 import random
 import signal
 import statistics
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -128,6 +130,14 @@ class Soak:
                 found += [psutil.Process(worker.pid)] if worker.pid else []
         return found
 
+    def _template(self) -> list[psutil.Process]:
+        """Workers that outlive a template are the supervisor's children too, but lead groups."""
+        for child in psutil.Process(self.batches.stats().supervisor_pid).children():
+            with contextlib.suppress(ProcessLookupError):
+                if os.getpgid(child.pid) != child.pid and not _is_gone(child):
+                    return [child]
+        return []
+
     def _order_fault(self, name: str) -> list[psutil.Process]:
         workers = self._workers()
         for receipt in self._order.parent.glob(f"{self._order.name}.*"):
@@ -141,11 +151,13 @@ class Soak:
 
     def _signal(self, name: str) -> list[psutil.Process]:
         who, number = name.split()
+        if who == "template":
+            self._read_until("a template runs", lambda: bool(self._template()))
         worker = self._rng.choice(self._workers())
         supervisor = psutil.Process(self.batches.stats().supervisor_pid)
         victims = {
             "worker": [worker],
-            "template": [worker.parent()],
+            "template": self._template(),
             "supervisor": [supervisor],
             "everything": measure.family(supervisor.pid),
         }[who]
@@ -209,6 +221,9 @@ def _soak(pipeline: str, plan: list[str], batches: int, seed: int) -> dict[str, 
                 soak.strike(name)
                 struck[name].append(time.monotonic() - start)
                 soak.read(batches * done // len(plan) - soak.checked)
+        except Exception:
+            traceback.print_exc()  # now, since the other pipelines may run on for long
+            raise
         finally:
             soak.batches.close()
     counts = {"checked": soak.checked, "inexact": soak.inexact, "forwards": soak.fast_forwards}
