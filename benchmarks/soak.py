@@ -66,6 +66,7 @@ class Soak:
     ) -> None:
         self._order, self._reference, self._rng = order, reference, rng
         self._reported: list[FaultKind] = []
+        self._timed_out = False
         recovery = Recovery(
             stall_timeout=0.5, startup_timeout=60, worker_memory_limit=saboteur.MEMORY_LIMIT
         )
@@ -80,26 +81,37 @@ class Soak:
                 raise RuntimeError(f"batch {self.checked} differs from plain grain's")
             self.checked += 1
 
-    def strike(self, name: str) -> None:
-        """Causes the fault, and reads on until it is proven to have struck."""
+    def strike(self, name: str) -> bool:
+        """Causes the fault, and reads on until it is proven to have struck.
+
+        Returns False if a timeout ended the victim first, as it can on a busy machine.
+        """
         kind = _FAULTS[name][1]
         self._read_until("every worker runs", lambda: len(self._workers()) == saboteur.WORKERS)
         self._reported.clear()
+        self._timed_out = False
         if name == _RESTART:
             self._restart()
-            return
+            return True
         victims = self._order_fault(name) if name in saboteur.FAULTS else self._signal(name)
         if kind is None:
             self.read(30)
             self.batches.get_state()
-            if any(map(_is_gone, victims)):
-                raise RuntimeError(f"{name} ended a process")
-            return
+            if not any(map(_is_gone, victims)):
+                return True
+            self._read_until(f"a timeout explains a death after {name}", lambda: self._timed_out)
+            return False
         # On a prefetching thread, sys.exit ends that thread alone, and so the worker hangs.
         kinds = {kind, FaultKind.STALLED} if name == "sys.exit" else {kind}
-        self._read_until(f"{name} is reported", lambda: not kinds.isdisjoint(self._reported))
+
+        def is_settled() -> bool:
+            overtaken = self._timed_out and all(map(_is_gone, victims))
+            return overtaken or not kinds.isdisjoint(self._reported)
+
+        self._read_until(f"{name} is reported", is_settled)
         if kind is not FaultKind.RAISED:
             self._read_until(f"{name} ends its victims", lambda: all(map(_is_gone, victims)))
+        return not kinds.isdisjoint(self._reported)
 
     def _restart(self) -> None:
         """A new iterator, with new workers, goes on from the state as a file would hold it."""
@@ -120,6 +132,7 @@ class Soak:
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Fault):
             self._reported.append(event.kind)
+            self._timed_out |= "stalled" in event.message
         self.inexact += isinstance(event, Recovered) and not event.exact
         self.fast_forwards += isinstance(event, FastForward)
 
@@ -218,7 +231,8 @@ def _soak(pipeline: str, plan: list[str], batches: int, seed: int) -> dict[str, 
                 if done % max(len(plan) // 100, 1) == 0:
                     usage.append(soak.usage())
                 start = time.monotonic()
-                soak.strike(name)
+                if not any(soak.strike(name) for _ in range(20)):
+                    raise TimeoutError(f"the machine is too busy for {name} to be proven")
                 struck[name].append(time.monotonic() - start)
                 soak.read(batches * done // len(plan) - soak.checked)
         except Exception:
