@@ -125,7 +125,15 @@ def is_grains(node: Any) -> bool:
     return type(node).__module__.startswith("grain.")
 
 
+def thread_count(options: Any) -> int:
+    """The threads that grain reads on with these `ReadOptions`, or 0.
+
+    A small buffer is no limit: with one place in it, two reads still run at once.
+    """
+    return int(options.num_threads) if options.prefetch_buffer_size > 0 else 0
+
+
 def reader_threads(root: Any) -> int:
-    """The most threads that read one `MapDataset` at a time."""
+    """The most threads that read one `MapDataset`."""
     found = filter(None, (vars(node).get("_read_options") for node in walk(root)))
-    return max((min(int(o.num_threads), int(o.prefetch_buffer_size)) for o in found), default=0)
+    return max(map(thread_count, found), default=0)

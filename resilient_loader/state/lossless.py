@@ -13,31 +13,36 @@ _TAG = "resilient_loader/type"
 
 def dumps(state: Any) -> str:
     """Raises `TypeError` if the state holds something else that JSON cannot."""
-    return json.dumps(_tagged(state))
+    return json.dumps(encode(state))
 
 
 def loads(text: str) -> Any:
     return json.loads(text, object_hook=_untagged)
 
 
-def _tagged(value: Any) -> Any:
+def encode(value: Any) -> Any:
+    """A copy that JSON does not change."""
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
     if kind is list:
-        return [_tagged(child) for child in value]
+        return [encode(child) for child in value]
     if kind is tuple:
-        return {_TAG: "tuple", "value": _tagged(list(value))}
+        return {_TAG: "tuple", "value": encode(list(value))}
     if kind is bytes:
         return {_TAG: "bytes", "value": base64.b64encode(value).decode()}
     if isinstance(value, dict):
         if all(type(key) is str and key != _TAG for key in value):
-            return {key: _tagged(child) for key, child in value.items()}
-        return {_TAG: "dict", "value": _tagged([list(item) for item in value.items()])}
+            return {key: encode(child) for key, child in value.items()}
+        return {_TAG: "dict", "value": encode([list(item) for item in value.items()])}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         return {_TAG: "array", "value": [value.dtype.str, shape, value.ravel().tolist()]}
     raise TypeError(f"a {kind.__name__} cannot be written as JSON")
+
+
+def decode(encoded: Any) -> Any:
+    return loads(json.dumps(encoded))
 
 
 def _untagged(node: dict[str, Any]) -> Any:

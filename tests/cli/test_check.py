@@ -205,6 +205,16 @@ def test_a_streaming_source_needs_a_fast_forward_whose_time_is_estimated(capfd):
     assert checks["state"]["figures"]["fast_forward_seconds"] > 1_000_000 * 4 * 0.002 / 2
 
 
+def racing_through_a_buffer_of_one():
+    return data_loader(Streaming(), workers=1, read=grain.ReadOptions(2, prefetch_buffer_size=1))
+
+
+def test_threads_that_race_for_a_stream_are_found_however_small_the_buffer(capfd):
+    status, checks = check(capfd, racing_through_a_buffer_of_one)
+    assert status == 1
+    assert "2 threads read a streaming source" in checks["determinism"]["message"]
+
+
 class OwnPacker(grain.experimental.PackAndBatchOperation):
     """A subclass may hold anything, so it gets no bookmarks."""
 

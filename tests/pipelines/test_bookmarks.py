@@ -20,20 +20,12 @@ from support import TESTS, assert_same, take
 
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.pipelines import fast, streams
-from resilient_loader.pipelines.streams import places
+from resilient_loader.pipelines.streams import keyed, places
+from resilient_loader.state.lossless import dumps, loads
 
 x = grain.experimental
 needs_hf_stage = pytest.mark.skipif(not hasattr(x, "HFIterDataset"), reason="new in grain 0.2.19")
 pytestmark = pytest.mark.keeps_sockets
-
-
-def dumps(position):
-    """JSON that keeps tuples: `ConcatThenSplitIterDataset` restores wrongly from lists."""
-    return json.dumps(places.encode(position))
-
-
-def loads(text):
-    return places.decode(json.loads(text))
 
 
 class Lane:
@@ -288,7 +280,9 @@ def test_a_source_that_goes_on_after_its_end_resumes_past_that_end():
     assert_same(lane.run(2, positions[1])[0], expected[1:])
 
 
-@pytest.mark.parametrize("bookmark", ["", "{}", "[2,[]]", "[1,[]]", '[1,[[["other"],0,null]]]'])
+@pytest.mark.parametrize(
+    "bookmark", ["", "{}", '[1,[[["next_index"],0,null]]]', "[2,[]]", '[2,[[["other"],0,null]]]']
+)
 def test_a_bookmark_that_does_not_fit_is_refused(bookmark):
     marks, iterator = Lane(read(PositionedStream(9))).open()
     with pytest.raises(streams.Mismatch, match="does not fit"):
@@ -305,7 +299,19 @@ def test_a_bookmark_from_after_the_state_is_refused(dense):
 def test_a_position_keeps_its_types():
     value = {1: (b"\xff", [None, 2**100]), "tuple": np.arange(6, dtype="u2").reshape(2, 3)}
     value["scalar"], value["empty"] = np.float32(0.1), np.zeros((0, 2))
-    assert_same([loads(dumps(value))], [value])
+    value["no axes"] = np.array(3)
+
+    class Holds:
+        def state_dict(self):
+            return value
+
+        def load_state_dict(self, state):
+            self.loaded = state
+
+    position = keyed.Position(Holds())
+    position.load(json.loads(json.dumps(position.save())), places.Progress())
+    assert_same([position.source.loaded], [value])
+    assert type(position.source.loaded["no axes"]) is np.ndarray
 
 
 class Unwritable(PositionedStream):

@@ -21,20 +21,16 @@ from resilient_loader.pipelines import blame
 from resilient_loader.pipelines.fast.compiled import CompiledDataset, Ticket
 from resilient_loader.pipelines.fast.read_pool import MOST_THREADS, Read, ReadPool, ThreadCount
 from resilient_loader.pipelines.fast.threading_policy import SLOW_SECONDS, ThreadingPolicy
+from resilient_loader.pipelines.graph import thread_count
 
 _FIRST_RUN, _LONGEST_RUN = 64, 4096  # In records. A short first run keeps a restore cheap.
 _RUN_SECONDS = 0.004
 _clock = time.perf_counter
 
 
-def uses_threads(options: Any) -> bool:
-    """Whether grain would read on threads with these `ReadOptions`."""
-    return bool(options.num_threads > 0 and options.prefetch_buffer_size > 0)
-
-
 def can_read(options: Any, reading: ReaderOptions) -> bool:
     """Whether a `Reader` may stand in. A source that streams needs grain's own use of threads."""
-    return reading.indexed or not uses_threads(options)
+    return reading.indexed or not thread_count(options)
 
 
 class Tickets:
@@ -90,7 +86,7 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         self._compiled = compiled
         self._read = (last and compiled.read_deferred) or compiled.read
         self._observer = reading.observer if reading.indexed else RecordObserver()
-        self._threaded = uses_threads(options)
+        self._threaded = thread_count(options) > 0
         self._depth: int = options.prefetch_buffer_size
         self._threading: ThreadingPolicy | None = None
         read, most_threads = compiled.read, options.num_threads

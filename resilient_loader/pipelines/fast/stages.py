@@ -26,7 +26,8 @@ from resilient_loader.pipelines.fast.bins import use_quicker_bins
 from resilient_loader.pipelines.fast.compiled import compile_dataset, through_grain
 from resilient_loader.pipelines.fast.concatenating import ConcatThenSplitStage
 from resilient_loader.pipelines.fast.generators import Resettable
-from resilient_loader.pipelines.fast.reader import Reader, can_read, uses_threads
+from resilient_loader.pipelines.fast.reader import Reader, can_read
+from resilient_loader.pipelines.graph import thread_count
 from resilient_loader.pipelines.internals import random_mapping
 from resilient_loader.pipelines.streams import keyed
 
@@ -45,7 +46,7 @@ def accelerate(lane: Any, reading: ReaderOptions) -> Any:
         if kind is prefetch.PrefetchIterDataset and can_read(stage._read_options, reading):
             stage.__class__ = _ReaderStage
             stage.reading, stage.last = reading, stage is last
-        elif reading.fast and kind is keyed.Stage and not uses_threads(stage._read_options):
+        elif reading.fast and kind is keyed.Stage and not thread_count(stage._read_options):
             stage.__class__, stage.reading = AnchoredStage, reading
         elif reading.fast and kind in _STAGES:
             stage.__class__ = _STAGES[kind]

@@ -6,8 +6,9 @@ from typing import Any
 
 from resilient_loader.pipelines.streams import places
 from resilient_loader.pipelines.streams.places import Anchor, Mismatch, Path, Place, Progress
+from resilient_loader.state import lossless
 
-_VERSION = 1
+_VERSION = 2
 _LIMIT_BYTES = 100_000
 
 
@@ -44,7 +45,7 @@ class Bookmarks:
         if anchors != self._anchors or self._given_up:
             self._anchors = anchors
             streams = [
-                [places.encode(list(path)), *anchor[:-1]] for path, anchor in anchors.items()
+                [lossless.encode(list(path)), *anchor[:-1]] for path, anchor in anchors.items()
             ]
             self._text = json.dumps([_VERSION, streams], separators=(",", ":"))
             reasons = [self._given_up, *(anchor.why_not for anchor in anchors.values())]
@@ -75,7 +76,7 @@ class Bookmarks:
             if version != _VERSION or len(streams) != self.streams:
                 raise ValueError(f"it has version {version} and {len(streams)} streams")
             for path, *fields in streams:
-                state = _with_anchor(state, places.decode(path), Anchor(*fields), pulse)
+                state = _with_anchor(state, lossless.decode(path), Anchor(*fields), pulse)
         except (ValueError, LookupError, TypeError) as error:
             raise Mismatch(f"The bookmark does not fit the state: {error!r}.") from error
         try:

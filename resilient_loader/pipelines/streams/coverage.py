@@ -7,6 +7,7 @@ from typing import Any
 
 import grain
 
+from resilient_loader.pipelines import graph
 from resilient_loader.pipelines.streams import hf_stages, keyed, maxtext, packer, repeat
 from resilient_loader.pipelines.streams.bookmarks import Bookmarks
 from resilient_loader.pipelines.streams.places import Unsupported
@@ -114,7 +115,7 @@ def _positions(reader: Any, nodes: list[Any]) -> list[keyed.Position]:
         if source is not node and isinstance(source, grain.MapDataset):
             continue  # It is among the nodes itself.
         if offers_position(source):
-            if (threads := keyed.reader_threads(reader._read_options)) > 1:
+            if (threads := graph.thread_count(reader._read_options)) > 1:
                 raise Unsupported(
                     f"{name} is read on {threads} threads, in no fixed order; "
                     "use ReadOptions(num_threads=1)."

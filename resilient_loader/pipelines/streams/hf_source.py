@@ -13,6 +13,7 @@ from grain._src.python.dataset.sources import hf_source
 
 from resilient_loader.pipelines.streams import hf_stages, places
 from resilient_loader.pipelines.streams.places import Anchor, CutShort, Mismatch, Place, Progress
+from resilient_loader.state import lossless
 
 _plain_rows = hf_source.HFDatasetIterator._hf_iter.func
 _FOREIGN = Anchor(why_not="This pass over the dataset began at a state that plain grain saved.")
@@ -23,7 +24,7 @@ def check_unread(dataset: Any) -> None:
     shown = dataset._state_dict
     dataset._prepare_ex_iterable_for_iteration()
     fresh, dataset._state_dict = dataset._state_dict, shown
-    if shown["epoch"] == fresh["epoch"] and places.encode(shown) != places.encode(fresh):
+    if shown["epoch"] == fresh["epoch"] and lossless.encode(shown) != lossless.encode(fresh):
         raise places.Unsupported(
             "The Hugging Face dataset was read from before, so grain's repeat leaves rows out; "
             "give HFIterDataset one that has not been read."

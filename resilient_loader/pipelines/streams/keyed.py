@@ -12,9 +12,11 @@ from typing import Any, Self
 
 from grain._src.python.dataset.transformations import prefetch
 
+from resilient_loader.pipelines.graph import thread_count
 from resilient_loader.pipelines.streams import places
 from resilient_loader.pipelines.streams.bookmarks import Bookmarks
 from resilient_loader.pipelines.streams.places import Anchor, CutShort, Mismatch, Place, Progress
+from resilient_loader.state import lossless
 
 # Without grain's profiling wrappers, which cost about as much for each record as anchors do.
 _next = inspect.unwrap(prefetch.PrefetchDatasetIterator.__next__)
@@ -33,14 +35,10 @@ class Position:
         """Change the source, if that is needed to know its position."""
 
     def save(self) -> Any:
-        return places.encode(self.source.state_dict())
+        return lossless.encode(self.source.state_dict())
 
     def load(self, saved: Any, progress: Progress) -> None:
-        self.source.load_state_dict(places.decode(saved))
-
-
-def reader_threads(options: Any) -> int:
-    return int(options.num_threads) if options.prefetch_buffer_size > 0 else 0
+        self.source.load_state_dict(lossless.decode(saved))
 
 
 def install(reader: Any, positions: list[Position], batch_size: int, marks: Bookmarks) -> None:
@@ -94,7 +92,7 @@ class Anchoring(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
     def _between_reads(self, function: Callable[..., Any], *arguments: Any) -> "Future[Any]":
         """Run `function` where records are read, after the reads that were asked for so far."""
         future: Future[Any] = Future()
-        if reader_threads(self._read_options):
+        if thread_count(self._read_options):
             future = self._executor.submit(function, *arguments)
         else:
             future.set_result(function(*arguments))

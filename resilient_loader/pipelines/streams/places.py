@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
 from resilient_loader.errors import LoaderError, StateError
 
 INTERVAL_RECORDS = 1000
@@ -97,36 +95,3 @@ def replaced(state: Any, replace: Callable[[Path, Place], Any], path: Path = ())
     if kind is list or kind is tuple:
         return kind(replaced(child, replace, (*path, i)) for i, child in enumerate(state))
     return state
-
-
-def encode(value: Any) -> Any:
-    """A copy that JSON does not change. Each dict in it names a type."""
-    kind = type(value)
-    if value is None or kind in (bool, int, float, str):
-        return value
-    if kind is list:
-        return [encode(child) for child in value]
-    if kind is tuple:
-        return {"tuple": encode(list(value))}
-    if kind is bytes:
-        return {"bytes": value.hex()}
-    if isinstance(value, dict):
-        return {"dict": [[encode(key), encode(child)] for key, child in value.items()]}
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-        return {"array": [value.tolist(), value.dtype.str, list(value.shape)]}
-    raise TypeError(f"a {kind.__name__} cannot be written as JSON")
-
-
-def decode(value: Any) -> Any:
-    match value:
-        case list():
-            return [decode(child) for child in value]
-        case {"tuple": children}:
-            return tuple(decode(children))
-        case {"bytes": text}:
-            return bytes.fromhex(text)
-        case {"dict": pairs}:
-            return dict(decode(pairs))
-        case {"array": [numbers, dtype, shape]}:
-            return np.array(numbers, dtype).reshape(shape)[()]
-    return value
