@@ -44,10 +44,19 @@ def test_a_grain_that_behaves_alike_is_used_with_one_line_in_the_log(tmp_path):
     assert line.endswith("grain 0.9.9 is untested, so a self-test was run: it passed.")
 
 
-def test_the_fast_path_is_turned_off_if_only_that_differs(tmp_path):
-    done = run_with_grain(tmp_path, r"\(self._seed \+ epoch\) % 2", "(self._seed + 3 * epoch) % 2")
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "sign"),
+    [
+        (r"\(self._seed \+ epoch\) % 2", "(self._seed + 3 * epoch) % 2", ""),
+        (r"np.argmax\(scores\)", "len(scores) - 1 - np.argmax(scores[::-1])", "best fit"),
+        (r"= self._config.bos_token_id\n", "+= self._config.bos_token_id\n", "concat-then-split"),
+    ],
+    ids=["shuffle", "best fit", "concat-then-split"],
+)
+def test_the_fast_path_is_turned_off_if_only_that_differs(tmp_path, pattern, replacement, sign):
+    done = run_with_grain(tmp_path, pattern, replacement)
     assert done.stdout == "True\n"
-    assert "the fast path is off" in done.stderr
+    assert re.search(f"the fast path is off.*{sign}", done.stderr)
 
 
 @pytest.mark.parametrize(
