@@ -20,7 +20,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 from tqdm import tqdm
@@ -37,9 +37,12 @@ from resilient_loader import (
 )
 from resilient_loader.cli import measure
 from resilient_loader.cli.arguments import at_least
+from resilient_loader.trainer.look_ahead import MOST_EXTRA_BATCHES
 
 _PATIENCE_SECONDS = 120
-_RESTART = "restart from a saved state"
+_RESTART, _NEW_LOADER = "restart from a saved state", "restart in a new loader"
+# A lane's deepest look-ahead with a buffer of one, and the batches that the trainer may keep.
+_MOST_SEGMENTS = 3 + MOST_EXTRA_BATCHES + 12
 # Each fault's share of a thousand, and how the loader must report it.
 _FAULTS = {
     "worker SIGKILL": (290, FaultKind.DIED),
@@ -51,13 +54,22 @@ _FAULTS = {
     "hang": (20, FaultKind.STALLED),
     "worker SIGSTOP": (20, FaultKind.STALLED),
     "everything SIGTERM": (40, None),
-    _RESTART: (50, None),
+    _RESTART: (45, None),
+    _NEW_LOADER: (5, None),
     "template SIGKILL": (45, FaultKind.TEMPLATE),
     "template SIGSTOP": (3, FaultKind.TEMPLATE),
     "supervisor SIGKILL": (39, FaultKind.SUPERVISOR),
     "supervisor SIGSTOP": (3, FaultKind.SUPERVISOR),
     "everything SIGKILL": (10, FaultKind.SUPERVISOR),
 }
+
+
+class Usage(NamedTuple):
+    """What the trainer and the loader's processes hold. `descriptors` leaves out segments."""
+
+    memory: int
+    descriptors: int
+    segments: int
 
 
 class Soak:
@@ -70,8 +82,10 @@ class Soak:
         recovery = Recovery(
             stall_timeout=0.5, startup_timeout=60, worker_memory_limit=saboteur.MEMORY_LIMIT
         )
-        build = saboteur.PIPELINES[pipeline]
-        self._loader = ResilientLoader(build(order), recovery=recovery, on_event=self._on_event)
+        self._new_loader = lambda: ResilientLoader(
+            saboteur.PIPELINES[pipeline](order), recovery=recovery, on_event=self._on_event
+        )
+        self._loader = self._new_loader()
         self.batches = iter(self._loader)
         self.checked = self.inexact = self.fast_forwards = 0
 
@@ -90,8 +104,8 @@ class Soak:
         self._read_until("every worker runs", lambda: len(self._workers()) == saboteur.WORKERS)
         self._reported.clear()
         self._timed_out = False
-        if name == _RESTART:
-            self._restart()
+        if name in (_RESTART, _NEW_LOADER):
+            self._restart(in_new_loader=name == _NEW_LOADER)
             return True
         victims = self._order_fault(name) if name in saboteur.FAULTS else self._signal(name)
         if kind is None:
@@ -113,26 +127,35 @@ class Soak:
             self._read_until(f"{name} ends its victims", lambda: all(map(_is_gone, victims)))
         return not kinds.isdisjoint(self._reported)
 
-    def _restart(self) -> None:
+    def _restart(self, *, in_new_loader: bool) -> None:
         """A new iterator, with new workers, goes on from the state as a file would hold it."""
         state, old = self.batches.get_state(), self._workers()
+        if in_new_loader:
+            old = measure.family(self.batches.stats().supervisor_pid)
+            self._loader.close()
+            self._loader = self._new_loader()
         self.batches = iter(self._loader)
         self.batches.set_state(state if isinstance(state, bytes) else json.dumps(state))
-        self._read_until("the old workers are gone", lambda: all(map(_is_gone, old)))
+        self.read(saboteur.WORKERS)
+        self._read_until("the old processes are gone", lambda: all(map(_is_gone, old)))
 
-    def usage(self) -> tuple[int, int]:
-        """The memory and the open descriptors of the trainer and the loader's processes."""
+    def usage(self) -> Usage:
         processes = [psutil.Process(), *measure.family(self.batches.stats().supervisor_pid)]
-        descriptors = 0
+        descriptors, segments = 0, set()
         for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                descriptors += process.num_fds()
-        return measure.memory_bytes(processes), descriptors
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+                for link in Path(f"/proc/{process.pid}/fd").iterdir():
+                    with contextlib.suppress(FileNotFoundError):
+                        if "resilient-loader-segment" in os.readlink(link):
+                            segments.add(link.stat().st_ino)
+                        else:
+                            descriptors += 1
+        return Usage(measure.memory_bytes(processes), descriptors, len(segments))
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Fault):
             self._reported.append(event.kind)
-            self._timed_out |= "stalled" in event.message
+            self._timed_out |= "stalled" in event.message or "stopped answering" in event.message
         self.inexact += isinstance(event, Recovered) and not event.exact
         self.fast_forwards += isinstance(event, FastForward)
 
@@ -214,10 +237,13 @@ def _plain_grain(pipeline: str, folder: Path) -> Iterator[Iterator[int]]:
 
 
 def _plan(count: int, rng: random.Random) -> list[str]:
-    """At least `count` faults, and at least one of each kind, in a random order."""
+    """At least `count` faults, and at least one of each kind, in a random order.
+
+    The last quarter spares the supervisor, so that one lives long enough for a leak to show.
+    """
     plan = [name for name, (share, _) in _FAULTS.items() for _ in range(-(-share * count // 1000))]
-    rng.shuffle(plan)
-    return plan
+    early = {_NEW_LOADER, *(n for n, (_, kind) in _FAULTS.items() if kind is FaultKind.SUPERVISOR)}
+    return sorted(plan, key=lambda name: rng.uniform(0, 0.75 if name in early else 1))
 
 
 def _soak(pipeline: str, plan: list[str], batches: int, seed: int) -> dict[str, Any]:
@@ -282,16 +308,21 @@ def main() -> int:
     return record.finish("soak", args.output, figures, targets)
 
 
-def _flatness(runs: list[list[tuple[int, int]]]) -> Iterator[dict[str, Any]]:
-    """The worst stretch counts, not the last: a new supervisor would hide the old one's leak."""
-    for column, name in enumerate(("memory", "descriptors")):
+def _flatness(runs: list[list[Usage]]) -> Iterator[dict[str, Any]]:
+    """A stretch's level is its lowest reading, which a leak raises.
+
+    Other readings swing, because workers that outlive a template keep its pages until they end.
+    """
+    for field, name in (("memory", "memory"), ("descriptors", "descriptors other than segments")):
         growths = []
-        for series in ([reading[column] for reading in usage] for usage in runs):
-            levels = [statistics.median(series[i : i + 10]) for i in range(0, len(series) - 9, 10)]
+        for series in ([getattr(reading, field) for reading in usage] for usage in runs):
+            levels = [min(series[i : i + 10]) for i in range(0, len(series) - 9, 10)]
             growths.append(max(levels) / levels[0])
         yield record.target(
             f"{name}, highest stretch against first", max(growths), "at most", 1.1, "x"
         )
+    most = max(reading.segments for usage in runs for reading in usage) / saboteur.WORKERS
+    yield record.target("segments for each worker, at the most", most, "at most", _MOST_SEGMENTS)
 
 
 def tables(result: dict[str, Any]) -> str:
