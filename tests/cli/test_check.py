@@ -261,6 +261,11 @@ def test_batches_are_not_counted_as_records_and_the_stages_are_shown(capfd):
     assert "of the workers' time" in output
 
 
+def test_the_worker_count_may_be_auto(capfd):
+    status, checks = check(capfd, batched_before_the_cut, "--workers=auto")
+    assert (status, not_ok(checks)) == (0, {})
+
+
 def streaming_in_two_workers():
     rows = grain.MapDataset.source(Streaming()).random_map(Jitter(), seed=0)
     return prefetched(rows.to_iter_dataset(ONE_THREAD).batch(4))

@@ -47,7 +47,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=60.0,
         help="the time allowed for a sample; a run that repeats it gets 3 times that (default: 60)",
     )
-    add("--workers", type=count, metavar="N", help="as workers= of ResilientLoader")
+    add(
+        "--workers",
+        type=lambda text: text if text == "auto" else count(text),
+        metavar="N",
+        help='as workers= of ResilientLoader: a number, or "auto"',
+    )
     add(
         "--preload",
         action="append",
