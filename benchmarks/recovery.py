@@ -36,15 +36,21 @@ def main() -> int:
     args = parser.parse_args()
     logging.getLogger("resilient_loader").setLevel(logging.ERROR)
     pipeline = pipelines.data_loader(workloads.tokens(512), _WORKERS, pipelines.inline())
-    rows, position = [], 0
+    rows, position, places = [], 0, {}
     with iter(ResilientLoader(pipeline)) as batches:
         for step in (_EARLY, args.late):
             measure.discard(batches, 0, step - _LEAD_IN - position)
-            state, position = batches.get_state(), step + _FOLLOW
-            expected, theirs = _plain_grain(pipeline, state, args.grain_kills)
-            kills = tqdm(range(args.kills), f"step {step}", disable=None)
-            ours = [_kill(batches, state, kill % _WORKERS, expected) for kill in kills]
-            rows += [_row("ResilientLoader", step, ours), _row("grain and set_state", step, theirs)]
+            state, position = batches.get_state(), step - _LEAD_IN
+            places[step] = (state, *_plain_grain(pipeline, state, args.grain_kills))
+        ours: dict[int, list[float]] = {step: [] for step in places}
+        for kill in tqdm(range(args.kills), disable=None):
+            for step, (state, expected, _) in places.items():
+                ours[step].append(_kill(batches, state, kill % _WORKERS, expected))
+    for step, (_, _, theirs) in places.items():
+        rows += [
+            _row("ResilientLoader", step, ours[step]),
+            _row("grain and set_state", step, theirs),
+        ]
     print(tables({"rows": rows}))
     early, late = rows[0], rows[2]
     targets = [

@@ -113,7 +113,7 @@ def _idle() -> Targets:
 
 def _first_batch() -> Targets:
     times: dict[int, list[float]] = {1: [], 8: []}
-    for workers in [1, 8] * 3:
+    for workers in [1, 8] * 9:
         work = workloads.tokens(512)
         start = time.perf_counter()
         with _open(work, workers) as batches:
