@@ -3,6 +3,7 @@
 Saved states hold these strings: a later release may add a fact, but never reword one.
 """
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ import xxhash
 
 from resilient_loader.pipelines import graph
 from resilient_loader.pipelines import internals as g
+from resilient_loader.pipelines.streams import hf_stages, maxtext
 
 _LONGEST_FACT = 200
 
@@ -25,6 +27,7 @@ def of_loader(loader: Any) -> dict[str, str]:
         "records": _fact([_length(source)]),
         "seed": _fact(seeds),
         "batch_size": _fact(getattr(op, "batch_size", None) for op in loader._operations),
+        **_stream_seeds([source]),
     }
 
 
@@ -43,6 +46,7 @@ def of_dataset(nodes: list[Any]) -> dict[str, str]:
         "batch_size": _fact(
             vars(node).get(name) for node in nodes for name in ("_batch_size", "_num_packing_bins")
         ),
+        **_stream_seeds(nodes),
     }
 
 
@@ -54,6 +58,17 @@ def _describe_slice(node: Any) -> str:
 
 def _seeds(nodes: list[Any]) -> list[Any]:
     return [vars(vars(node).get("_rng_pool", node)).get("_seed") for node in nodes]
+
+
+def _stream_seeds(nodes: list[Any]) -> dict[str, str]:
+    """A digest, since `datasets` keeps a generator and not the seed that it was made from."""
+    sources = [n._source if type(n) is g.source.SourceMapDataset else n for n in nodes]
+    streams = [one._hf_ds for one in sources if type(one).__name__ == "HFIterDataset"]
+    streams += [one.dataset for one in sources if maxtext.is_source(one)]
+    if not (states := [state for one in streams for state in hf_stages.randomness(one)]):
+        return {}
+    text = json.dumps(states, sort_keys=True, default=lambda array: array.tolist())
+    return {"stream_seed": f"#{xxhash.xxh3_64_hexdigest(text.encode())}"}
 
 
 def _length(source: Any) -> int | None:

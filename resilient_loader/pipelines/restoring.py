@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 
 _logger = logging.getLogger("resilient_loader")
 _EXCERPT = 500
-_FACT_NAMES = {"records": "dataset length", "batch_size": "batch size", "given_seed": "seed"}
+_FACT_NAMES = {
+    "records": "dataset length",
+    "batch_size": "batch size",
+    "given_seed": "seed",
+    "stream_seed": "Hugging Face seed or epoch",
+}
 
 
 def restore(adapter: "Adapter", state: State, *, allow_changes: bool) -> PipelinePosition:

@@ -190,20 +190,10 @@ def test_a_source_that_grain_repeats_resumes_in_each_epoch(dense):
     Lane(first_fit(rows)).check()
 
 
-@pytest.mark.parametrize(
-    "kept_by",
-    [window, lambda rows: window(window(rows)), lambda rows: x.FlatMapIterDataset(rows, Always())],
-    ids=["window", "two_windows", "flat_map"],
-)
 @pytest.mark.usefixtures("each_reader")
-def test_a_stage_that_keeps_the_first_state_resumes_in_a_later_epoch(dense, kept_by):
-    epoch = kept_by(read(PositionedStream(999, length=20), 0))
-    Lane(x.RepeatIterDataset(epoch, 3)).check(points=1, stretch=5, steps=[21, 41])
-
-
-def test_a_window_that_spans_epochs_keeps_the_anchor_of_the_first(dense):
-    epochs = x.RepeatIterDataset(window(read(PositionedStream(999, length=20), 0)), 3)
-    Lane(window(epochs, 25)).check(points=1, stretch=5, steps=[30])
+def test_stages_that_hold_nothing_may_lie_beneath_a_repeat(dense):
+    rows = read(PositionedStream(999, length=40)).filter(IsOdd()).batch(3)
+    Lane(window(x.RepeatIterDataset(rows, 3), 4)).check(points=15)
 
 
 def test_no_bookmark_is_given_while_a_stage_holds_a_state_without_one(dense):
@@ -363,6 +353,10 @@ def shared():
     return grain.IterDataset.mix([read(source), read(source)])
 
 
+def repeated(stage):
+    return x.RepeatIterDataset(stage(read(PositionedStream(9))), 3)
+
+
 REFUSED = {
     "Stream has no state_dict": lambda: read(Stream(9)),
     "num_threads=1": lambda: read(PositionedStream(9), 2),
@@ -374,6 +368,10 @@ REFUSED = {
     ),
     "stage RebatchIterDataset": lambda: x.RebatchIterDataset(read(PositionedStream(9)).batch(4), 2),
     "the same stream": shared,
+    "WindowShuffleIterDataset lies between": lambda: repeated(window),
+    "FirstFitPackIterDataset lies between": lambda: repeated(first_fit),
+    "LimitIterDataset lies between": lambda: repeated(lambda rows: x.LimitIterDataset(rows, 4)),
+    "FlatMapIterDataset lies between": lambda: repeated(lambda r: x.FlatMapIterDataset(r, Twice())),
     "no stream": lambda: read(range(9)),
 }
 
@@ -575,6 +573,19 @@ def test_a_dataset_resumes_beneath_grains_stages(data, dense, above):
 def test_a_dataset_that_grain_slices_and_repeats_resumes_in_each_epoch(data, dense, above, count):
     rows = x.HFIterDataset(hf(data, DATASETS["json"]).map(numbered, with_indices=True))
     Lane(ABOVE[above](x.RepeatIterDataset(rows, 3)), index=count - 1, count=count).check()
+
+
+@needs_hf_stage
+@pytest.mark.parametrize(
+    "kept_by",
+    [window, lambda rows: window(window(rows)), lambda rows: x.FlatMapIterDataset(rows, Always())],
+    ids=["window", "two_windows", "flat_map"],
+)
+def test_a_stage_that_keeps_the_first_state_resumes_in_a_later_epoch(data, dense, kept_by):
+    epoch = kept_by(x.HFIterDataset(hf(data, DATASETS["json"]).take(20)))
+    epochs = x.RepeatIterDataset(epoch, 3)
+    Lane(epochs).check(points=1, stretch=5, steps=[21, 41])
+    Lane(window(epochs, 25)).check(points=1, stretch=5, steps=[30])
 
 
 @needs_hf_stage

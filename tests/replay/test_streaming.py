@@ -17,6 +17,7 @@ from resilient_loader import (
     FaultKind,
     Recovery,
     ResilientLoader,
+    StateError,
     WorkerFailedError,
 )
 from resilient_loader.state.checksum import seal
@@ -116,6 +117,34 @@ def test_maxtexts_source_recovers_beneath_the_legacy_packer(tmp_path):
         )
 
     check_flat(make, read, 5000, preload=["datasets"])
+
+
+@needs_hf
+@pytest.mark.parametrize("change", ["shuffle", "interleave", "epoch", "maxtext"])
+def test_a_state_of_another_hugging_face_seed_is_refused(change):
+    """One shard, so that the bookmark alone would reproduce the batch of the old seed."""
+    import datasets
+
+    def make(seed):
+        rows = datasets.Dataset.from_dict({"text": ["x"] * 99}).to_iterable_dataset()
+        if change == "interleave":
+            other = datasets.Dataset.from_dict({"text": ["y"] * 99}).to_iterable_dataset()
+            rows = datasets.interleave_datasets([rows, other], [0.5, 0.5], seed=seed)
+        else:
+            rows = rows.shuffle(seed=0 if change == "epoch" else seed, buffer_size=9)
+            rows.set_epoch(seed if change == "epoch" else 0)
+        if change == "maxtext":
+            return streamed.data_loader(streamed.HFDataSource(rows))
+        return grain.experimental.HFIterDataset(rows)
+
+    state = iter(ResilientLoader(make(1))).get_state()
+    with iter(ResilientLoader(make(1))) as same:
+        same.set_state(state)
+    with (
+        iter(ResilientLoader(make(2))) as other,
+        pytest.raises(StateError, match="its Hugging Face seed or epoch is #"),
+    ):
+        other.set_state(state)
 
 
 class Flaky(PositionedStream):

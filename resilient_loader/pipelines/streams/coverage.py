@@ -27,6 +27,11 @@ _EXACT = _RECORD_BY_RECORD | {
     *("HFIterDataset", "ParquetIterDataset", "TFRecordIterDataset"),
     *("PackAndBatchOperation", "_WithSeedIterDataset"),
 }
+# Stages whose `set_state` reads nothing, and that hold nothing when their input ends.
+_HOLD_NOTHING = _RECORD_BY_RECORD | {
+    *("BatchIterDataset", "MapWithIndexIterDataset", "RandomMapIterDataset"),
+    *("WithOptionsIterDataset", "_WithSeedIterDataset"),
+}
 _INDEXED = {"RangeMapDataset", "RangeDataSource", "ArrayRecordDataSource"}
 
 
@@ -65,6 +70,7 @@ def _changes(lane: Any, indexed: bool, marks: Bookmarks) -> list[Callable[[], No
         if name == "PrefetchIterDataset" and not indexed:
             nodes = _walk(stage._parent, grain.MapDataset)
             if positions := _positions(stage, nodes):
+                _check_repeats(stage, repeats)
                 used += [position.source for position in positions]
                 size = math.prod(
                     n._batch_size for n in nodes if _grain_name(n) == "BatchMapDataset"
@@ -97,6 +103,18 @@ def _changes(lane: Any, indexed: bool, marks: Bookmarks) -> list[Callable[[], No
         raise Unsupported("Two parts of the pipeline read the same stream, and share its position.")
     marks.streams = len(placed)
     return changes + [functools.partial(repeat.install, stage) for stage in repeats]
+
+
+def _check_repeats(reader: Any, repeats: list[Any]) -> None:
+    """grain's `repeat` does not rewind such a source, so reading ahead changes the next epoch."""
+    for epochs in repeats:
+        for stage in _walk(epochs._parent, grain.IterDataset):
+            is_between = any(one is reader for one in _walk(stage, grain.IterDataset)[:-1])
+            if is_between and _grain_name(stage) not in _HOLD_NOTHING:
+                raise Unsupported(
+                    f"{_kind(stage).__name__} lies between a stream and RepeatIterDataset, which "
+                    "does not rewind the stream; repeat the stream first."
+                )
 
 
 def _keeps_its_own_position(rows: Any) -> bool:

@@ -397,6 +397,17 @@ def inputs(stage: Any) -> list[Any]:
     return list(getattr(stage, "ex_iterables", ()))
 
 
+def randomness(dataset: Any) -> list[Any]:
+    """The first states of its generators, which a bookmark overwrites, and an epoch that is set."""
+    if type(dataset) is not getattr(sys.modules.get("datasets"), "IterableDataset", None):
+        return []
+    stages = [dataset._ex_iterable]
+    for stage in stages:  # it grows
+        stages += inputs(stage)
+    states = [s.generator.bit_generator.state for s in stages if "generator" in vars(s)]
+    return states + [dataset.epoch] * bool(dataset.epoch)
+
+
 def stages_of(dataset: Any) -> list[Any]:
     """Raises `Unsupported` unless every stage of `dataset` can be followed."""
     datasets = sys.modules.get("datasets")
