@@ -20,6 +20,8 @@ _STACK_BYTES = 1 << 18
 class Worker:
     channel: Channel
     stack_fd: int
+    # Open until the template answers: macOS can lose a socket that is closed on its way.
+    their_end: socket.socket
     pid: int | None = None
 
 
@@ -60,15 +62,16 @@ class Children:
     def spawn(self, worker: int) -> None:
         try:
             ours, theirs = socket.socketpair()
-            with theirs:
-                stack_fd = kernel.anonymous_file("stack")
-                channel = Channel(ours, blocking=False)
-                self.workers[worker] = Worker(channel, stack_fd)
-                if self._template is not None:
-                    self._poller.post(self._template, p.Fork(worker), theirs.fileno())
+            stack_fd = kernel.anonymous_file("stack")
         except OSError as error:
             self.exited(p.Exited(worker, f"could not be started ({error})", started=False))
             return
+        channel = Channel(ours, blocking=False)
+        self.workers[worker] = Worker(channel, stack_fd, theirs)
+        if self._template is None:
+            theirs.close()
+        else:
+            self._poller.post(self._template, p.Fork(worker), theirs.fileno())
         self._poller.connect(
             channel,
             lambda message, _: self._policy.from_worker(worker, message, self._clock()),
@@ -88,6 +91,7 @@ class Children:
                 self.leaving[record.pid] = self._clock() + p.CLEAN_UP_SECONDS
             self._poller.disconnect(record.channel)
             record.channel.hang_up()
+            record.their_end.close()
             os.close(record.stack_fd)
 
     def kill_overdue(self) -> None:
@@ -114,6 +118,7 @@ class Children:
         if isinstance(message, p.Forked):
             if record := self.workers.get(message.worker):
                 record.pid = message.pid
+                record.their_end.close()
             else:
                 processes.signal_member(message.pid, os.getsid(0), signal.SIGKILL)
         self._policy.from_template(message, self._clock())
@@ -128,6 +133,8 @@ class Children:
             self._poller.disconnect(self._template)
             self._template.close()
         self._template, self._template_pid = None, None
+        for record in self.workers.values():
+            record.their_end.close()
 
     def _reap(self) -> None:
         os.read(self._alarm, 4096)

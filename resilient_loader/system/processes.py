@@ -110,8 +110,9 @@ def reap() -> list[tuple[int, str]]:
 def raise_descriptor_limit() -> None:
     """Allow this process as many descriptors as it may reasonably have."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+    for wanted in (10_240, 1 << 16):  # macOS may refuse more than the first, its OPEN_MAX
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
 
 
 def descriptor_limit() -> int:

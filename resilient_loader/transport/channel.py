@@ -94,12 +94,14 @@ class Channel:
             chunk, fds, _ = self._unsent[0]
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
             try:
-                sent = self._socket.sendmsg([chunk], rights, _SEND_FLAGS)
+                sent = self._socket.sendmsg([chunk[:1] if fds else chunk], rights, _SEND_FLAGS)
             except BlockingIOError:
                 return
             except ConnectionError:
                 sent, self.peer_is_gone = len(chunk), True
             except OSError as error:
+                if fds and error.errno == errno.EMSGSIZE:  # macOS has no room for them yet
+                    return
                 if error.errno != errno.ETOOMANYREFS:
                     raise
                 chunk[0], sent = False, 0

@@ -3,7 +3,9 @@
 psutil has calls of its own for each system, so it alone may still read /proc.
 """
 
+import errno
 import fcntl
+import itertools
 import mmap
 import os
 import resource
@@ -22,6 +24,18 @@ _LINUX_ONLY = {
 for module, names in _LINUX_ONLY.items():
     for name in names.split():
         delattr(module, name)
+
+_turns = itertools.count()
+
+
+def sendmsg(self, buffers, rights=(), *rest, send=socket.socket.sendmsg):
+    """macOS refuses descriptors with EMSGSIZE while its small buffer is full. Here, every other."""
+    if rights and not self.getblocking() and next(_turns) % 2 == 0:
+        raise OSError(errno.EMSGSIZE, "this stands for a Mac")
+    return send(self, buffers, rights, *rest)
+
+
+socket.socket.sendmsg = sendmsg
 
 
 def refuse(event, arguments):
