@@ -48,10 +48,11 @@ def test_a_grain_that_behaves_alike_is_used_with_one_line_in_the_log(tmp_path):
     ("pattern", "replacement", "sign"),
     [
         (r"\(self._seed \+ epoch\) % 2", "(self._seed + 3 * epoch) % 2", ""),
+        (r"\b_wrap_around\b", "_renamed", "a slice"),
         (r"np.argmax\(scores\)", "len(scores) - 1 - np.argmax(scores[::-1])", "best fit"),
         (r"= self._config.bos_token_id\n", "+= self._config.bos_token_id\n", "concat-then-split"),
     ],
-    ids=["shuffle", "best fit", "concat-then-split"],
+    ids=["shuffle", "slice", "best fit", "concat-then-split"],
 )
 def test_the_fast_path_is_turned_off_if_only_that_differs(tmp_path, pattern, replacement, sign):
     done = run_with_grain(tmp_path, pattern, replacement)
@@ -64,6 +65,8 @@ def test_the_fast_path_is_turned_off_if_only_that_differs(tmp_path, pattern, rep
     [
         ("_mp_context", "workers of mp_prefetch"),
         ("_seed", "facts of a dataset"),
+        ("_transform", "StopIteration in a stage"),
+        ("_next_buffered_index", "AttributeError"),
         ("_LazyWorkerSliceIterDataset", "AttributeError"),
     ],
 )

@@ -1,0 +1,69 @@
+"""Checks what is read from grain's private attributes, so that one that is renamed fails here."""
+
+from typing import Any
+
+import grain
+
+from resilient_loader.pipelines import graph
+from resilient_loader.pipelines.kinds import adapt
+from resilient_loader.pipelines.self_test.samples import (
+    INLINE,
+    PIPELINES,
+    TWO,
+    FlatMap,
+    data_loader,
+    packed,
+    prefetched,
+    ragged,
+)
+from resilient_loader.pipelines.self_test.streams import expect, ours
+
+
+def check_shapes() -> None:
+    adapter = adapt(prefetched())
+    expect("the workers of mp_prefetch", (adapter.spec.lanes, adapter.buffer_size), (2, 3))
+    expect("its worker_init_fn", adapter.worker_init_fn and adapter.worker_init_fn(1, 2), 2)
+    expect(
+        "its reader threads", graph.reader_threads(adapter.lane), grain.ReadOptions().num_threads
+    )
+    facts = {
+        "shard": "1 of 2",
+        "records": "23",
+        "seed": "7, 8, 9",
+        "given_seed": "",
+        "batch_size": "4",
+    }
+    expect("the facts of a dataset", adapter.facts, facts)
+    facts = {"shard": "1 of 2", "records": "46", "seed": "7", "batch_size": "4"}
+    expect("the facts of a DataLoader", adapt(data_loader()).facts, facts)
+    expect("a dataset's seed", adapt(ragged().seed(5).shuffle()).facts["given_seed"], "5")
+    expect("a packer's bins", adapt(packed()).facts["batch_size"], "3, 2")
+    sequential = ragged().to_iter_dataset().mp_prefetch(TWO, sequential_slice=True)
+    expect("sequential_slice", adapt(sequential).spec.sequential, True)
+    next(elastic := PIPELINES["an ElasticIterator"]())
+    expect("the index of a running ElasticIterator", adapt(elastic).spec.base, 8)
+    placed = grain.experimental.device_put(prefetched(), None)
+    expect("the stages after device_put", adapt(placed).later_stages, None)
+    for pipeline in _stages_that_stop():
+        expect_error("a StopIteration in a stage", RuntimeError, pipeline)
+
+
+def _stages_that_stop() -> list[Any]:
+    def stop(_: object) -> Any:
+        raise StopIteration
+
+    rows, stream = ragged(), ragged().to_iter_dataset(INLINE)
+    return [
+        *(stage(stop) for stage in (rows.map, rows.filter, stream.map, stream.filter)),
+        *(dataset.batch(2, batch_fn=stop) for dataset in (rows, stream)),
+        grain.experimental.FlatMapMapDataset(rows, FlatMap(stop)),
+        grain.experimental.FlatMapIterDataset(stream, FlatMap(stop)),
+    ]
+
+
+def expect_error(what: str, kind: type[Exception], pipeline: Any) -> None:
+    try:
+        next(ours(adapt(pipeline).start(), fast=False), None)
+    except kind:
+        return
+    raise AssertionError(f"{what} goes unnoticed")
