@@ -66,7 +66,7 @@ def test_the_fast_path_is_turned_off_if_only_that_differs(tmp_path, pattern, rep
         ("_mp_context", "workers of mp_prefetch"),
         ("_seed", "facts of a dataset"),
         ("_transform", "StopIteration in a stage"),
-        ("_next_buffered_index", "AttributeError"),
+        ("_cur_batch", "grain has _cur_batch"),
         ("_LazyWorkerSliceIterDataset", "AttributeError"),
     ],
 )

@@ -18,6 +18,7 @@ class _Hides(grain.IterDataset):  # type: ignore[misc]
 def main() -> None:
     flags.FLAGS.mark_as_parsed()
     places.INTERVAL_RECORDS = 5  # so that a few batches pass several anchors
+    shapes.check_names()
     shapes.check_shapes()
     indexed, streaming = (
         {name: streams.plain(build()) for name, build in builders.items()}

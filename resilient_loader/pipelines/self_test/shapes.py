@@ -5,6 +5,7 @@ from typing import Any
 import grain
 
 from resilient_loader.pipelines import graph
+from resilient_loader.pipelines import internals as g
 from resilient_loader.pipelines.kinds import adapt
 from resilient_loader.pipelines.self_test.samples import (
     INLINE,
@@ -46,6 +47,19 @@ def check_shapes() -> None:
     expect("the stages after device_put", adapt(placed).later_stages, None)
     for pipeline in _stages_that_stop():
         expect_error("a StopIteration in a stage", RuntimeError, pipeline)
+
+
+def check_names() -> None:
+    """Those that are only set, overridden or looked for, and so would never raise by themselves."""
+    flat_map = grain.experimental.FlatMapIterDataset(ragged().to_iter_dataset(INLINE), FlatMap())
+    for owner, name in (
+        (g.process_prefetch, "_is_in_worker_process"),
+        (g.batch._MakeBatchParallel(), "_output_to_shared_memory"),
+        (grain.experimental.PackAndBatchOperation, "_cur_batch"),
+        (grain.DatasetIterator, "_get_next_index"),
+        (flat_map.__iter__(), "_flat_map"),
+    ):
+        expect(f"whether grain has {name}", hasattr(owner, name), True)
 
 
 def _stages_that_stop() -> list[Any]:
