@@ -76,7 +76,9 @@ def _document(record: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _packed(keys: Any, order: Path) -> Any:
-    records = keys.random_map(Sabotage(str(order)), seed=0).to_iter_dataset(pipelines.inline())
+    records = keys.random_map(Sabotage(str(order)), seed=0)
+    if isinstance(records, grain.MapDataset):
+        records = records.to_iter_dataset(pipelines.inline())
     rows = grain.experimental.FirstFitPackIterDataset(
         records.map(_document), length_struct={"tokens": 64}, num_packing_bins=3
     )
@@ -98,6 +100,18 @@ def bookmarked_stream(order: Path) -> Any:
     return _in_workers(_packed(grain.MapDataset.source(Counter()), order))
 
 
+def hugging_face_stream(order: Path) -> Any:
+    """It has one worker, since grain loses rows under more."""
+    os.environ["USE_TORCH"] = "0"  # or each worker imports torch, and passes the memory limit
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"key": range(10_007)}).to_iterable_dataset(num_shards=20)
+    stream = grain.experimental.HFIterDataset(rows.shuffle(seed=0, buffer_size=100))
+    return _packed(
+        grain.experimental.RepeatIterDataset(stream).map(operator.itemgetter("key")), order
+    )
+
+
 def data_loader(order: Path) -> Any:
     source = grain.sources.RangeDataSource(0, 10_007, 1)
     return grain.DataLoader(
@@ -111,7 +125,12 @@ def data_loader(order: Path) -> Any:
 
 PIPELINES = {
     build.__name__: build
-    for build in (data_loader, packing_under_thread_prefetch, bookmarked_stream)
+    for build in (
+        data_loader,
+        packing_under_thread_prefetch,
+        bookmarked_stream,
+        hugging_face_stream,
+    )
 }
 
 

@@ -1,12 +1,13 @@
 """Random faults of every kind over a long run, with each batch checked against plain grain.
 
 A fault counts only once there is proof that it struck. The run stops at the first wrong batch.
-The faults are shared among three pipelines, which run at the same time.
+The faults are shared among four pipelines, which run at the same time.
 """
 
 import collections
 import concurrent.futures
 import contextlib
+import itertools
 import json
 import logging
 import multiprocessing
@@ -43,9 +44,13 @@ _PATIENCE_SECONDS = 120
 _RESTART, _NEW_LOADER = "restart from a saved state", "restart in a new loader"
 # A lane's deepest look-ahead with a buffer of one, and the batches that the trainer may keep.
 _MOST_SEGMENTS = 3 + MOST_EXTRA_BATCHES + 12
-# Each fault's share of a thousand, and how the loader must report it.
+_THEN_SUCCESSOR = "worker SIGKILL, then its successor"
+_THEN_SUPERVISOR = "worker SIGKILL, then the supervisor"
+# How many of each come with a thousand faults, and how the loader must report it. What it need not
+# report is not counted as a fault.
 _FAULTS = {
-    "worker SIGKILL": (290, FaultKind.DIED),
+    "worker SIGKILL": (320, FaultKind.DIED),
+    _THEN_SUCCESSOR: (60, FaultKind.DIED),
     "segfault": (130, FaultKind.DIED),
     "os._exit(0)": (100, FaultKind.DIED),
     "sys.exit": (70, FaultKind.DIED),
@@ -53,15 +58,19 @@ _FAULTS = {
     "memory leak": (40, FaultKind.MEMORY),
     "hang": (20, FaultKind.STALLED),
     "worker SIGSTOP": (20, FaultKind.STALLED),
-    "everything SIGTERM": (40, None),
-    _RESTART: (45, None),
-    _NEW_LOADER: (5, None),
     "template SIGKILL": (45, FaultKind.TEMPLATE),
     "template SIGSTOP": (3, FaultKind.TEMPLATE),
-    "supervisor SIGKILL": (39, FaultKind.SUPERVISOR),
+    "supervisor SIGKILL": (29, FaultKind.SUPERVISOR),
+    _THEN_SUPERVISOR: (10, FaultKind.SUPERVISOR),
     "supervisor SIGSTOP": (3, FaultKind.SUPERVISOR),
     "everything SIGKILL": (10, FaultKind.SUPERVISOR),
+    "everything SIGTERM": (20, None),
+    _RESTART: (45, None),
+    _NEW_LOADER: (5, None),
 }
+# The pipelines take the faults in these turns. The last is slow to start, so it gets a tenth.
+_TURNS = [*list(saboteur.PIPELINES)[:-1] * 3, list(saboteur.PIPELINES)[-1]]
+_KEPT_BATCHES = 8
 
 
 class Usage(NamedTuple):
@@ -69,7 +78,7 @@ class Usage(NamedTuple):
 
     memory: int
     descriptors: int
-    segments: int
+    segments_per_worker: float
 
 
 class Soak:
@@ -78,12 +87,16 @@ class Soak:
     ) -> None:
         self._order, self._reference, self._rng = order, reference, rng
         self._reported: list[FaultKind] = []
+        self._kept: list[tuple[Any, int]] = []
         self._timed_out = False
         recovery = Recovery(
             stall_timeout=0.5, startup_timeout=60, worker_memory_limit=saboteur.MEMORY_LIMIT
         )
         self._new_loader = lambda: ResilientLoader(
-            saboteur.PIPELINES[pipeline](order), recovery=recovery, on_event=self._on_event
+            saboteur.PIPELINES[pipeline](order),
+            recovery=recovery,
+            on_event=self._on_event,
+            preload=["datasets"] if "hugging_face" in pipeline else [],
         )
         self._loader = self._new_loader()
         self.batches = iter(self._loader)
@@ -91,9 +104,20 @@ class Soak:
 
     def read(self, count: int) -> None:
         for _ in range(count):
-            if saboteur.digest(next(self.batches)) != next(self._reference):
+            batch, expected = next(self.batches), next(self._reference)
+            if saboteur.digest(batch) != expected:
                 raise RuntimeError(f"batch {self.checked} differs from plain grain's")
             self.checked += 1
+            if self._rng.random() < 0.05:
+                self._keep(batch, expected)
+
+    def _keep(self, batch: Any, digest: int) -> None:
+        """Some batches are held through the next faults, and must not change meanwhile."""
+        self._kept.append((batch, digest))
+        if len(self._kept) > _KEPT_BATCHES:
+            batch, digest = self._kept.pop(0)
+            if saboteur.digest(batch) != digest:
+                raise RuntimeError(f"a kept batch had changed by batch {self.checked}")
 
     def strike(self, name: str) -> bool:
         """Causes the fault, and reads on until it is proven to have struck.
@@ -101,12 +125,15 @@ class Soak:
         Returns False if a timeout ended the victim first, as it can on a busy machine.
         """
         kind = _FAULTS[name][1]
-        self._read_until("every worker runs", lambda: len(self._workers()) == saboteur.WORKERS)
+        lanes = len(self.batches.stats().workers)
+        self._read_until("every worker runs", lambda: len(self._workers()) == lanes)
         self._reported.clear()
         self._timed_out = False
         if name in (_RESTART, _NEW_LOADER):
             self._restart(in_new_loader=name == _NEW_LOADER)
             return True
+        if name in (_THEN_SUCCESSOR, _THEN_SUPERVISOR):
+            return self._strike_twice(name)
         victims = self._order_fault(name) if name in saboteur.FAULTS else self._signal(name)
         if kind is None:
             self.read(30)
@@ -126,6 +153,27 @@ class Soak:
         if kind is not FaultKind.RAISED:
             self._read_until(f"{name} ends its victims", lambda: all(map(_is_gone, victims)))
         return not kinds.isdisjoint(self._reported)
+
+    def _strike_twice(self, name: str) -> bool:
+        """The second kill comes as soon as the new worker exists, with no batch read between."""
+        first = self._workers()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._rng.choice(first).kill()
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not (new := [worker for worker in self._workers() if worker not in first]):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"at batch {self.checked}, a killed worker was not replaced")
+            time.sleep(0.001)
+        self._reported.clear()
+        supervisor = psutil.Process(self.batches.stats().supervisor_pid)
+        victim, kind = (new[0] if name == _THEN_SUCCESSOR else supervisor), _FAULTS[name][1]
+        with contextlib.suppress(psutil.NoSuchProcess):
+            victim.kill()
+        self._read_until(
+            f"{name} is reported",
+            lambda: _is_gone(victim) and (kind in self._reported or self._timed_out),
+        )
+        return kind in self._reported
 
     def _restart(self, *, in_new_loader: bool) -> None:
         """A new iterator, with new workers, goes on from the state as a file would hold it."""
@@ -150,7 +198,11 @@ class Soak:
                             segments.add(link.stat().st_ino)
                         else:
                             descriptors += 1
-        return Usage(measure.memory_bytes(processes), descriptors, len(segments))
+        return Usage(
+            measure.memory_bytes(processes),
+            descriptors,
+            len(segments) / len(self.batches.stats().workers),
+        )
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Fault):
@@ -276,12 +328,17 @@ def main() -> int:
     parser.add_argument("--batches", type=at_least(1), default=100_000, help="at least so many")
     parser.add_argument("--seed", type=int, default=0, help="chooses the faults and their order")
     args = parser.parse_args()
-    plan, count = _plan(args.faults, random.Random(args.seed)), len(saboteur.PIPELINES)
+    plans = collections.defaultdict(list)
+    for pipeline, name in zip(
+        itertools.cycle(_TURNS), _plan(args.faults, random.Random(args.seed))
+    ):
+        plans[pipeline].append(name)
+    count = len(plans)
     with concurrent.futures.ProcessPoolExecutor(
         count, multiprocessing.get_context("spawn")
     ) as pool:
         futures = {
-            name: pool.submit(_soak, name, plan[n::count], args.batches // count + 1, args.seed + n)
+            name: pool.submit(_soak, name, plans[name], args.batches // count + 1, args.seed + n)
             for n, name in enumerate(saboteur.PIPELINES)
         }
         runs = {name: future.result() for name, future in futures.items()}
@@ -292,11 +349,12 @@ def main() -> int:
     print(tables(figures))
     above = (FaultKind.TEMPLATE, FaultKind.SUPERVISOR)
     of_those = sum(len(times) for name, times in struck.items() if _FAULTS[name][1] in above)
+    faults = sum(len(times) for name, times in struck.items() if _FAULTS[name][1])
     checked, inexact, forwards = (
         sum(run[key] for run in runs.values()) for key in ("checked", "inexact", "forwards")
     )
     targets = [
-        record.target("faults that struck", sum(map(len, struck.values())), "at least", 10_000),
+        record.target("faults that struck", faults, "at least", 10_000),
         record.target(
             "those that struck the supervisor or the template", of_those, "at least", 1000
         ),
@@ -321,7 +379,7 @@ def _flatness(runs: list[list[Usage]]) -> Iterator[dict[str, Any]]:
         yield record.target(
             f"{name}, highest stretch against first", max(growths), "at most", 1.1, "x"
         )
-    most = max(reading.segments for usage in runs for reading in usage) / saboteur.WORKERS
+    most = max(reading.segments_per_worker for usage in runs for reading in usage)
     yield record.target("segments for each worker, at the most", most, "at most", _MOST_SEGMENTS)
 
 
