@@ -23,6 +23,7 @@ from resilient_loader import Recovery, ResilientLoader
 from resilient_loader.cli.arguments import at_least
 
 _COMPARED = 60
+_PRELOAD = ["datasets", "torch"]
 _DOCUMENTS_A_BATCH = 60
 _WAYS = {
     "recovery": "recovery from a bookmark",
@@ -59,14 +60,12 @@ def _measure(
     times: dict[str, list[float]] = {way: [] for way in _WAYS}
     for run in range(runs):
         results, start = {}, time.perf_counter()
-        with iter(ResilientLoader(pipeline, preload=["datasets"])) as batches:
+        with iter(ResilientLoader(pipeline, preload=_PRELOAD)) as batches:
             results["resume"] = _resume(batches, ours, start)
             results["recovery"] = _recover(batches, ours)
         if run == 0:
             start, recovery = time.perf_counter(), Recovery(replay="from_start")
-            with iter(
-                ResilientLoader(pipeline, preload=["datasets"], recovery=recovery)
-            ) as batches:
+            with iter(ResilientLoader(pipeline, preload=_PRELOAD, recovery=recovery)) as batches:
                 results["fast_forward"] = _resume(batches, ours, start)
         for way, (seconds, seen) in results.items():
             if seen != expected:
@@ -93,7 +92,7 @@ def main() -> int:
         files = streaming_data.write_corpus(Path(name), (args.last + 1000) * _DOCUMENTS_A_BATCH)
         pipeline = streaming_data.pipeline(files, Path(name) / "cache")
         plain, done = iter(copy.deepcopy(pipeline)), 0
-        with iter(ResilientLoader(pipeline, preload=["datasets"])) as batches:
+        with iter(ResilientLoader(pipeline, preload=_PRELOAD)) as batches:
             for before, step in zip([0, *steps], steps, strict=False):
                 batches.skip(step - before)
                 sum(1 for _ in itertools.islice(plain, step - done))
