@@ -89,8 +89,12 @@ class Soak:
         self._reported: list[FaultKind] = []
         self._kept: list[tuple[Any, int]] = []
         self._timed_out = False
+        # Many attempts, since a lane that is far ahead meets several faults at one position.
         recovery = Recovery(
-            stall_timeout=0.5, startup_timeout=60, worker_memory_limit=saboteur.MEMORY_LIMIT
+            max_attempts=20,
+            stall_timeout=0.5,
+            startup_timeout=60,
+            worker_memory_limit=saboteur.MEMORY_LIMIT,
         )
         self._new_loader = lambda: ResilientLoader(
             saboteur.PIPELINES[pipeline](order),
@@ -156,7 +160,8 @@ class Soak:
 
     def _strike_twice(self, name: str) -> bool:
         """The second kill comes as soon as the new worker exists, with no batch read between."""
-        first = self._workers()
+        if not (first := self._workers()):
+            return False
         with contextlib.suppress(psutil.NoSuchProcess):
             self._rng.choice(first).kill()
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -165,7 +170,7 @@ class Soak:
                 raise TimeoutError(f"at batch {self.checked}, a killed worker was not replaced")
             time.sleep(0.001)
         self._reported.clear()
-        supervisor = psutil.Process(self.batches.stats().supervisor_pid)
+        supervisor = self._supervisor()
         victim, kind = (new[0] if name == _THEN_SUCCESSOR else supervisor), _FAULTS[name][1]
         with contextlib.suppress(psutil.NoSuchProcess):
             victim.kill()
@@ -179,7 +184,7 @@ class Soak:
         """A new iterator, with new workers, goes on from the state as a file would hold it."""
         state, old = self.batches.get_state(), self._workers()
         if in_new_loader:
-            old = measure.family(self.batches.stats().supervisor_pid)
+            old = measure.family(self._supervisor().pid)
             self._loader.close()
             self._loader = self._new_loader()
         self.batches = iter(self._loader)
@@ -188,7 +193,7 @@ class Soak:
         self._read_until("the old processes are gone", lambda: all(map(_is_gone, old)))
 
     def usage(self) -> Usage:
-        processes = [psutil.Process(), *measure.family(self.batches.stats().supervisor_pid)]
+        processes = [psutil.Process(), *measure.family(self._supervisor().pid)]
         descriptors, segments = 0, set()
         for process in processes:
             with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
@@ -218,9 +223,18 @@ class Soak:
                 found += [psutil.Process(worker.pid)] if worker.pid else []
         return found
 
+    def _supervisor(self) -> psutil.Process:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if pid := self.batches.stats().supervisor_pid:  # psutil takes None for this process
+                    return psutil.Process(pid)
+            time.sleep(0.001)
+        raise TimeoutError(f"at batch {self.checked}, there is no supervisor")
+
     def _template(self) -> list[psutil.Process]:
         """Workers that outlive a template are the supervisor's children too, but lead groups."""
-        for child in psutil.Process(self.batches.stats().supervisor_pid).children():
+        for child in self._supervisor().children():
             with contextlib.suppress(ProcessLookupError):
                 if os.getpgid(child.pid) != child.pid and not _is_gone(child):
                     return [child]
@@ -241,8 +255,10 @@ class Soak:
         who, number = name.split()
         if who == "template":
             self._read_until("a template runs", lambda: bool(self._template()))
-        worker = self._rng.choice(self._workers())
-        supervisor = psutil.Process(self.batches.stats().supervisor_pid)
+        while not (workers := self._workers()):
+            self.read(1)
+        worker = self._rng.choice(workers)
+        supervisor = self._supervisor()
         victims = {
             "worker": [worker],
             "template": self._template(),
