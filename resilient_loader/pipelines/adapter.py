@@ -127,7 +127,7 @@ class Adapter:
         """A way in which grain itself loses or repeats rows of this pipeline, and the fix."""
         lanes = self.spec.lanes
         for node in graph.sliced_nodes(self.lane) if lanes > 1 else ():
-            if type(node).__name__ != "HFIterDataset":
+            if not graph.is_hugging_face(node):
                 continue
             harm = f"cannot shard this HFIterDataset, so each of {lanes} workers repeats every row"
             if hasattr(node._hf_ds, "shard"):

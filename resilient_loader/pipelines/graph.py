@@ -125,6 +125,11 @@ def is_grains(node: Any) -> bool:
     return type(node).__module__.startswith("grain.")
 
 
+def is_hugging_face(node: Any) -> bool:
+    """Whether this is grain's `HFIterDataset`, which grain 0.2.18 lacks."""
+    return is_grains(node) and type(node).__name__ == "HFIterDataset"
+
+
 def thread_count(options: Any) -> int:
     """The threads that grain reads on with these `ReadOptions`, or 0.
 

@@ -63,12 +63,13 @@ def _seeds(nodes: list[Any]) -> list[Any]:
 def _stream_seeds(nodes: list[Any]) -> dict[str, str]:
     """A digest, since `datasets` keeps a generator and not the seed that it was made from."""
     sources = [n._source if type(n) is g.source.SourceMapDataset else n for n in nodes]
-    streams = [one._hf_ds for one in sources if type(one).__name__ == "HFIterDataset"]
+    streams = [node._hf_ds for node in nodes if graph.is_hugging_face(node)]
     streams += [one.dataset for one in sources if maxtext.is_source(one)]
-    if not (states := [state for one in streams for state in hf_stages.randomness(one)]):
+    if not streams:
         return {}
+    states = [state for one in streams for state in hf_stages.randomness(one)]
     text = json.dumps(states, sort_keys=True, default=lambda array: array.tolist())
-    return {"stream_seed": f"#{xxhash.xxh3_64_hexdigest(text.encode())}"}
+    return {"stream_seed": f"#{xxhash.xxh3_64_hexdigest(text.encode())}" if states else ""}
 
 
 def _length(source: Any) -> int | None:

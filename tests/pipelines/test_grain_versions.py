@@ -37,7 +37,9 @@ def run_with_grain(directory, pattern="", replacement=""):
     return run_script(directory, SCRIPT)
 
 
-def test_a_grain_that_behaves_alike_is_used_with_one_line_in_the_log(tmp_path):
+@pytest.mark.parametrize("own_module", ["helpers", "datasets"])
+def test_a_grain_that_behaves_alike_is_used_with_one_line_in_the_log(tmp_path, own_module):
+    (tmp_path / f"{own_module}.py").write_text("")
     done = run_with_grain(tmp_path)
     assert done.stdout == "True\n"
     (line,) = done.stderr.splitlines()

@@ -120,7 +120,7 @@ def test_maxtexts_source_recovers_beneath_the_legacy_packer(tmp_path):
 
 
 @needs_hf
-@pytest.mark.parametrize("change", ["shuffle", "interleave", "epoch", "maxtext"])
+@pytest.mark.parametrize("change", ["shuffle", "interleave", "epoch", "maxtext", "added"])
 def test_a_state_of_another_hugging_face_seed_is_refused(change):
     """One shard, so that the bookmark alone would reproduce the batch of the old seed."""
     import datasets
@@ -130,7 +130,7 @@ def test_a_state_of_another_hugging_face_seed_is_refused(change):
         if change == "interleave":
             other = datasets.Dataset.from_dict({"text": ["y"] * 99}).to_iterable_dataset()
             rows = datasets.interleave_datasets([rows, other], [0.5, 0.5], seed=seed)
-        else:
+        elif change != "added" or seed == 2:
             rows = rows.shuffle(seed=0 if change == "epoch" else seed, buffer_size=9)
             rows.set_epoch(seed if change == "epoch" else 0)
         if change == "maxtext":
@@ -142,9 +142,18 @@ def test_a_state_of_another_hugging_face_seed_is_refused(change):
         same.set_state(state)
     with (
         iter(ResilientLoader(make(2))) as other,
-        pytest.raises(StateError, match="its Hugging Face seed or epoch is #"),
+        pytest.raises(StateError, match=r"its Hugging Face seed or epoch is .* here it is #"),
     ):
         other.set_state(state)
+
+
+def test_a_users_own_class_may_be_called_hf_iter_dataset():
+    class HFIterDataset(grain.IterDataset):
+        def __iter__(self):
+            return self._parent.__iter__()
+
+    rows = HFIterDataset(grain.MapDataset.range(9).to_iter_dataset(INLINE))
+    assert list(ResilientLoader(rows, workers=2)) == list(rows)
 
 
 class Flaky(PositionedStream):

@@ -44,7 +44,10 @@ def goes_on(batches, state, expected):
 
 def test_every_sample_is_committed():
     assert {path.stem for path in samples.DIRECTORY.iterdir()} == set(MAKERS)
-    assert {path.stem for path in samples.DIRECTORY.with_name("v2").iterdir()} == set(MAKERS_2)
+    assert {path.stem for path in samples.DIRECTORY.with_name("v2").iterdir()} == {
+        *MAKERS_2,
+        "positioned_old_bookmark",
+    }
 
 
 @pytest.mark.parametrize(("name", "workers"), [("loader", 8), ("interleave", 1)])
@@ -149,6 +152,13 @@ def test_a_stream_of_format_1_fast_forwards_once_and_then_has_bookmarks():
         for state, step in ((later, 1), (samples.read("positioned", 2), 0)):
             batches.set_state(state)
             assert_same(take(batches, 3), expected[step : step + 3])
+
+
+def test_a_bookmark_of_an_older_version_is_set_aside_for_a_fast_forward():
+    expected = plain_stream(samples.positioned(), STEP + 3)[0][STEP:]
+    with checked(samples.positioned(), forwards=True) as batches:
+        batches.set_state(samples.read("positioned_old_bookmark", 2))
+        assert_same(take(batches, 3), expected)
 
 
 def test_the_other_samples_of_format_2_restore():

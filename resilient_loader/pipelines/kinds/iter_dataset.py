@@ -53,7 +53,7 @@ class IterDatasetAdapter(Adapter):
 
     def _take_whole(self, pipeline: Any, workers: Workers) -> None:
         total = self.worker_count(0, workers)
-        if total and any(type(n).__name__ == "HFIterDataset" for n in graph.sliced_nodes(pipeline)):
+        if total and any(map(graph.is_hugging_face, graph.sliced_nodes(pipeline))):
             raise ConfigError(
                 f"with workers={workers}, an HFIterDataset would lose or repeat rows, as it does "
                 "under mp_prefetch; leave workers= out, or interleave one HFIterDataset for each "

@@ -1,6 +1,6 @@
 """Small pipelines that hold, between them, each stage of grain's that this library relies on."""
 
-import importlib.util
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -152,5 +152,7 @@ STREAMS: dict[str, Callable[[], Any]] = {
     "a stream under many stages": _stream_under_stages,
     "a stream in a DataLoader": _stream_in_data_loader,
 }
-if hasattr(_x, "HFIterDataset") and importlib.util.find_spec("datasets"):
+# A `datasets` that is missing or broken, or a user's module of that name, says nothing of grain.
+with contextlib.suppress(Exception):
+    _hugging_face()
     STREAMS["a Hugging Face stream"] = _hugging_face

@@ -113,7 +113,7 @@ def _check_repeats(reader: Any, repeats: list[Any]) -> None:
             if is_between and _grain_name(stage) not in _HOLD_NOTHING:
                 raise Unsupported(
                     f"{_kind(stage).__name__} lies between a stream and RepeatIterDataset, which "
-                    "does not rewind the stream; repeat the stream first."
+                    "does not rewind the stream; repeat the stream once, before that stage."
                 )
 
 
