@@ -54,37 +54,37 @@ def _recover(batches: Any, state: Any) -> tuple[float, list[bytes]]:
     return time.perf_counter() - start, seen + _take(batches, _COMPARED - len(seen))
 
 
-def _measure(
-    pipeline: Any, ours: Any, theirs: Any, expected: list[bytes], runs: int
-) -> dict[str, Any]:
-    times: dict[str, list[float]] = {way: [] for way in _WAYS}
-    for run in range(runs):
-        results, start = {}, time.perf_counter()
-        with iter(ResilientLoader(pipeline, preload=_PRELOAD)) as batches:
-            results["resume"] = _resume(batches, ours, start)
-            results["recovery"] = _recover(batches, ours)
-        if run == 0:
-            start, recovery = time.perf_counter(), Recovery(replay="from_start")
-            with iter(ResilientLoader(pipeline, preload=_PRELOAD, recovery=recovery)) as batches:
-                results["fast_forward"] = _resume(batches, ours, start)
-        for way, (seconds, seen) in results.items():
-            if seen != expected:
-                raise RuntimeError(f"the stream after a {_WAYS[way]} is not plain grain's")
-            times[way].append(seconds)
-        own, state = copy.deepcopy(
-            (pipeline, theirs)
-        )  # plain grain's set_state changes the dataset
-        start = time.perf_counter()
-        seconds, seen = _resume(iter(own), state, start)
-        times["grain"].append(seconds)
-    wrong = sum(one != other for one, other in zip(seen, expected, strict=True))
-    return {**{way: statistics.median(times[way]) for way in _WAYS}, "grain_wrong": wrong}
+def _turn(
+    pipeline: Any, ours: Any, theirs: Any, expected: list[bytes], *, with_fast_forward: bool
+) -> dict[str, float]:
+    """The seconds that each way takes from one step, and how many of grain's batches are wrong."""
+    results, start = {}, time.perf_counter()
+    with iter(ResilientLoader(pipeline, preload=_PRELOAD)) as batches:
+        results["resume"] = _resume(batches, ours, start)
+        results["recovery"] = _recover(batches, ours)
+    if with_fast_forward:
+        start, recovery = time.perf_counter(), Recovery(replay="from_start")
+        with iter(ResilientLoader(pipeline, preload=_PRELOAD, recovery=recovery)) as batches:
+            results["fast_forward"] = _resume(batches, ours, start)
+    for way, (_, seen) in results.items():
+        if seen != expected:
+            raise RuntimeError(f"the stream after a {_WAYS[way]} is not plain grain's")
+    own, state = copy.deepcopy((pipeline, theirs))  # plain grain's set_state changes the dataset
+    start = time.perf_counter()
+    results["grain"] = _resume(iter(own), state, start)
+    wrong = sum(one != other for one, other in zip(results["grain"][1], expected, strict=True))
+    return {**{way: seconds for way, (seconds, _) in results.items()}, "grain_wrong": wrong}
+
+
+def _row(step: int, turns: list[dict[str, float]]) -> dict[str, Any]:
+    medians = {way: statistics.median(t[way] for t in turns if way in t) for way in _WAYS}
+    return {"step": step, **medians, "grain_wrong": turns[-1]["grain_wrong"]}
 
 
 def main() -> int:
     parser = record.parser(__doc__)
     parser.add_argument("--last", type=at_least(10_000), default=10_000, help="the latest step")
-    parser.add_argument("--runs", type=at_least(1), default=3, help="of each way, at each step")
+    parser.add_argument("--runs", type=at_least(1), default=5, help="of each way, at each step")
     args = parser.parse_args()
     logging.getLogger("resilient_loader").setLevel(logging.ERROR)
     steps, points = [args.last // 100, args.last // 10, args.last], []
@@ -99,10 +99,11 @@ def main() -> int:
                 states = batches.get_state(), copy.deepcopy(plain.get_state())
                 points.append((*states, _take(plain, _COMPARED)))
                 done = step + _COMPARED
-        rows = [
-            {"step": step, **_measure(pipeline, *point, args.runs)}
-            for step, point in zip(steps, points, strict=True)
-        ]
+        turns: dict[int, list[dict[str, float]]] = {step: [] for step in steps}
+        for run in range(args.runs):
+            for step, point in zip(steps, points, strict=True):
+                turns[step].append(_turn(pipeline, *point, with_fast_forward=run == 0))
+    rows = [_row(step, turns[step]) for step in steps]
     print(tables({"rows": rows}))
     targets = [
         record.target(f"slowest {_WAYS[way]}", max(row[way] for row in rows), "under", 5, " s")
