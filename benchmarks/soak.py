@@ -164,11 +164,9 @@ class Soak:
             return False
         with contextlib.suppress(psutil.NoSuchProcess):
             self._rng.choice(first).kill()
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not (new := [worker for worker in self._workers() if worker not in first]):
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"at batch {self.checked}, a killed worker was not replaced")
-            time.sleep(0.001)
+        new = self._wait_until(
+            "a killed worker is replaced", lambda: [w for w in self._workers() if w not in first]
+        )
         self._reported.clear()
         supervisor = self._supervisor()
         victim, kind = (new[0] if name == _THEN_SUCCESSOR else supervisor), _FAULTS[name][1]
@@ -224,13 +222,13 @@ class Soak:
         return found
 
     def _supervisor(self) -> psutil.Process:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while time.monotonic() < deadline:
+        def find() -> psutil.Process | None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 if pid := self.batches.stats().supervisor_pid:  # psutil takes None for this process
                     return psutil.Process(pid)
-            time.sleep(0.001)
-        raise TimeoutError(f"at batch {self.checked}, there is no supervisor")
+            return None
+
+        return self._wait_until("a supervisor runs", find)
 
     def _template(self) -> list[psutil.Process]:
         """Workers that outlive a template are the supervisor's children too, but lead groups."""
@@ -255,9 +253,7 @@ class Soak:
         who, number = name.split()
         if who == "template":
             self._read_until("a template runs", lambda: bool(self._template()))
-        while not (workers := self._workers()):
-            self.read(1)
-        worker = self._rng.choice(workers)
+        worker = self._rng.choice(self._read_until("a worker runs", self._workers))
         supervisor = self._supervisor()
         victims = {
             "worker": [worker],
@@ -273,12 +269,22 @@ class Soak:
                 worker.kill()
         return victims
 
-    def _read_until(self, what: str, condition: Callable[[], bool]) -> None:
+    def _read_until(self, what: str, condition: Callable[[], Any]) -> Any:
+        return self._wait_until(what, condition, lambda: self.read(saboteur.WORKERS))
+
+    def _wait_until(
+        self,
+        what: str,
+        condition: Callable[[], Any],
+        meanwhile: Callable[[], None] = lambda: time.sleep(0.001),
+    ) -> Any:
+        """Returns the first true value of `condition`."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not condition():
+        while not (found := condition()):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"at batch {self.checked}, waited in vain until {what}")
-            self.read(saboteur.WORKERS)
+            meanwhile()
+        return found
 
 
 def _is_gone(process: psutil.Process) -> bool:
