@@ -151,6 +151,8 @@ class ResilientIterator:
         """Go to where `n` calls of `next` would, or to the end of the data, without their batches.
 
         With several hosts, all must call it. If it raises, or is interrupted, nothing is skipped.
+        It starts with a replay, as `set_state` does. Batches reach the trainer, to be dropped, only
+        under stages after `mp_prefetch`, with `uneven="pad"`, or if a shard ends on the way.
         """
         check_count("n", n, 0)
         if n:

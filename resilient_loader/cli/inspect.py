@@ -3,6 +3,20 @@
 PATH is a state file, or a directory of process_I-of-N.json files, or an Orbax checkpoint that
 holds one such directory. The state may be this library's or plain grain's. A state that is
 damaged, or a checkpoint that lacks a host, gives an error and exit status 2.
+
+--json prints these keys, with null for what the state does not record:
+
+  path                       What was read
+  format, version            "resilient_loader" and its format version, or "grain"
+  layout, step, data_shards  As in the state format
+  hosts                      How many hosts saved it
+  lanes                      The lane count of each pipeline. In plain grain's state, the outermost
+                             interleave is taken for mp_prefetch.
+  fast_forward               Whether workers must make their batches again from the start. For a
+                             source that is not read by key, only a replay can tell.
+  bookmarks                  Whether a stream resumes from a bookmark
+  skipped_records            Records that were dropped
+  inexact                    Whether a replay has failed to reproduce a batch
 """
 
 import argparse

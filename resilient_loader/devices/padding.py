@@ -1,5 +1,8 @@
 """Padding short and missing batches, for `uneven="pad"`.
 
+Batches are filled with zeros, to the most rows that any batch has had so far, rounded up to divide
+over the devices. The mask is sharded as the rows are, unless the sharding has an entry for it.
+
 A host without a batch builds one from the *form* of another's: its structure, dtypes, row
 shapes and scalars, as JSON. That is why a padded batch may hold only dicts, lists and tuples.
 """

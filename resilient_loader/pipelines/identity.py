@@ -1,6 +1,7 @@
 """The facts about a pipeline that a state records, so that another pipeline's can be refused.
 
-Saved states hold these strings: a later release may add a fact, but never reword one.
+Saved states hold these strings: a later release may add a fact, but never reword one. Format 1
+lacks `given_seed` and `stream_seed`.
 """
 
 import json

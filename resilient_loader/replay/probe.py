@@ -3,6 +3,10 @@
 A process that has probed is thrown away. The first reads some keys, and then the same backwards: an
 indexed source gives the same record for a key. A second process reads them in another order: a
 streaming source gives the same record at the same turn, and a random one does not.
+
+Sources are probed at the first replay that has no bookmark, or at start-up if reader threads or
+skipping need the verdict. Lists, arrays, ranges and ArrayRecord files need no probe. One that fails
+is logged, and tried again at the next replay.
 """
 
 import collections

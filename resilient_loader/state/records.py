@@ -123,7 +123,27 @@ class SavedPipeline:
 
 
 def _write_lane(lane: LanePosition) -> State:
-    """Only strings and numbers, so that the state has the same structure at every step."""
+    """Only strings and numbers, so that the state has the same structure at every step.
+
+    batches: How many were made since `origin`.
+    ended: Whether the lane has no more.
+    state: For the layouts "counter" and "elastic", grain's state of the lane.
+    before: grain's state before the last batch.
+    origin: The state of plain grain's from which the lane began, or "" for the start. These three
+        are JSON text, in which tuples, bytes, arrays and dicts with other keys are objects with the
+        keys "resilient_loader/type" and "value". "?" is a state that cannot be written so.
+    fingerprint, milestones: Digests of the last batch, and of batches 1, 2, 4, 8 and so on. After a
+        "+" comes a digest of leaves that NumPy cannot read, or "?" if nothing can.
+    source: "indexed", "streams", "random", "unknown", "opaque", or "" before it is probed.
+    forward: Whether grain's state alone is not enough.
+    inexact: Whether a replay has failed to reproduce a batch.
+    skipped: JSON text. For each dropped record: its place in the lane, its key, the cause, and
+        whether the key is dropped in later epochs too.
+    bookmark: JSON text that takes the lane's streams to `before`, or "".
+    bookmarks_failed: Whether a bookmark gave a wrong batch, so that none is used.
+
+    Format 1 lacks the last two, the part of a digest after the "+", and the last value of a skip.
+    """
     return {
         "batches": lane.batches,
         "ended": lane.ended,

@@ -1,10 +1,34 @@
 """Find out, before a long run, whether a pipeline is safe.
 
-Runs a sample of it several times to see whether it can be pickled, whether it is deterministic,
-whether grain's own state restores it, whether killed workers give the same stream, and whether
-workers duplicate or lose rows.
+It runs a sample several times, and answers five questions:
 
-Exit status: 0 with no findings, 1 with findings, 2 when the pipeline cannot be loaded or run.
+  pickle       Workers load the pipeline and send batches back. A failure names the stage.
+  determinism  The function is called twice, and every byte of the two samples is compared. A
+               stream with several reader threads is always a finding.
+  state        grain's own state goes through JSON and into new workers, at two steps. A stream
+               with bookmarks is resumed from them. Any other stream, or a DataLoader operation
+               that may hold records back, is always a finding: if `kill` is ok it is safe, but
+               each recovery costs a fast-forward, which is timed and scaled to --step. For other
+               hidden state one good kill proves little, so follow the fix.
+  kill         The workers get SIGKILL half way. New ones must make part of the sample, unchanged.
+  rows         The records that all workers read are compared with those that one worker reads.
+
+It cannot see:
+
+  - Anything beyond the sample: a rare random branch, a bad record, the turn of an epoch.
+  - Lost or repeated rows, if workers read in another order than one worker does and the data
+    outlasts --records. The answer is then unknown.
+  - Rows that later stages drop in each worker, such as those of drop_remainder=True.
+  - A build that depends on the process, such as list(set(files)): both builds happen in one.
+  - How hosts divide the data, and anything about devices.
+  - Another machine's speed. The estimate assumes that the sample's pace holds, with warm caches.
+
+--json prints `pipeline`, `sound` (no findings), `stages` and `checks`. Each check has a `status`
+(ok, finding or unknown), a `message`, a `fix` and `figures`, such as `fast_forward_seconds`.
+Whatever the pipeline prints goes to standard error.
+
+Exit status: 0 with no findings, though questions may remain unknown; 1 with findings; 2 when the
+pipeline cannot be loaded, raises, or gives no batch, with the reason on standard error.
 """
 
 import argparse
@@ -45,7 +69,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seconds",
         type=seconds,
         default=60.0,
-        help="the time allowed for a sample; a run that repeats it gets 3 times that (default: 60)",
+        help="the time for a sample, with the workers' start-up but not your function; it is then "
+        "cut short, and a run that repeats it gets 3 times as long (default: 60)",
     )
     add(
         "--workers",
@@ -58,7 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="MODULE",
-        help="as preload= of ResilientLoader; may be given several times",
+        help="as preload= of ResilientLoader, which makes every run start sooner; may be repeated",
     )
     add("--json", action="store_true", help="print JSON in place of sentences")
 
