@@ -1,6 +1,7 @@
 """Turns a saved state into a pipeline's position, or says why it is not this pipeline's."""
 
 import logging
+import re
 from typing import TYPE_CHECKING
 
 import cloudpickle
@@ -81,6 +82,8 @@ def _changes(facts: list[tuple[str, str, str]]) -> str:
 
 def _excerpt(text: str, other: str) -> str:
     """Of a long text, the part in which it first differs from `other`."""
+    if re.fullmatch(r"[\d of]+(, [\d of]+)+", text):  # one value for each stage
+        text, other = f"[{text}]", f"[{other}]"
     differs = (i for i, pair in enumerate(zip(text, other, strict=False)) if pair[0] != pair[1])
     start = max(next(differs, min(len(text), len(other))) - _EXCERPT // 2, 0)
     shown = text[start : start + _EXCERPT] or "not set"

@@ -138,9 +138,8 @@ class LaneBuffer:
         self, made: p.BatchReady, mapping: segments.Mapping | None, lanes: Collection["LaneBuffer"]
     ) -> None:
         """Take a batch in. `lanes` are all that are running, this one included."""
-        held = (
-            len(mapping) if mapping else made.nbytes
-        )  # a segment may be far larger than its batch
+        # A segment may be far larger than its batch.
+        held = len(mapping) if mapping else made.nbytes
         self._look_ahead.arrived(
             held, lanes=len(lanes), running_since=self.running_since, now=time.monotonic()
         )

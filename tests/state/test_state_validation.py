@@ -226,6 +226,12 @@ def test_a_state_of_another_pipeline_is_refused(run, change, pattern):
     run.refuses(start_state(run.build(**change)), f"{pattern}.*allow_changed_pipeline=True")
 
 
+def test_the_seeds_of_several_stages_are_shown_as_a_list(of_dataset):
+    other = grain.MapDataset.source(Rows(4000)).shuffle(seed=7).shuffle(seed=1)[0::2]
+    state = start_state(prefetched(other.to_iter_dataset(INLINE).batch(4), 2))
+    of_dataset.refuses(state, r"its seed is \[7, 1\], and here it is 7\.")
+
+
 @pytest.mark.parametrize(
     ("change", "pattern"),
     [

@@ -397,27 +397,32 @@ def inputs(stage: Any) -> list[Any]:
     return list(getattr(stage, "ex_iterables", ()))
 
 
-def randomness(dataset: Any) -> list[Any]:
-    """The first states of its generators, which a bookmark overwrites, and an epoch that is set."""
+def _walk(dataset: Any) -> list[Any]:
+    """Its stages, or none if it is not exactly a Hugging Face `IterableDataset`."""
     if type(dataset) is not getattr(sys.modules.get("datasets"), "IterableDataset", None):
         return []
     stages = [dataset._ex_iterable]
     for stage in stages:  # it grows
         stages += inputs(stage)
+    return stages
+
+
+def randomness(dataset: Any) -> list[Any]:
+    """The first states of its generators, which a bookmark overwrites, and an epoch that is set."""
+    if not (stages := _walk(dataset)):
+        return []
     states = [s.generator.bit_generator.state for s in stages if "generator" in vars(s)]
     return states + [dataset.epoch] * bool(dataset.epoch)
 
 
 def stages_of(dataset: Any) -> list[Any]:
     """Raises `Unsupported` unless every stage of `dataset` can be followed."""
-    datasets = sys.modules.get("datasets")
-    if datasets is None or type(dataset) is not getattr(datasets, "IterableDataset", None):
+    if not (stages := _walk(dataset)):
         raise Unsupported(f"{type(dataset).__name__} is not a Hugging Face IterableDataset.")
-    if not _VERSIONS.match(datasets.__version__):
-        raise Unsupported(f"Bookmarks need datasets>=5.1,<6, and this is {datasets.__version__}.")
+    if not _VERSIONS.match(version := sys.modules["datasets"].__version__):
+        raise Unsupported(f"Bookmarks need datasets>=5.1,<6, and this is {version}.")
     if dataset._starting_state_dict:
         raise Unsupported("The Hugging Face dataset was given a state by load_state_dict.")
-    stages = [dataset._ex_iterable]
     for stage in stages:
         name = type(stage).__name__
         known = name in _STAGES or name == _INTERLEAVED_SHARDS
@@ -427,5 +432,4 @@ def stages_of(dataset: Any) -> list[Any]:
             raise Unsupported("A Hugging Face map or filter has an async function.")
         if getattr(stage, "is_batch_accumulate_arrow_table_function", False):
             raise Unsupported("A Hugging Face batch by column holds rows back.")
-        stages += inputs(stage)
     return stages
