@@ -113,7 +113,9 @@ class ResilientLoader:
         run, host, ready = Run(self._pool, self._host), self._host, self._adapter
 
         def host_opener(pipeline: Any) -> Opener:
-            return HostOpener(ready or _checked_adapter(pipeline, host), run)
+            if ready is None:
+                return HostOpener(_checked_adapter(pipeline, host), run)
+            return HostOpener(ready.for_pass(pipeline, host.workers), run)
 
         try:
             opener: Opener

@@ -59,6 +59,10 @@ class Adapter:
     def __init__(self, pipeline: Any, workers: Workers) -> None:
         raise NotImplementedError
 
+    def for_pass(self, pipeline: Any, workers: Workers) -> "Adapter":
+        """Workers get the pipeline as it is now, as after `set_epoch`, so states must say that."""
+        return type(self)(pipeline, workers)
+
     def worker_count(self, own: int, workers: Workers) -> int:
         """The count as grain knows it, given the pipeline's own and the user's `workers=`."""
         if workers == "auto":

@@ -147,6 +147,24 @@ def test_a_state_of_another_hugging_face_seed_is_refused(change):
         other.set_state(state)
 
 
+def test_a_state_has_the_epoch_that_was_set_after_the_loader_was_built():
+    import datasets
+
+    def make(epoch):
+        rows = datasets.Dataset.from_dict({"x": range(99)}).to_iterable_dataset().shuffle(seed=1)
+        rows.set_epoch(epoch)
+        return rows, ResilientLoader(grain.experimental.HFIterDataset(rows))
+
+    rows, loader = make(0)
+    rows.set_epoch(1)
+    with iter(loader) as batches:
+        state = batches.get_state()
+    with iter(make(1)[1]) as same:
+        same.set_state(state)
+    with iter(make(0)[1]) as other, pytest.raises(StateError, match="seed or epoch"):
+        other.set_state(state)
+
+
 def test_a_users_own_class_may_be_called_hf_iter_dataset():
     class HFIterDataset(grain.IterDataset):
         def __iter__(self):

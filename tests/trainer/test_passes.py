@@ -162,6 +162,33 @@ def test_auto_is_refused_where_the_count_changes_the_stream():
             ResilientLoader(pipeline, workers="auto")
 
 
+class NamedEpochs(Epochs):
+    def __repr__(self):
+        return f"epoch {self.epoch}"
+
+
+def test_a_state_describes_the_source_as_its_own_pass_has_it():
+    source = NamedEpochs(40)
+    loader = ResilientLoader(data_loader(source, workers=0))
+    first = iter(loader)
+    before = first.get_state()
+    source.epoch = 1
+    with first, iter(loader) as second:
+        assert first.get_state() == before
+        with pytest.raises(StateError, match="is epoch 0, and here it is epoch 1"):
+            second.set_state(before)
+
+
+def test_every_pass_starts_where_an_elastic_iterator_stood_when_it_was_wrapped():
+    elastic = grain.experimental.ElasticIterator(rows(40), 4, grain.sharding.NoSharding())
+    running = iter(elastic)
+    next(running)
+    loader = ResilientLoader(elastic)
+    expected = take(running, 3)
+    with iter(loader) as batches:
+        assert_same(take(batches, 3), expected)
+
+
 def test_a_seed_mismatch_shows_the_users_seeds(warm):
     one, other = (warm(rows().seed(seed).shuffle()) for seed in (41, 42))
     with pytest.raises(StateError, match=r"pipeline: its seed is 41, and here it is 42\. "):

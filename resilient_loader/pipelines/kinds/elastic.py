@@ -55,6 +55,13 @@ class ElasticAdapter(Adapter):
         self.cut = f"{batch_size} rows of shard {shard.shard_index} of {shard.shard_count}"
         self.buffer_size = options.per_worker_buffer_size if options else 1
 
+    def for_pass(self, pipeline: Any, workers: Workers) -> Adapter:
+        """Every pass starts where the iterator stood when it was wrapped."""
+        adapter = super().for_pass(pipeline, workers)
+        adapter.spec = adapter.spec._replace(base=self.spec.base)
+        adapter.lane = adapter.recipe.unsliced(adapter.spec)
+        return adapter
+
     def why_not_skippable(self) -> str | None:
         return "an ElasticIterator cannot drop a record; catch the error in your own transform"
 
