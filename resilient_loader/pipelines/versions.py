@@ -34,7 +34,7 @@ def fast_path_works() -> bool:
 @functools.cache
 def _self_test() -> dict[str, str]:
     """What differs from plain grain, in the core and in the fast path; "" if nothing does."""
-    command = [sys.executable, "-m", "resilient_loader.pipelines.self_test"]
+    command = [sys.executable, "-P", "-m", "resilient_loader.pipelines.self_test"]
     env = {**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     try:
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=_SECONDS)

@@ -28,6 +28,11 @@ class _Jitter(grain.transforms.RandomMap):  # type: ignore[misc]
         return row + rng.integers(100)
 
 
+class _Odd(grain.transforms.Filter):  # type: ignore[misc]
+    def filter(self, row: Any) -> bool:
+        return bool(row % 2)
+
+
 class _Stream:
     count = 0
 
@@ -94,6 +99,32 @@ def _sliced() -> Any:
     return grain.MapDataset.range(12).shuffle(seed=0).slice(slice(6), **options).repeat().batch(4)
 
 
+def _joined() -> Any:
+    rows = grain.MapDataset.range(3, 17, 2).shuffle(seed=1).repeat(2, reseed_each_epoch=False)
+    rows = grain.MapDataset.concatenate([rows, grain.MapDataset.range(5)])
+    return rows.map_with_index(lambda index, row: 100 * index + row).repeat(2)
+
+
+def _sequential_loader(*, drop: bool) -> Any:
+    return grain.DataLoader(
+        data_source=np.arange(62),
+        sampler=grain.samplers.SequentialSampler(62, seed=1),
+        operations=[_Odd(), _Jitter(), grain.transforms.Batch(4, drop_remainder=drop)],
+    )
+
+
+def _ending(*, drop: bool) -> dict[str, Callable[[], Any]]:
+    """Each ends within the steps that are compared, with a short batch."""
+    builders = {
+        "a MapDataset": lambda: _joined().batch(5, drop_remainder=drop),
+        "an IterDataset": lambda: (
+            _joined().filter(_Odd()).to_iter_dataset().batch(3, drop_remainder=drop)
+        ),
+        "a SequentialSampler": lambda: _sequential_loader(drop=drop),
+    }
+    return {f"{name} with drop_remainder={drop}": build for name, build in builders.items()}
+
+
 PIPELINES: dict[str, Callable[[], Any]] = {
     "a DataLoader": data_loader,
     "mp_prefetch": prefetched,
@@ -106,6 +137,8 @@ PIPELINES: dict[str, Callable[[], Any]] = {
     "an ElasticIterator": lambda: _x.ElasticIterator(
         shuffled(), 8, grain.sharding.ShardOptions(1, 2)
     ),
+    **_ending(drop=False),
+    **_ending(drop=True),
 }
 
 

@@ -38,6 +38,11 @@ def check_shapes() -> None:
     facts = {"shard": "1 of 2", "records": "46", "seed": "7", "batch_size": "4"}
     expect("the facts of a DataLoader", adapt(data_loader()).facts, facts)
     expect("a dataset's seed", adapt(ragged().seed(5).shuffle()).facts["given_seed"], "5")
+    for window in (
+        grain.experimental.WindowShuffleMapDataset(ragged(), window_size=4, seed=6),
+        grain.experimental.WindowShuffleIterDataset(packed(), window_size=4, seed=6),
+    ):
+        expect("a window shuffle's seed", adapt(window).facts["seed"].split(", ")[-1], "6")
     expect("a packer's bins", adapt(packed()).facts["batch_size"], "3, 2")
     sequential = ragged().to_iter_dataset().mp_prefetch(TWO, sequential_slice=True)
     expect("sequential_slice", adapt(sequential).spec.sequential, True)
