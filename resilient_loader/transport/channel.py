@@ -28,6 +28,10 @@ def close_all(fds: Iterable[int]) -> None:
         os.close(fd)
 
 
+def _is_hang_up(error: OSError) -> bool:
+    return isinstance(error, ConnectionError) or error.errno == errno.ENOTCONN  # as macOS may say
+
+
 class _Chunk(NamedTuple):
     """Messages to be written. Only the first has descriptors, which go with its first byte."""
 
@@ -97,14 +101,15 @@ class Channel:
                 sent = self._socket.sendmsg([chunk[:1] if fds else chunk], rights, _SEND_FLAGS)
             except BlockingIOError:
                 return
-            except ConnectionError:
-                sent, self.peer_is_gone = len(chunk), True
             except OSError as error:
-                if fds and error.errno == errno.EMSGSIZE:  # macOS has no room for them yet
+                if _is_hang_up(error):
+                    sent, self.peer_is_gone = len(chunk), True
+                elif fds and error.errno == errno.EMSGSIZE:  # macOS has no room for them yet
                     return
-                if error.errno != errno.ETOOMANYREFS:
+                elif error.errno == errno.ETOOMANYREFS:
+                    chunk[0], sent = False, 0
+                else:
                     raise
-                chunk[0], sent = False, 0
             self._unsent[0].let_go()
             del chunk[:sent]
             if not chunk:
@@ -121,8 +126,10 @@ class Channel:
             )
         except BlockingIOError:
             return None
-        except ConnectionError:
-            raise EOFError from None
+        except OSError as error:
+            if _is_hang_up(error):
+                raise EOFError from None
+            raise
         if not size:
             raise EOFError
         # The kernel ends a read at the first write that carries descriptors: one group at most.
