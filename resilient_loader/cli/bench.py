@@ -3,6 +3,8 @@
 The trainer does nothing but read a byte of every page of each batch, so the rates are the most that
 loading can give. CPU and memory cover the trainer and every process that it starts. The
 spread is how far the rate strayed in each third of a run; if it is large, raise --seconds.
+"first s" is the time to the first batch. "wait ms" and "p99 ms" are the median and the 99th
+percentile of the time spent in one `next`.
 """
 
 import argparse

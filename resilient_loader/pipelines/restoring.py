@@ -36,7 +36,8 @@ def restore(adapter: "Adapter", state: State, *, allow_changes: bool) -> Pipelin
     if (form := adapter.format(layout)) is None:
         raise StateError(
             f"the state is of another kind of pipeline: its layout is {brief(layout)}, and this "
-            f"pipeline's is {adapter.spec.layout!r}"
+            f"pipeline's is {adapter.spec.layout!r}. Restore it into the pipeline that saved "
+            "it; or, if both give the same batches, call skip(step) on a new iterator"
         )
     changes = _changes(_facts(adapter, saved) if saved else []) or _changes(form.facts(plain))
     if changes and not allow_changes:

@@ -254,7 +254,9 @@ def test_the_difference_between_two_long_reprs_is_shown():
 
 
 def test_a_loader_and_a_dataset_refuse_each_other_s_states(of_loader, of_dataset):
-    of_loader.refuses(of_dataset.parsed(), "layout is 'bare', and this pipeline's is 'loader'")
+    of_loader.refuses(
+        of_dataset.parsed(), "layout is 'bare', and this pipeline's is 'loader'.*skip"
+    )
     of_dataset.refuses(of_loader.parsed(), "layout is 'loader', and this pipeline's is 'bare'")
     of_loader.refuses(of_dataset.plain_states[2], "no 'last_seen_indices'")
     of_dataset.refuses(of_loader.plain_states[2], "last_seen_indices.*next_index")
