@@ -35,6 +35,7 @@ class Adapter:
         recipe: What workers build their lanes from.
         spec: The lanes of a run from the start.
         facts: What a state must match.
+        first_facts: Those of when the loader was built, which are what format 1 records.
         lane: The `IterDataset` of one lane, before slicing.
         formats: Those in which its state could have been saved, with any worker count.
         cut: What the lanes depend on, and grain's part of a state does not.
@@ -47,6 +48,7 @@ class Adapter:
     recipe: Recipe
     spec: LaneSpec
     facts: dict[str, str]
+    first_facts: dict[str, str] | None = None
     lane: Any
     formats: tuple[Format, ...]
     cut = ""
@@ -61,7 +63,9 @@ class Adapter:
 
     def for_pass(self, pipeline: Any, workers: Workers) -> "Adapter":
         """Workers get the pipeline as it is now, as after `set_epoch`, so states must say that."""
-        return type(self)(pipeline, workers)
+        adapter = type(self)(pipeline, workers)
+        adapter.first_facts = self.facts
+        return adapter
 
     def worker_count(self, own: int, workers: Workers) -> int:
         """The count as grain knows it, given the pipeline's own and the user's `workers=`."""

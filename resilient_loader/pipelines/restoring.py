@@ -62,9 +62,8 @@ def restore(adapter: "Adapter", state: State, *, allow_changes: bool) -> Pipelin
 
 
 def _facts(adapter: "Adapter", saved: SavedPipeline) -> list[tuple[str, str, str]]:
-    facts = {
-        name: (saved.facts[name], now) for name, now in adapter.facts.items() if name in saved.facts
-    }
+    own = adapter.first_facts if saved.version == 1 and adapter.first_facts else adapter.facts
+    facts = {name: (saved.facts[name], now) for name, now in own.items() if name in saved.facts}
     if len(set(facts.get("given_seed", ()))) > 1:
         facts.pop("seed", None)  # grain derives these from it, and the user has never seen them
     if saved.spec.layout == Interleave.name and adapter.spec.lanes > 1 and saved.spec.workers > 1:

@@ -154,6 +154,24 @@ def test_a_stream_of_format_1_fast_forwards_once_and_then_has_bookmarks():
             assert_same(take(batches, 3), expected[step : step + 3])
 
 
+# Saved at step 2 by the release of format 1, whose loader was built when the source had 4 records.
+GROWN = r"""{"next_index": 2, "resilient_loader": {"version": 1, "kind": "lanes", "layout": "bare",
+"workers": 0, "sequential": false, "base": 0, "step": 2, "turn": 0, "cut": "", "pipeline": {"shard":
+"", "records": "4", "seed": "", "batch_size": ""}, "lanes": [{"batches": 2, "ended": false, "state":
+"", "before": "{\"next_index\": 1}", "origin": "", "fingerprint": "f40666aae3de1d98", "milestones":
+"64969695ecb6faf4 f40666aae3de1d98", "source": "indexed", "forward": false, "inexact": false,
+"skipped": "[]"}], "checksum": "b739dec82e2c9f08"}}"""
+
+
+def test_format_1_describes_the_pipeline_as_it_was_when_its_loader_was_built():
+    records = [0, 1, 2, 3]
+    pipeline = grain.MapDataset.source(records)
+    loader = ResilientLoader(pipeline)
+    records += [4, 5]
+    with iter(loader) as batches:
+        goes_on(batches, GROWN, list(pipeline)[2:])
+
+
 def test_a_bookmark_of_an_older_version_is_set_aside_for_a_fast_forward():
     expected = plain_stream(samples.positioned(), STEP + 3)[0][STEP:]
     with checked(samples.positioned(), forwards=True) as batches:
