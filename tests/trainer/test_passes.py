@@ -179,6 +179,18 @@ def test_a_state_describes_the_source_as_its_own_pass_has_it():
             second.set_state(before)
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("length", [8, 16])
+def test_a_sampler_whose_length_changed_after_its_loader_was_built_is_refused(length, workers):
+    sampler = grain.samplers.IndexSampler(12, num_epochs=1)
+    loader = ResilientLoader(
+        grain.DataLoader(data_source=Rows(16), sampler=sampler, worker_count=workers)
+    )
+    vars(sampler).update(vars(grain.samplers.IndexSampler(length, num_epochs=1)))
+    with pytest.raises(ConfigError, match=f"had 12 records .* has {length} now; build the"):
+        iter(loader)
+
+
 def test_every_pass_starts_where_an_elastic_iterator_stood_when_it_was_wrapped():
     elastic = grain.experimental.ElasticIterator(rows(40), 4, grain.sharding.NoSharding())
     running = iter(elastic)

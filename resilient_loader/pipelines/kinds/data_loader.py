@@ -47,6 +47,7 @@ class DataLoaderAdapter(Adapter):
             arguments=arguments, parallel=total > 0, split_by_us=total > options.num_workers
         )
         self.facts, self.lane = identity.of_loader(loader), _lane_of(loader)
+        _refuse_resized_sampler(loader, self.lane)
         self.buffer_size = options.per_worker_buffer_size
         if loader._use_native_dataset_checkpointing:
             self.spec = LaneSpec(Interleave.name if total else Bare.name, total)
@@ -66,6 +67,18 @@ def _lane_of(loader: Any) -> Any:
         node = node._parent
     inner = graph.below_annotations(node)
     return graph.worker_dataset(inner) if graph.is_mp_prefetch(inner) else node
+
+
+def _refuse_resized_sampler(loader: Any, lane: Any) -> None:
+    """grain keeps the length of when the `DataLoader` was built, and workers build theirs anew."""
+    sampled = g.data_loader._SamplerMapDataset
+    built = len(next(node for node in graph.walk(lane) if type(node) is sampled))
+    now = len(sampled(loader._data_source, loader._sampler, loader._shard_options))
+    if now != built:
+        raise ConfigError(
+            f"the sampler had {built} records for this shard when the DataLoader was built, and "
+            f"has {now} now; build the DataLoader again"
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
