@@ -154,7 +154,8 @@ class LaneBuffer:
             # The callback is a C function, so it cannot be interrupted, or wait for a lock.
             lease = weakref.ref(root, self._collected.append)
             self._leases[id(lease)] = lease, made.segment, _forks.count
-            if len(self._leases) - len(self._collected) > self.window + _KEPT_SEGMENTS:
+            ahead = max(self.window, len(self.received) + 1)  # the window may just have shrunk
+            if len(self._leases) - len(self._collected) > ahead + _KEPT_SEGMENTS:
                 root = root.copy()
         self.credit -= 1
         try:

@@ -16,6 +16,7 @@ from parts import Rows, data_loader
 from support import loader_warnings, run, script_command, take, wait_for, worker_pid
 
 from resilient_loader import ResilientLoader
+from resilient_loader.trainer.look_ahead import LookAhead
 
 
 def mapped_from(array):
@@ -47,6 +48,21 @@ def test_batches_are_views_of_a_few_reused_segments_and_outlive_close():
     del kept, batch
     with open("/proc/self/maps") as maps:
         assert not segments & set(maps)
+
+
+def test_batches_that_wait_are_not_copied_when_the_look_ahead_shrinks(monkeypatch):
+    arrivals = []
+
+    def arrived(look_ahead, nbytes, **_):
+        arrivals.append(nbytes)
+        look_ahead.depth = 16 if len(arrivals) < 12 else 2
+
+    monkeypatch.setattr(LookAhead, "arrived", arrived)
+    with iter(ResilientLoader(data_loader(Rows(4 * 30, width=5000), workers=1))) as iterator:
+        next(iterator)
+        wait_for(lambda: len(arrivals) >= 16)
+        shared = ["resilient-loader-segment" in mapped_from(batch) for batch in iterator]
+    assert shared == [True] * 29
 
 
 def test_thousands_of_kept_batches_need_few_descriptors_and_never_change():
