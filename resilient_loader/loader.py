@@ -15,6 +15,7 @@ from resilient_loader.events import Event
 from resilient_loader.iterator import ResilientDatasetIterator, ResilientIterator
 from resilient_loader.options import HostOptions, Recovery
 from resilient_loader.pipelines.versions import fast_path_works
+from resilient_loader.shipping.modules import trainer_versions
 from resilient_loader.shipping.script import main_script
 from resilient_loader.trainer.opener import HostOpener
 from resilient_loader.trainer.pool import ProcessPool
@@ -105,6 +106,7 @@ class ResilientLoader:
         self._devices.check(self._is_factory)
         self._pool: ProcessPool | None = None
         main_script()  # read now, while it is likeliest to be the text that is running
+        trainer_versions()  # likewise
 
     def __iter__(self) -> ResilientIterator:
         if self._pool is None or self._pool.is_inherited:

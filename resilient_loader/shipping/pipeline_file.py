@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 import xxhash
 
 from resilient_loader.errors import ClosedError, ConfigError, PicklingError
-from resilient_loader.shipping import named_memory, pytrees
+from resilient_loader.shipping import modules, named_memory, pytrees
 from resilient_loader.shipping.pickling import SHARED_BYTES, PipelinePickler, script_by_value
 from resilient_loader.system import kernel, segments
 from resilient_loader.system.processes import limit_advice
@@ -135,6 +135,7 @@ class UnpicklingFailed(Exception):
 
 def unpack(fd: int, span: _Span) -> Iterator[Any]:
     """In a worker, load a pipeline's parts, each only when it is asked for."""
+    modules.keep_to_journal()
     data = memoryview(segments.attach(fd, private=True)).cast("B")
 
     def cut(span: _Span) -> memoryview:

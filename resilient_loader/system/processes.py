@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import resource
 import signal
@@ -49,6 +50,11 @@ def has_swept_up(guardian: int, timeout_seconds: float) -> bool:
                 return clean
             time.sleep(0.002)
     return False
+
+
+def share_for_appending(fd: int) -> None:
+    """Make every write go to the end, so that processes do not overwrite each other's."""
+    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
 
 
 def _pipe() -> tuple[int, int]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from resilient_loader.core import messages as p
 from resilient_loader.options import HostOptions
+from resilient_loader.shipping.modules import FD_VARIABLE, Journal
 from resilient_loader.system import processes
 from resilient_loader.transport.channel import Channel
 
@@ -23,9 +24,10 @@ class Launch(NamedTuple):
     directory: str | None
     path: tuple[str, ...]
     trainer: int
+    journal: Journal
 
     @classmethod
-    def now(cls, options: HostOptions, script_imports: tuple[str, ...]) -> "Launch":
+    def now(cls, options: HostOptions, journal: Journal) -> "Launch":
         recovery, directory = options.recovery, None
         supervising = p.SupervisorOptions(
             max_attempts=int(recovery.max_attempts),
@@ -35,9 +37,7 @@ class Launch(NamedTuple):
             skipping=bool(recovery.max_skipped_records),
         )
         modules = ("resilient_loader.pipelines.kinds", "resilient_loader.pipelines.fast")
-        config = p.Configure(
-            supervising, modules[: 1 + options.fast_path], options.preload, script_imports
-        )
+        config = p.Configure(supervising, modules[: 1 + options.fast_path], options.preload)
         # Set before anything starts, since grain imports JAX. One hash seed, so that a set of
         # strings has one order in the workers of every template.
         inherited = {
@@ -46,9 +46,8 @@ class Launch(NamedTuple):
         env = {"PYTHONHASHSEED": "0", **inherited, **_NO_ACCELERATOR, **options.worker_env}
         with contextlib.suppress(FileNotFoundError):
             directory = os.getcwd()
-        return cls(
-            config, tuple(sorted(env.items())), directory, tuple(map(str, sys.path)), os.getpid()
-        )
+        path = tuple(map(str, sys.path))
+        return cls(config, tuple(sorted(env.items())), directory, path, os.getpid(), journal)
 
 
 class SupervisorProcess:
@@ -56,15 +55,19 @@ class SupervisorProcess:
         ours, theirs = socket.socketpair()
         with theirs, contextlib.ExitStack() as unless_started:
             unless_started.callback(ours.close)
+            journal_fd = launch.journal.open()
+            unless_started.callback(launch.journal.close, journal_fd)
             self._process = subprocess.Popen(
                 processes.command("resilient_loader.supervisor.loop", theirs.fileno(), launch.path),
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), journal_fd],
                 cwd=launch.directory,
-                env=dict(launch.env),
+                env={**dict(launch.env), FD_VARIABLE: str(journal_fd)},
                 start_new_session=True,  # beyond the terminal's Ctrl-C, and easy to sweep up
             )
             unless_started.pop_all()
+        self._files = contextlib.ExitStack()
+        self._files.callback(launch.journal.close, journal_fd)
         self.pid = self._process.pid
         self.channel = Channel(ours, blocking=False)
 
@@ -75,6 +78,7 @@ class SupervisorProcess:
         self.channel.hang_up()
         if not processes.has_swept_up(self.pid, grace_seconds):
             processes.kill_session(self.pid)
+        self._files.close()
         try:
             return processes.describe_exit(self._process.wait(5.0))
         except subprocess.TimeoutExpired:

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+import weakref
 
 import psutil
 
@@ -10,6 +11,7 @@ from resilient_loader.core.adapter import Adapter
 from resilient_loader.errors import ClosedError, ConfigError
 from resilient_loader.options import HostOptions
 from resilient_loader.shipping import script
+from resilient_loader.shipping.modules import Journal
 from resilient_loader.shipping.pipeline_file import PickledPipeline, PipelineFile
 from resilient_loader.shipping.settings import Settings
 from resilient_loader.shipping.worker_options import WorkerOptions
@@ -19,6 +21,8 @@ from resilient_loader.trainer.client import SupervisorClient
 from resilient_loader.trainer.lane_buffer import LaneBuffer, Tally
 from resilient_loader.trainer.launch import Launch
 from resilient_loader.trainer.pool import ProcessPool
+
+_journals: weakref.WeakKeyDictionary[ProcessPool, Journal] = weakref.WeakKeyDictionary()
 
 
 class Run:
@@ -33,7 +37,10 @@ class Run:
                 'pipeline\'s stages, so in those, iterate only under `if __name__ == "__main__":`'
             )
         self.options, self.reporter, self.tally = options, pool.reporter, Tally()
-        self.launch = Launch.now(options, ())
+        # After a reload, a new journal means a new template: the old one may hold the old module.
+        while not (journal := _journals.setdefault(pool, Journal())).update():
+            _journals.pop(pool, None)
+        self.launch = Launch.now(options, journal)
         self._pool, self._file = pool, PipelineFile()
         self._worker_options = WorkerOptions(
             recovery=options.recovery, fast_path=options.fast_path, always_probe=always_probe
@@ -51,6 +58,7 @@ class Run:
 
     def ship(self, adapter: Adapter) -> PickledPipeline:
         """Pickle a pipeline as it is now, in the order in which a worker takes its parts."""
+        self.launch.journal.update()  # a factory may have imported more
         main = script.for_workers(self.options.import_main, has_own_workers=adapter.has_own_workers)
         if main is not None and self._client is None:
             config = self.launch.config._replace(script_imports=main.installed_imports())

@@ -9,7 +9,8 @@ import traceback
 from typing import Any, NoReturn
 
 from resilient_loader.core import messages as p
-from resilient_loader.errors import ConfigError
+from resilient_loader.errors import LoaderError
+from resilient_loader.shipping import modules
 from resilient_loader.system import kernel, processes
 from resilient_loader.transport import exceptions
 from resilient_loader.transport.channel import Channel, close_all
@@ -48,8 +49,9 @@ class Template:
     def _prepare(self, config: p.Configure) -> None:
         gc.disable()  # importing makes little garbage, and looking for it is a tenth of the time
         try:
+            modules.keep_to_journal()
             notice = imports.import_all(config)
-        except ConfigError as error:
+        except LoaderError as error:
             self._channel.send(p.TemplateFailed(exceptions.pack(error)))
             _leave()
         self._fork_is_safe = kernel.CAN_FORK and notice is None and threading.active_count() == 1
