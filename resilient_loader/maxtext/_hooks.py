@@ -13,7 +13,7 @@ from maxtext.input_pipeline import input_pipeline_interface, multihost_dataloadi
 from maxtext.utils.exceptions import StopTraining
 
 from resilient_loader import ConfigError, StateError
-from resilient_loader.maxtext import _coverage, _options
+from resilient_loader.maxtext import _coverage, _options, _restart
 from resilient_loader.maxtext._pipelines import Supervised, supervise
 
 _logger = logging.getLogger("resilient_loader")
@@ -29,6 +29,7 @@ class _Input:
     config: Any
     is_training: bool
     saves_state: bool
+    why_uncounted: str | None
 
 
 class _AsGrain:
@@ -53,7 +54,9 @@ class _Hooks:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
         self._inputs: list[_Input] = []
-        self._awaits_restore: Supervised | None = None
+        self._awaits_restore: list[Any] = []  # the iterators of the training data
+        self._why_never_resumed: str | None = None
+        self._skipped_to_step: int | None = None
 
     def _input_of(self, data_iterator: Any) -> _Input | None:
         pipelines = [x.dataloader for x in _host_iterators(data_iterator)]
@@ -67,34 +70,45 @@ class _Hooks:
         reason = _coverage.why_not_wrapped(config)
         if not reason and not iterators and jax.process_index() in call["process_indices"]:
             reason = f"this trainer reads it with a {type(created).__name__}"
-        notice = (
-            f"the input pipeline is NOT protected against crashes or hangs: {reason}."
-            if reason
-            else _coverage.notice(config, all_hosts_load)
-        )
-        if notice and is_training:
-            _logger.warning(f"resilient_loader: {notice}")
         if reason:
+            if is_training:
+                self._leave_unprotected(config, reason)
             return created
+        if is_training and (notice := _coverage.notice(config, all_hosts_load)):
+            _logger.warning(f"resilient_loader: {notice}")
         options = _options.for_dataset(self._options, config.dataset_type)
         saves = not _coverage.why_no_state_is_saved(config, all_hosts_load)
+        uncounted = _coverage.why_batches_are_uncounted(config, all_hosts_load)
         for iterator in iterators:
-            self._inputs.append(_Input(supervise(iterator, options), config, is_training, saves))
-        if is_training and iterators and config.enable_checkpointing:
-            self._awaits_restore = iterators[0].dataloader
+            pipeline = supervise(iterator, options)
+            self._inputs.append(_Input(pipeline, config, is_training, saves, uncounted))
+        if is_training:
+            self._awaits_restore = iterators
         return created
+
+    def _leave_unprotected(self, config: Any, reason: str) -> None:
+        notice = f"the input pipeline is NOT protected against crashes or hangs: {reason}."
+        if config.dataset_type in _coverage.NEVER_RESUMED_TYPES:
+            self._why_never_resumed = reason
+            notice += " It saves no position, so a restart will STOP before training."
+        _logger.warning(f"resilient_loader: {notice}")
 
     def next_batch(self, original: _Original, call: dict[str, Any]) -> Any:
         """Only the first batch shows that a trainer does not restore through our hook."""
-        pipeline = self._awaits_restore
-        if pipeline is not None and call["self"].dataloader is pipeline:
-            self._awaits_restore = None
-            if not pipeline.has_moved():
-                _logger.warning(
-                    "resilient_loader: this trainer has checkpoints of its own, to which the "
-                    "position in the data is NOT added. A restart does what plain MaxText's does."
-                )
+        iterators = self._awaits_restore
+        if call["self"] in iterators:
+            found = self._input_of(iterators)
+            if found and not found.pipeline.has_moved():
+                _follow_own_checkpoints(iterators, found.config)
+            self._awaits_restore = []
         return original(**call)
+
+    def load_ramped_batch(self, original: _Original, call: dict[str, Any]) -> Any:
+        loader, manager = call["self"], call["rampup_manager"]
+        step, self._skipped_to_step = self._skipped_to_step, None
+        if step is not None:
+            _restart.resume_ramp_up(loader, manager, step)
+        return original(loader, *call["args"], rampup_manager=manager, **call["kwargs"])
 
     def load_batch(self, original: _Original, call: dict[str, Any]) -> Any:
         """MaxText turns every error into `StopTraining`, on which the job exits with status 0."""
@@ -126,8 +140,8 @@ class _Hooks:
         if found is None:
             if iterators and call["dataset_type"] in _coverage.WRAPPED_TYPES:
                 raise ConfigError("MaxText built its pipeline unseen: call install() before that")
-            return original(**call)
-        self._awaits_restore = None
+            return self._restore_unprotected(original, call)
+        self._awaits_restore, self._skipped_to_step = [], None
         step = None
         if manager is not None:
             step = call["step"] if call["step"] >= 0 else checkpointing.latest_step(manager)
@@ -138,12 +152,27 @@ class _Hooks:
         train_state, parameters = original(**call)
         # Every checkpoint follows a batch, so an iterator that is at its start was given no state.
         if train_state is not None and not found.pipeline.has_moved():
-            uncertain = _coverage.why_steps_are_not_batches(found.config)
+            uncounted = found.why_uncounted
             if call["maxtext_config"] is not found.config:
-                uncertain = "this trainer reads its data with another config than it trains with"
-            _go_on_without_state(iterators[0], step, uncertain)
+                uncounted = "this trainer reads its data with another config than it trains with"
+            if uncounted:
+                _restart.skip_as_told(iterators, found.config, step, uncounted)
+            elif step is not None:  # without one, this is reuse_example_batch's first start
+                _restart.skip_to_step(iterators[0], found.config, step)
+                self._skipped_to_step = step
         for iterator in iterators:
             iterator.dataloader.batches.start_prefetch()  # while the model is being compiled
+        return train_state, parameters
+
+    def _restore_unprotected(self, original: _Original, call: dict[str, Any]) -> Any:
+        train_state, parameters = original(**call)
+        reason = self._why_never_resumed
+        if reason and train_state is not None and call["data_iterator"] is not None:
+            raise StateError(
+                "the checkpoint has no position in the data, which would start again at its first "
+                f"record: {reason}. To accept that, run plain MaxText, as resilient_loader does "
+                "nothing for this pipeline."
+            )
         return train_state, parameters
 
 
@@ -157,19 +186,14 @@ def _check_host_count(directory: Any) -> None:
         )
 
 
-def _go_on_without_state(iterator: Any, step: int | None, uncertain: str | None) -> None:
-    if uncertain or step is None:
+def _follow_own_checkpoints(iterators: list[Any], config: Any) -> None:
+    if (step := _restart.last_step_saved(config)) is not None:
+        _restart.skip_as_told(iterators, config, step, "this trainer has checkpoints of its own")
+    elif config.enable_checkpointing:
         _logger.warning(
-            "resilient_loader: the checkpoint has no data state, so THE DATA STARTS AGAIN at its "
-            f"first batch. Its step does not tell how many batches were used, as {uncertain}."
+            "resilient_loader: this trainer has checkpoints of its own. Unless it saves the "
+            f"position in the data itself, a restart {_coverage.STOPS}."
         )
-        return
-    count = (step + 1) * max(1, int(iterator.expansion_loading_factor_for_grain))
-    _logger.warning(
-        f"resilient_loader: the checkpoint of step {step} has no data state. Skipping {count} "
-        "batches, which is right if the data, the batch size and the hosts have not changed."
-    )
-    iterator.dataloader.batches.skip(count)
 
 
 def _replace(owner: Any, name: str, hook: Callable[[_Original, dict[str, Any]], Any]) -> None:
@@ -197,6 +221,7 @@ def install(options: Mapping[str, Any]) -> None:
     _replace(input_pipeline_interface, "create_process_specific_iterator", hooks.create_iterator)
     _replace(multihost_dataloading.MultiHostDataLoadIterator, "__next__", hooks.next_batch)
     _replace(data_loader.DataLoader, "load_next_batch_pre_sharding", hooks.load_batch)
+    _replace(data_loader.RampUpDataLoader, "load_next_batch", hooks.load_ramped_batch)
     _replace(metric_logger.MetricLogger, "record_train_metrics", hooks.record_metrics)
     _replace(checkpointing, "save_checkpoint", hooks.save)
     _replace(checkpointing, "load_state_if_possible", hooks.restore)

@@ -29,7 +29,14 @@ _EXPECTED = {
     "input_pipeline.grain_data_processing": {
         "_PaddedElasticIterator.__init__": "self ds logical_batch_size physical_batch_size kwargs",
     },
-    "common.data_loader": {"DataLoader.load_next_batch_pre_sharding": "self"},
+    "common.data_loader": {
+        "DataLoader.load_next_batch_pre_sharding": "self",
+        "RampUpDataLoader.load_next_batch": "self args rampup_manager kwargs",
+    },
+    "utils.rampup_batch": {
+        "RampupBatchManager.__init__": "self config step_num",
+        "RampupBatchManager.update": "self",
+    },
     "common.metric_logger": {"MetricLogger.record_train_metrics": "self metrics step step_time"},
     "common.checkpointing": {
         "latest_step": "checkpoint_manager",

@@ -4,19 +4,21 @@ import contextlib
 import inspect
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import maxtext.version
 import numpy as np
 import pytest
-from maxtext.common import checkpointing, data_loader, metric_logger, snapshotting
+from maxtext.common import checkpointing, data_loader, grain_utility, metric_logger, snapshotting
 from maxtext.configs import pyconfig
 from maxtext.input_pipeline import input_pipeline_interface as interface
 from maxtext.input_pipeline import multihost_dataloading
-from maxtext.utils import maxtext_utils
+from maxtext.utils import maxtext_utils, rampup_batch
 
 from resilient_loader import ConfigError, Recovery, StateError
 from resilient_loader.maxtext import _coverage, _options, install
@@ -29,6 +31,7 @@ pytestmark = [
 PATCHED = (
     checkpointing,
     data_loader.DataLoader,
+    data_loader.RampUpDataLoader,
     interface,
     metric_logger.MetricLogger,
     multihost_dataloading,
@@ -61,16 +64,21 @@ class Trainer:
             config.checkpoint_dir, enable_checkpointing=True, use_async=False, save_interval_steps=1
         )
         self.state = {"weights": jax.numpy.zeros(2)}
+        self.ramp = rampup_batch.create_rampup_manager(config, self.manager)
+        self.loader = data_loader.create_dataloader(
+            config, mesh_of(config), self.iterator, None, self.ramp
+        )
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.iterator.close()
+        for iterator in self.iterator if isinstance(self.iterator, list) else [self.iterator]:
+            iterator.close()
         self.manager.close()
 
     def take(self, count):
-        batches = [next(self.iterator) for _ in range(count)]
+        batches = [self.loader.load_next_batch(rampup_manager=self.ramp) for _ in range(count)]
         return [{key: np.asarray(x).tolist() for key, x in batch.items()} for batch in batches]
 
     def save(self, step):
@@ -78,12 +86,20 @@ class Trainer:
             self.manager, step, self.state, self.config, self.iterator
         )
 
-    def restore(self):
+    def save_weights_alone(self, step):
+        """As emergency checkpoints do, and plain MaxText's for `hf`."""
+        assert checkpointing.save_checkpoint(self.manager, step, self.state)
+
+    def start_afresh(self):
+        checkpointing.load_state_if_possible(None, self.iterator, "", "", 1, self.state)
+
+    def restore(self, trains_with=None):
+        full_state = self.config.load_full_state_path
         restored, _ = checkpointing.load_state_if_possible(
-            *(self.manager, self.iterator, "", "", 1, self.state),
+            *(self.manager, self.iterator, "", full_state, 1, self.state),
             dataset_type=self.config.dataset_type,
             expansion_factor_real_data=self.config.expansion_factor_real_data,
-            maxtext_config=self.config,
+            maxtext_config=trains_with or self.config,
         )
         assert restored is not None
 
@@ -103,7 +119,7 @@ def base_config(corpus):
 
 @pytest.fixture
 def configure(base_config, tmp_path):
-    return lambda **keys: base_config.replace(checkpoint_dir=f"{tmp_path}/checkpoints", **keys)
+    return lambda **keys: base_config.replace(**{"checkpoint_dir": f"{tmp_path}/run", **keys})
 
 
 @pytest.fixture
@@ -138,6 +154,7 @@ def test_batches_equal_plain_maxtexts_and_checkpoints_cross_both_ways(
         expected += plain.take(24)
 
     with installed(recovery=Recovery(on_divergence="raise")), Trainer(config) as ours:
+        ours.start_afresh()
         assert ours.take(2) == expected[:2]
         ours.restore()
         assert ours.take(2) == expected[4:6]
@@ -170,16 +187,118 @@ def test_the_padded_iterator_resumes_from_a_snapshot_between_two_of_its_batches(
     assert [any(row) for row in batches[0]["inputs"]] == [True] * 5 + [False]
 
 
-def test_a_checkpoint_without_data_state_warns_if_steps_are_not_batches(configure, warnings):
-    config = configure(enable_rampup_batch_size=True)
+EMERGENCY = {"enable_emergency_checkpoint": True}
+# Steps of 2, 2, 2, 4 and 4 rows are cut from batches of 6, and the third batch's rest is dropped.
+RAMP_UP = {
+    "enable_rampup_batch_size": True,
+    "per_device_batch_size_start": 1,
+    "per_device_batch_size_increment": 1,
+    "global_rampup_samples": 12,
+}
+MAY_RESIZE = {**ELASTIC, "elastic_enabled": True, "elastic_min_slice_count": 1}
+
+
+@pytest.mark.parametrize(
+    ("keys", "step"),
+    [
+        *[(RAMP_UP, step) for step in (0, 3, 4, 6)],
+        ({"reuse_example_batch": 1}, 3),
+        ({"use_tunix_gradient_accumulation": True, "gradient_accumulation_steps": 3}, 3),
+        ({**MAY_RESIZE, "elastic_min_slice_count": -1}, 3),
+        ({**MAY_RESIZE, **PADDED, "elastic_global_batch_size_mode": "constant_padded"}, 3),
+    ],
+)
+def test_a_restart_without_data_state_goes_on_as_if_never_stopped(keys, step, configure):
+    config = configure(**keys)
     with Trainer(config) as plain:
-        first = plain.take(1)
-        checkpointing.save_checkpoint(plain.manager, 7, plain.state)
+        expected = plain.take(10)
+        plain.save_weights_alone(step)
+    if keys is RAMP_UP:
+        assert [len(batch["inputs"]) for batch in expected[:6]] == [2, 2, 2, 4, 4, 6]
     with installed(), Trainer(config) as ours:
         ours.restore()
-        assert ours.take(1) == first
-    [message] = warnings()
-    assert "THE DATA STARTS AGAIN" in message and "enable_rampup_batch_size" in message
+        assert ours.take(9 - step) == expected[step + 1 :]
+
+
+def answer(stop, text):
+    """Do what the error says."""
+    Path(re.search(r"into (\S+), and run", str(stop.value))[1]).write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        (MAY_RESIZE, "elastic_enabled"),
+        ({"expansion_factor_real_data": 0.5}, "expansion_factor_real_data"),
+        ({"load_full_state_path": "/where/the/run/began"}, "load_full_state_path"),
+    ],
+)
+def test_an_unknown_position_is_announced_and_stops_a_restart_until_it_is_given(
+    keys, cause, configure, warnings
+):
+    config = configure(**keys, **EMERGENCY)
+    with Trainer(config) as plain:
+        expected = plain.take(8)
+        plain.save_weights_alone(3)
+    with installed(), Trainer(config) as ours:
+        [notice] = warnings()
+        assert "will STOP" in notice and cause in notice
+        with pytest.raises(StateError, match=cause) as stop:
+            ours.restore()
+        answer(stop, "4\n")
+        ours.restore()
+        assert ours.take(4) == expected[4:]
+
+
+def test_an_answer_must_be_a_count_and_serves_only_its_own_step(configure):
+    with installed(), Trainer(configure()) as ours:
+        ours.save_weights_alone(3)
+        with pytest.raises(StateError, match="another config") as stop:
+            ours.restore(trains_with=configure())
+        answer(stop, "-1")
+        with pytest.raises(StateError, match="must hold a number"):
+            ours.restore(trains_with=configure())
+        answer(stop, "4")
+        ours.save_weights_alone(5)
+        with pytest.raises(StateError, match="step 5 gives no position"):
+            ours.restore(trains_with=configure())
+
+
+@pytest.mark.parametrize("count", [0, 4])
+def test_another_runs_full_state_stops_the_job_until_the_position_is_given(
+    count, configure, tmp_path
+):
+    with Trainer(configure(checkpoint_dir=f"{tmp_path}/other")) as plain:
+        expected = plain.take(6)
+        plain.save_weights_alone(3)
+    config = configure(load_full_state_path=f"{tmp_path}/other/3/items")
+    with installed(), Trainer(config) as ours:
+        with pytest.raises(StateError, match="load_full_state_path") as stop:
+            ours.restore()
+        answer(stop, str(count))
+        ours.restore()
+        assert ours.take(1) == [expected[count]]
+        ours.save(4)
+    with installed(), Trainer(config) as ours:
+        ours.restore()
+        assert ours.take(1) == [expected[count + 1]]
+
+
+def test_an_elastic_hf_run_saves_its_position_unless_it_may_resize(corpus, configure, warnings):
+    may_resize = configure(**corpus.hf(elastic_enabled=True, elastic_min_slice_count=1))
+    assert re.search("NOT saved.*will STOP", _coverage.notice(may_resize, all_hosts_load=True))
+
+    config = configure(**corpus.hf(elastic_enabled=True))
+    with Trainer(config) as plain:
+        expected = plain.take(4)
+    with installed(), Trainer(config) as ours:
+        ours.start_afresh()
+        ours.take(2)
+        ours.save(1)
+        ours.take(1)
+        ours.restore()
+        assert ours.take(2) == expected[2:]
+    assert not warnings()
 
 
 def test_an_hf_checkpoint_of_another_host_count_is_refused(corpus, configure):
@@ -193,10 +312,10 @@ def test_an_hf_checkpoint_of_another_host_count_is_refused(corpus, configure):
 
 
 def test_emergency_checkpoints_get_one_message_and_a_restart_skips_to_its_step(configure, warnings):
-    config = configure(enable_emergency_checkpoint=True)
+    config = configure(**EMERGENCY)
     with Trainer(config) as plain:
         expected = plain.take(5)
-        checkpointing.save_checkpoint(plain.manager, 2, plain.state)  # as they do: weights alone
+        plain.save_weights_alone(2)
     with installed(), Trainer(config) as ours:
         [message] = warnings()
         ours.restore()
@@ -208,29 +327,58 @@ def test_a_trainer_with_checkpoints_of_its_own_is_told_so_once(configure, warnin
     with installed(), Trainer(configure()) as ours:
         ours.take(2)
     [message] = warnings()
-    assert "checkpoints of its own" in message
+    assert "checkpoints of its own" in message and "will STOP" in message
+
+
+def test_a_trainer_with_checkpoints_of_its_own_stops_until_the_position_is_given(configure):
+    with Trainer(configure()) as plain:
+        expected = plain.take(6)
+        plain.save_weights_alone(2)
+    with installed(), Trainer(configure()) as ours:
+        with pytest.raises(StateError, match="checkpoints of its own") as stop:
+            ours.take(1)
+        answer(stop, "4")
+        assert ours.take(2) == expected[4:]
+
+
+def test_a_trainer_that_restores_the_position_itself_is_left_alone(configure, warnings):
+    with Trainer(configure()) as plain:
+        plain.take(3)
+        plain.save(2)
+        expected = plain.take(2)
+    with installed(), Trainer(configure()) as ours:
+        position = grain_utility.GrainCheckpointable(ours.iterator.local_iterator)
+        ours.manager.load_checkpointables(2, {"iter": position})  # as distillation does
+        assert ours.take(2) == expected
+    assert not warnings()
 
 
 @pytest.mark.parametrize(
-    ("keys", "reason"),
+    ("keys", "reason", "stops"),
     [
-        ({"dataset_type": "tfds"}, "dataset_type=tfds"),
-        ({"colocated_python_data_input": True}, "Pathways"),
-        ({"dataset_type": "hf"}, "list_iterator"),
+        ({"dataset_type": "tfds"}, "dataset_type=tfds", True),
+        ({"colocated_python_data_input": True}, "Pathways", False),
+        ({"dataset_type": "hf"}, "list_iterator", True),
     ],
 )
-def test_input_that_is_not_covered_is_left_alone_with_one_message(
-    keys, reason, configure, warnings
+def test_input_that_is_not_covered_gets_one_message_and_never_starts_again(
+    keys, reason, stops, configure, warnings
 ):
     config, theirs = configure(**keys), iter([])
-    with installed():
+    with Trainer(configure()) as plain, installed():
         for is_training in (True, False):
             created = interface.create_process_specific_iterator(
                 config, mesh_of(config), [0], lambda *_: theirs, is_training
             )
             assert created is theirs
+        arguments = (plain.manager, theirs, "", "", 1, plain.state)
+        assert checkpointing.load_state_if_possible(*arguments) == (None, None)
+        plain.save_weights_alone(3)
+        with pytest.raises(StateError, match=reason) if stops else contextlib.nullcontext():
+            checkpointing.load_state_if_possible(*arguments)
     [message] = warnings()
     assert "NOT protected" in message and reason in message
+    assert ("will STOP" in message) == stops
 
 
 def test_an_hf_evaluation_without_a_worker_is_announced_to_differ(corpus, configure):
