@@ -1,0 +1,68 @@
+"""Mends the faults by which grain's own stages lose or repeat records when they are restored."""
+
+from typing import Any
+
+from grain._src.python.dataset.transformations import interleave, rebatch
+
+from resilient_loader.state.parsing import nodes
+
+
+class _RebatchDatasetIterator(rebatch._RebatchDatasetIterator):  # type: ignore[misc]
+    """Restored at the end of an input batch, grain's takes an empty slice of it for a batch."""
+
+    _current_batch: Any
+
+    def __next__(self) -> Any:
+        if self._current_batch is None and self._batch_idx:
+            self._current_batch = self._flatten(next(self._parent))
+        return super().__next__()
+
+
+class _InterleaveDatasetIterator(interleave.InterleaveDatasetIterator):  # type: ignore[misc]
+    """A `repeat` rewinds it with the same state for each epoch.
+
+    grain's changes that state as it goes, and so reads the wrong datasets from the third epoch on.
+    It also goes on saying that they are exhausted, so a restore drops the rest of each.
+    """
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._exhausted_iterator_state = [None] * self._cycle_length
+        indices = list(state["iterators_in_use_indices"])
+        slots = zip(state["exhausted"], indices, state["iterators_in_use_states"], strict=True)
+        exhausted = [int(flag and self._is_at_end(index, inner)) for flag, index, inner in slots]
+        super().set_state({**state, "iterators_in_use_indices": indices, "exhausted": exhausted})
+
+    def _is_at_end(self, index: int, state: Any) -> bool:
+        """For a state that grain's own interleave wrote."""
+        iterator = self._datasets[index].__iter__()
+        try:
+            iterator.set_state(state)
+            return not any(True for _ in iterator)
+        finally:
+            iterator.close()
+
+
+_MENDED = {cls.__base__: cls for cls in (_RebatchDatasetIterator, _InterleaveDatasetIterator)}
+
+
+def mend_process() -> None:
+    """For a worker, where that reaches the stages that user code makes later too."""
+    rebatch._RebatchDatasetIterator = _RebatchDatasetIterator
+    interleave.InterleaveDatasetIterator = _InterleaveDatasetIterator
+
+
+def mend_iterator(iterator: Any) -> Any:
+    """For the trainer, whose grain is left as it is."""
+    iterator.__class__ = _MENDED.get(type(iterator), type(iterator))
+    for parent in getattr(iterator, "_parents", ()):
+        mend_iterator(parent)
+    return iterator
+
+
+def mend_state(state: dict[str, Any]) -> None:
+    """Concat-then-split compares these with a tuple, and drops a document if JSON made lists."""
+    for node in nodes(state):
+        if isinstance(slices := node.get("remainder_slices"), dict):
+            slices.update(
+                {name: tuple(span) for name, span in slices.items() if type(span) is list}
+            )
