@@ -19,7 +19,6 @@ from resilient_loader.shipping.modules import trainer_versions
 from resilient_loader.shipping.script import main_script
 from resilient_loader.trainer.opener import HostOpener
 from resilient_loader.trainer.pool import ProcessPool
-from resilient_loader.trainer.reporter import logger
 from resilient_loader.trainer.run import Run
 
 if TYPE_CHECKING:  # these import grain's private names, so they wait until it is known to have them
@@ -168,6 +167,4 @@ def _checked_adapter(pipeline: Any, options: HostOptions) -> "Adapter":
         raise ConfigError(
             f"max_skipped_records needs a pipeline in which a record can be singled out: {reason}"
         )
-    if loss := adapter.known_loss():
-        logger.warning(". ".join(loss))
     return adapter

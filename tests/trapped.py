@@ -86,6 +86,9 @@ class Leaky(grain.transforms.Map):
         self.kept.append(b"x" * self.bytes_a_record)
         return element
 
+    def __getstate__(self):
+        return {**vars(self), "kept": []}
+
 
 class StartsChildren(grain.transforms.Map):
     """The first worker starts one child in its own group, and one in another session."""

@@ -148,7 +148,7 @@ def _pipeline(state: State) -> _Pipeline:
     without_bookmark = [lane for lane in begun if not lane.bookmark]
     # Unless its source has been read by key, only a replay can tell what a lane needs.
     unsure = any(lane.source not in ("indexed", "random") for lane in without_bookmark)
-    needed = any(lane.forward for lane in without_bookmark)
+    needed = any(lane.forward for lane in without_bookmark) or any(x.is_in_doubt for x in begun)
     return _Pipeline(
         layout=saved.spec.layout,
         lanes=len(saved.lanes),

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from resilient_loader.core.feed import Feed
-from resilient_loader.core.positions import LaneSpec, PipelinePosition, SourceKind
+from resilient_loader.core.positions import Doubt, LaneSpec, PipelinePosition, SourceKind
 from resilient_loader.core.reading import ReaderOptions
+from resilient_loader.options import HostOptions
 
 RunLanes = Callable[[PipelinePosition, int], Feed]
 """Gives a feed of the lanes from a position, once they have passed a number of batches."""
@@ -33,6 +34,10 @@ class Lane(Protocol):
     def why_no_bookmark(self) -> str:
         """A sentence, if the last `take` gave none."""
 
+    @property
+    def doubt(self) -> Doubt | None:
+        """What it has been seen to keep so far, that no state holds."""
+
     def __next__(self) -> Any: ...
 
     def set_state(self, state: Any) -> None: ...
@@ -42,6 +47,9 @@ class Lane(Protocol):
 
     def resume(self, state: Any, bookmark: str, progress: Callable[[], None]) -> None:
         """Go to where `take` gave these. Raises `CutShort` if the data ends first."""
+
+    def is_regular(self, batches: int, origin: Any, state: Any) -> bool:
+        """Whether it has dropped no record in the `batches` between two states."""
 
     def seek(self, batches: int, before: Any, state: Any) -> int:
         """Pass up to `batches` without making them, given the states around the last batch.
@@ -81,6 +89,28 @@ class LaneRecipe(Protocol):
     @property
     def may_hold_records_back(self) -> bool:
         """Whether it has a legacy operation that may buffer records, which grain's state omits."""
+
+    @property
+    def why_not_restorable(self) -> str:
+        """A sentence, if it is clear without reading that grain's state is not enough."""
+
+    @property
+    def has_keyless_source(self) -> bool:
+        """Whether a source never looks at its key. Reading one may use its records up."""
+
+    @property
+    def racing_threads(self) -> int:
+        """The most threads that read a source that may stream."""
+
+    @property
+    def needs_trial(self) -> bool:
+        """Whether it may have stages that are not known to restore exactly."""
+
+    def unknown_stages(self) -> list[Any]:
+        """The `IterDataset`s for a trial. This may run user code."""
+
+    def check_data(self) -> None:
+        """Raise if the files, or the lengths of the sources, are not as the pass found them."""
 
     def doubtful_sources(self) -> list[Any]:
         """The sources for the probe to read. This may run user code."""
@@ -126,6 +156,6 @@ class Adapter(Protocol):
     def why_not_skippable(self) -> str | None: ...
 
     def open_feed(
-        self, state: dict[str, Any] | None, run: RunLanes, *, skip: int, allow_changes: bool
+        self, state: dict[str, Any] | None, run: RunLanes, *, skip: int, options: HostOptions
     ) -> Feed:
         """A feed from a parsed state, or from the start. Raises `StateError` if it is refused."""

@@ -21,7 +21,7 @@ class Strategy(enum.Enum):
     """A way to bring a fresh lane to a position. `replay.table` chooses between them."""
 
     START = "stay at the start"
-    RESTORE = "restore grain's state, with nothing to check it against"
+    RESTORE = "restore grain's state and its bookmark, with nothing to check them against"
     REMAKE = "restore grain's state before the last batch, and make that again"
     BOOKMARK = "enter the stream at its bookmark, and make the last batch again"
     TRY_FORWARD = "make every batch again, and give up at the first that differs"
@@ -187,11 +187,15 @@ class Probing(NamedTuple):
 
 
 class Probed(NamedTuple):
-    """The verdict. With `reads` a second probe is wanted, and with `problem` this one failed."""
+    """The verdict. With `reads` a second probe is wanted, and with `problem` this one failed.
+
+    `trial` is as in a `LanePosition`.
+    """
 
     source: SourceKind
     reads: bytes = b""
     problem: str = ""
+    trial: str | None = None
 
 
 class Alive(NamedTuple):

@@ -2,8 +2,14 @@
 
 from typing import Any, Literal, NamedTuple, Protocol
 
-SourceKind = Literal["", "indexed", "streams", "random", "unknown", "opaque"]
-"""What the probe found: "" before it has run, and "opaque" if there is no source to read by key."""
+SourceKind = Literal["", "indexed", "streams", "unrepeatable", "random", "unknown", "opaque"]
+"""What the probe found: "" before it has run, and "opaque" if there is no source to read by key.
+
+A "random" source is read by key. An "unrepeatable" one is a stream that gives other records in
+each process.
+"""
+
+STREAMS: tuple[SourceKind, ...] = ("streams", "unrepeatable")
 
 UNKNOWN_STATE = b"?"
 """Stands for a state that could not be saved as JSON."""
@@ -21,6 +27,16 @@ class Skip(NamedTuple):
     lasting: bool = False
 
 
+class Doubt(NamedTuple):
+    """Something that a running lane was seen to keep, and that its state lacks.
+
+    If it `is_generator`, losing it changes random draws, and no record's place.
+    """
+
+    reason: str
+    is_generator: bool = False
+
+
 class LanePosition(NamedTuple):
     """All that it takes to bring a fresh worker to where a lane is. States are pickled.
 
@@ -32,12 +48,17 @@ class LanePosition(NamedTuple):
         fingerprint: Of the last batch; empty if there is none to check a replay against.
         milestones: The fingerprints of batches 1, 2, 4, 8 and so on.
         source: The probe's verdict.
-        forward: Whether grain's state alone is known not to be enough.
+        forward: Whether its sources or stages are such that grain's state alone is not enough.
         inexact: Whether a replay has failed to reproduce a batch.
         skipped: The records left out.
         ended: Whether the lane has no more batches.
         bookmark: What takes the lane's streams to `before`, if they offer that.
         bookmarks_failed: Whether a bookmark gave a wrong batch where a fast-forward did not.
+        state_bookmark: What takes them to `state`.
+        doubt: Why the lane must be replayed from its start, whatever else it offers.
+        has_dropped: Whether it is known to drop records, so that no arithmetic can pass them.
+        trial: Why an iterator of the user's does not restore exactly; "" if all do, and None if
+            they are still to be tried. It is not saved, since a restart may have other code.
         unchecked_shape: Whether `state` is still to be compared with the lane's stages.
     """
 
@@ -54,7 +75,21 @@ class LanePosition(NamedTuple):
     ended: bool = False
     bookmark: str = ""
     bookmarks_failed: bool = False
+    state_bookmark: str = ""
+    doubt: Doubt | None = None
+    has_dropped: bool = False
+    trial: str | None = None
     unchecked_shape: bool = False
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """A generator is no reason to fast-forward a lane that could not be reproduced anyway."""
+        return bool(self.doubt and not (self.doubt.is_generator and self.inexact))
+
+    @property
+    def needs_forward(self) -> bool:
+        """Whether grain's state alone is known not to be enough."""
+        return self.forward or self.is_in_doubt
 
     def with_skips_of(self, earlier: "LanePosition") -> "LanePosition":
         """Skips change only when a worker starts, so only its first message lists them."""
@@ -75,12 +110,14 @@ class LaneSpec(NamedTuple):
         workers: The worker count as grain knows it; zero is one lane.
         sequential: grain's `sequential_slice`.
         base: Where grain's part is one index, the index from which the lanes were cut.
+        divides_a_stream: Whether lanes divide a Hugging Face stream in our way, and not in grain's.
     """
 
     layout: str
     workers: int
     sequential: bool = False
     base: int = 0
+    divides_a_stream: bool = False
 
     @property
     def lanes(self) -> int:

@@ -1,21 +1,22 @@
 """The base of the adapters, which take the user's pipeline apart without changing it."""
 
+import dataclasses
 import logging
 import pickle
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Literal
-
-import grain
 
 from resilient_loader.core.adapter import RunLanes
 from resilient_loader.core.feed import Feed
 from resilient_loader.core.hosts import this_process
 from resilient_loader.core.positions import LanePosition, LaneSpec, PipelinePosition
 from resilient_loader.errors import ConfigError
-from resilient_loader.pipelines import graph, restoring, skippable
+from resilient_loader.options import HostOptions
+from resilient_loader.pipelines import data, mends, restoring, skippable
 from resilient_loader.pipelines.counting import Regular
 from resilient_loader.pipelines.formats import Bare, Format, Interleave, Lanes
 from resilient_loader.pipelines.recipe import Recipe, enter_worker, seems_to_stream
+from resilient_loader.pipelines.streams import division
 from resilient_loader.state.merge import own_state
 from resilient_loader.state.records import SavedPipeline, Shard, State
 from resilient_loader.system import kernel
@@ -36,6 +37,7 @@ class Adapter:
         spec: The lanes of a run from the start.
         facts: What a state must match.
         first_facts: Those of when the loader was built, which are what format 1 records.
+        free_batch_sizes: Which numbers of the fact `batch_size` may change; None if all may.
         lane: The `IterDataset` of one lane, before slicing.
         formats: Those in which its state could have been saved, with any worker count.
         cut: What the lanes depend on, and grain's part of a state does not.
@@ -49,14 +51,16 @@ class Adapter:
     spec: LaneSpec
     facts: dict[str, str]
     first_facts: dict[str, str] | None = None
+    free_batch_sizes: list[bool] | None = None
     lane: Any
     formats: tuple[Format, ...]
     cut = ""
     buffer_size = 1
     has_own_workers = False
     worker_init_fn: Callable[[int, int], None] | None = None
-    later_stages: Callable[[Any], Any] | None = None
+    later_stages: object | None = None
     _announced_lanes = 0
+    _has_announced_division = False
 
     def __init__(self, pipeline: Any, workers: Workers) -> None:
         raise NotImplementedError
@@ -110,7 +114,7 @@ class Adapter:
             ("grain's set-up", enter_worker),
             ("worker_init_fn", self.worker_init_fn),
             *self.recipe.stages(),
-            ("the pipeline", self.recipe),
+            ("the pipeline", dataclasses.replace(self.recipe, found=data.Found.now(self.lane))),
         ]
 
     def drops_none(self, spec: LaneSpec) -> bool:
@@ -131,22 +135,8 @@ class Adapter:
             return None
         return regular.batches(self.spec.lanes)
 
-    def known_loss(self) -> tuple[str, str] | None:
-        """A way in which grain itself loses or repeats rows of this pipeline, and the fix."""
-        lanes = self.spec.lanes
-        for node in graph.sliced_nodes(self.lane) if lanes > 1 else ():
-            if not graph.is_hugging_face(node):
-                continue
-            harm = f"cannot shard this HFIterDataset, so each of {lanes} workers repeats every row"
-            if hasattr(node._hf_ds, "shard"):
-                harm = (
-                    f"shards an HFIterDataset twice under {lanes} workers, and silently loses rows"
-                )
-            return (
-                f"grain {grain.__version__} {harm}; the stream here is the same as grain's",
-                "Use one worker, or interleave one HFIterDataset for each shard.",
-            )
-        return None
+    def has_stream_to_divide(self, lanes: int) -> bool:
+        return lanes > 1 and bool(division.streams(self.lane))
 
     def start(self, spec: LaneSpec | None = None) -> PipelinePosition:
         spec = spec or self.spec
@@ -177,18 +167,28 @@ class Adapter:
                 f"the state was saved with {saved} workers, and the pipeline has {configured}; "
                 f"using {saved}, since the state holds a position for each."
             )
+        is_grains = self.has_stream_to_divide(saved) and not position.spec.divides_a_stream
+        if is_grains and not self._has_announced_division:
+            self._has_announced_division = True
+            _logger.warning(
+                "the state was saved while grain divided the HFIterDataset between workers, which "
+                "leaves rows out or repeats them. Its positions hold only for that division, so it "
+                "is kept. A pass that starts with no state gets every row once."
+            )
         return position
 
     def open_feed(
-        self, state: State | None, run: RunLanes, *, skip: int, allow_changes: bool
+        self, state: State | None, run: RunLanes, *, skip: int, options: HostOptions
     ) -> Feed:
         if state is not None:
             state = own_state(state, this_process, Shard.read(self.facts["shard"]))
-        return self.own_feed(state, run, skip, allow_changes)
+            mends.mend_state(state)
+        return self.own_feed(state, run, skip, options)
 
-    def own_feed(self, state: State | None, run: RunLanes, skip: int, allow_changes: bool) -> Feed:
+    def own_feed(self, state: State | None, run: RunLanes, skip: int, options: HostOptions) -> Feed:
         """As `open_feed`, from this host's own part of the state."""
-        origin = self.start() if state is None else self.read(state, allow_changes=allow_changes)
+        allowed = options.allow_changed_pipeline
+        origin = self.start() if state is None else self.read(state, allow_changes=allowed)
         return run(origin, skip)
 
 

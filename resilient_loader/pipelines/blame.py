@@ -47,4 +47,4 @@ def _key_of_last(iterator: Any) -> str:
 
 
 def _key(dataset: Any, index: int, root: Any) -> str:
-    return keys.as_text(keys.of_elements(dataset, keys.leaves(root))[index])
+    return keys.as_text(keys.of_elements(dataset, keys.Sources(root))[index])

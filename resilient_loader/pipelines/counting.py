@@ -1,6 +1,6 @@
 """Counts and passes batches by arithmetic, where each takes the same number of indices.
 
-A map that returns None drops its record, as a filter does. That cannot be seen without running it.
+A map that returns None drops its record, as a filter does. That cannot always be foreseen.
 """
 
 import math
@@ -54,6 +54,11 @@ class Regular(NamedTuple):
                 count = count // size if drop_remainder else -(-count // size)
             total += count
         return total if self.length < _ENDLESS else None
+
+    def has_dropped_none(self, batches: int, origin: Any, state: Any) -> bool:
+        """`origin` is the state from which `batches` counts, or None for the start."""
+        full = batches * math.prod(size for size, _ in self.batching)
+        return _index(state) - (_index(origin) if origin else 0) <= full
 
     def ahead(self, batches: int, before: Any, state: Any) -> tuple[int, Any]:
         """How many of `batches` can be passed with a full one left, and the state after those."""

@@ -8,6 +8,9 @@ from typing import Any
 import grain
 
 from resilient_loader.pipelines.internals import dataset, interleave, process_prefetch, source
+from resilient_loader.replay.probe import spread
+
+_DATASETS_MADE = 4
 
 
 def inputs(node: Any) -> list[Any]:
@@ -63,6 +66,8 @@ def with_replaced(
     def swapped(value: Any) -> Any:
         if type(value) in (list, tuple) and any(id(item) in copies for item in value):
             return type(value)(copies.get(id(item), item) for item in value)
+        if type(value) is dict and any(id(item) in copies for item in value.values()):
+            return {name: copies.get(id(item), item) for name, item in value.items()}
         return copies.get(id(value), value)
 
     for node in walk(root):
@@ -102,12 +107,19 @@ def makes_datasets(node: Any) -> bool:
     return is_interleave(node) and not inputs(node)
 
 
-def sources(root: Any, *, make_datasets: bool = False) -> list[Any]:
-    """The objects under `root` that are read by key; with those of a first dataset, if asked."""
+def with_samples(root: Any) -> list[Any]:
+    """`root`, and a few of the datasets that its interleaves would make. This runs user code."""
+    found = [root]
+    for one in found:  # it grows
+        for node in filter(makes_datasets, walk(one)):
+            found += [d for d in spread(node._datasets, _DATASETS_MADE) if d is not None]
+    return found
+
+
+def sources(root: Any) -> list[Any]:
+    """The objects under `root` that are read by key."""
     found: dict[int, Any] = {}
     for node in walk(root):
-        if make_datasets and makes_datasets(node) and len(node._datasets):
-            found |= {id(inner): inner for inner in sources(node._datasets[0], make_datasets=True)}
         if isinstance(node, grain.MapDataset) and not inputs(node):
             inner = node._source if type(node) is source.SourceMapDataset else node
             found[id(inner)] = inner
@@ -126,8 +138,8 @@ def is_grains(node: Any) -> bool:
 
 
 def is_hugging_face(node: Any) -> bool:
-    """Whether this is grain's `HFIterDataset`, which grain 0.2.18 lacks."""
-    return is_grains(node) and type(node).__name__ == "HFIterDataset"
+    """Whether this is grain's `HFIterDataset`, which grain 0.2.18 lacks, or a subclass of it."""
+    return isinstance(node, getattr(grain.experimental, "HFIterDataset", ()))
 
 
 def thread_count(options: Any) -> int:

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import grain
-import numpy as np
 
 from resilient_loader.core.reading import RecordObserver
 from resilient_loader.errors import LoaderError
@@ -32,7 +31,24 @@ def leaves(node: Any) -> list[Any]:
     return [leaf for parent in graph.inputs(node) for leaf in leaves(parent)] or [node]
 
 
-def of_elements(node: Any, sources: list[Any]) -> Any:
+class Sources:
+    """The numbers of a pipeline's sources. Made before it is sliced, they hold for every lane."""
+
+    def __init__(self, root: Any) -> None:
+        self._leaves = leaves(root)
+        # Slicing in sequence puts a new dataset around a source, so that has the number too.
+        numbered = list(enumerate(self._leaves))[::-1]
+        self._numbers = {id(vars(leaf).get("_source")): number for number, leaf in numbered}
+        self._numbers |= {id(leaf): number for number, leaf in numbered}
+
+    def number(self, leaf: Any) -> int | None:
+        """None if it is the only source."""
+        if len(self._leaves) == 1:
+            return None
+        return self._numbers[id(leaf) if id(leaf) in self._numbers else id(leaf._source)]
+
+
+def of_elements(node: Any, sources: Sources) -> Any:
     """A `MapDataset` with the key of each of `node`'s elements. It runs no user code."""
     parents = [of_elements(parent, sources) for parent in graph.inputs(node)]
     if not parents:
@@ -70,10 +86,10 @@ def _unknown(node: Any) -> LoaderError:
 
 
 class _SourceKeys(grain.MapDataset):  # type: ignore[misc]
-    def __init__(self, leaf: Any, sources: list[Any]) -> None:
+    def __init__(self, leaf: Any, sources: Sources) -> None:
         super().__init__()
         self._leaf = leaf
-        self._number = sources.index(leaf) if len(sources) > 1 else None
+        self._number = sources.number(leaf)
 
     def __len__(self) -> int:
         return len(self._leaf)
@@ -100,9 +116,8 @@ class _Traced(NamedTuple):
     key: Any
 
 
-def trace(lane: Any, observer: RecordObserver) -> Any:
+def trace(lane: Any, sources: Sources, observer: RecordObserver) -> Any:
     """Change a worker's own `IterDataset` into one with the same states, which yields keys."""
-    sources = leaves(lane)
     for node in graph.walk(lane):
         name = type(node).__name__
         if isinstance(node, grain.MapDataset):
@@ -170,28 +185,21 @@ class _TracedFlatMap:
 
 
 def _trace_packer(node: Any) -> None:
-    """Pack the number of each key as one more feature, which has too much room to fill a bin."""
+    """Pack each key as a feature with no length, so that it has no say in the choice of a bin."""
     if not isinstance(node._length_struct, dict):
         raise _unknown(node)
-    keys: list[Any] = [None]
+    keys: list[Any] = []
 
     def add(traced: _Traced) -> dict[str, Any]:
         keys.append(traced.key)
-        return {**traced.element, _FEATURE: np.array([len(keys) - 1])}
+        return {**traced.element, _FEATURE: len(keys) - 1}
 
     def remove(row: dict[str, Any]) -> _Traced:
-        return _Traced(row, [keys[number] for number in row.pop(_FEATURE) if number])
+        return _Traced(row, [keys[number] for number in row.pop(_FEATURE)])
 
     packer = copy.copy(node)
     packer._parents = (node._parent.map(add),)
     packer._meta_features = (*node._meta_features, _FEATURE)
-    for name, value in (
-        ("_length_struct", 1 << 14),
-        ("_padding_struct", 0),
-        ("_pack_alignment_struct", 1),
-    ):
-        if getattr(node, name) is not None:
-            setattr(packer, name, {**getattr(node, name), _FEATURE: value})
     # In place, since the stage above may hold this one under any name.
     traced = packer.map(remove)
     node.__class__, node.__dict__ = type(traced), vars(traced)

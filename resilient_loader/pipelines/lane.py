@@ -1,30 +1,45 @@
 """One lane's iterator, as a worker uses it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from resilient_loader.core.adapter import CutShort
-from resilient_loader.pipelines import streams
+from resilient_loader.core.positions import Doubt
+from resilient_loader.pipelines import streams, user_code
 from resilient_loader.pipelines.counting import Regular
 from resilient_loader.pipelines.timing import StageTimer
+from resilient_loader.replay.hidden_state import Findings
 
 
 class Lane:
     """Implements `core.adapter.Lane`."""
 
     def __init__(
-        self, dataset: Any, iterator: Any, bookmarks: streams.Bookmarks, regular: Regular | None
+        self,
+        dataset: Any,
+        iterator: Any,
+        bookmarks: streams.Bookmarks,
+        regular: Regular | None,
+        findings: Findings,
     ) -> None:
         self._iterator, self._bookmarks, self._regular = iterator, bookmarks, regular
+        self._dataset, self._findings = dataset, findings
         self._timer = StageTimer(dataset, iterator)
 
     @property
     def has_bookmarks(self) -> bool:
         return self._bookmarks.available
 
-    @property
+    @functools.cached_property
     def can_seek(self) -> bool:
-        return self._regular is not None and not self.has_bookmarks
+        if self._regular is None or self.has_bookmarks:
+            return False
+        return not user_code.may_drop_records(self._dataset)
+
+    @property
+    def doubt(self) -> Doubt | None:
+        return self._findings.doubt
 
     @property
     def why_no_bookmark(self) -> str:
@@ -45,6 +60,10 @@ class Lane:
             self._bookmarks.resume(self._iterator, state, bookmark, progress=progress)
         except streams.CutShort as error:
             raise CutShort from error
+
+    def is_regular(self, batches: int, origin: Any, state: Any) -> bool:
+        assert self._regular is not None
+        return self._regular.has_dropped_none(batches, origin, state)
 
     def seek(self, batches: int, before: Any, state: Any) -> int:
         assert self._regular is not None

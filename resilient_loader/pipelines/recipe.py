@@ -12,10 +12,12 @@ import numpy as np
 from resilient_loader.core.positions import LaneSpec, SourceKind
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.errors import ConfigError
-from resilient_loader.pipelines import blame, graph, keys, streams, user_code
+from resilient_loader.pipelines import blame, data, graph, keys, mends, streams, trust, user_code
 from resilient_loader.pipelines import internals as g
 from resilient_loader.pipelines.counting import Regular
 from resilient_loader.pipelines.lane import Lane
+from resilient_loader.pipelines.streams import division
+from resilient_loader.replay.hidden_state import Findings
 from resilient_loader.transport.stack import is_flat
 
 _PLACEHOLDER_LENGTH = 10**9  # streaming sources claim a length like this
@@ -34,6 +36,7 @@ _INDEXED_TYPES = (
 
 def enter_worker(number: int, total: int) -> None:
     """Tell grain what its own worker processes would."""
+    mends.mend_process()
     g.process_prefetch._is_in_worker_process = True
     g.grain_logging.set_process_identifier_prefix(f" {number}" if total > 1 else "")
     g.process_prefetch._parse_debug_flags(
@@ -59,10 +62,9 @@ def enter_worker(number: int, total: int) -> None:
     g.process_prefetch.ProcessPrefetchIterDataset.__iter__ = unless_nested
 
 
-def doubtful_sources(dataset: Any, *, make_datasets: bool = False) -> list[Any]:
+def doubtful_sources(dataset: Any) -> list[Any]:
     """The sources that may ignore their key, or give another record each time."""
-    found = graph.sources(dataset, make_datasets=make_datasets)
-    return [source for source in found if type(source) not in _INDEXED_TYPES]
+    return [source for source in graph.sources(dataset) if type(source) not in _INDEXED_TYPES]
 
 
 def seems_to_stream(dataset: Any) -> bool:
@@ -83,12 +85,14 @@ class Recipe:
         options: The `DatasetOptions` of the whole pipeline.
         parallel: Whether batches come as they do from grain's worker processes.
         split_by_us: Whether it has several lanes only because of `workers=`.
+        found: The sources as they were when it was sent.
     """
 
     dataset: Any = None
     options: Any = None
     parallel: bool = False
     split_by_us: bool = False
+    found: data.Found | None = None
 
     def stages(self) -> list[tuple[str, Any]]:
         """Its parts by name, each after those that it holds, to find one that does not pickle."""
@@ -103,11 +107,11 @@ class Recipe:
         """The `IterDataset` of which each lane is a slice."""
         return self.dataset
 
-    def guarded(self, spec: LaneSpec) -> Any:
+    def guarded(self, spec: LaneSpec, findings: Findings) -> Any:
         """The same, made ready for a worker in place."""
         for node in graph.walk(self.dataset):
             _stop_using_named_memory(node)
-        return user_code.guard_dataset(self.unsliced(spec))
+        return user_code.guard_dataset(self.unsliced(spec), findings)
 
     def direct(self, reading: ReaderOptions) -> Any:
         """A quicker iterator that bypasses the dataset altogether, if there is one."""
@@ -131,8 +135,8 @@ class Recipe:
     def gains_from_probe(self) -> bool:
         # A dataset that is made on demand is never taken for indexed.
         threads = 0 if self.makes_datasets else graph.reader_threads(self.unsliced(LaneSpec("", 0)))
-        positioned = all(map(streams.offers_position, doubtful_sources(self.root)))
-        return threads > (1 if positioned else 0)
+        # A probe uses up the records of a queue, so speed is no reason to read what may be one.
+        return threads > 0 and not self.seems_to_stream
 
     @property
     def seems_to_stream(self) -> bool:
@@ -146,7 +150,36 @@ class Recipe:
         )
 
     def doubtful_sources(self) -> list[Any]:
-        return doubtful_sources(self.root, make_datasets=True)
+        return [source for one in self._with_samples for source in doubtful_sources(one)]
+
+    @functools.cached_property
+    def _with_samples(self) -> list[Any]:
+        return graph.with_samples(self.root)
+
+    @property
+    def why_not_restorable(self) -> str:
+        return trust.why_not_restorable(self.root)
+
+    @property
+    def has_keyless_source(self) -> bool:
+        return bool(trust.keyless(self.root))
+
+    @property
+    def racing_threads(self) -> int:
+        lane = self.unsliced(LaneSpec("", 0))
+        readers = (node for node in graph.walk(lane) if "_read_options" in vars(node))
+        return max((graph.reader_threads(n) for n in readers if doubtful_sources(n)), default=0)
+
+    @property
+    def needs_trial(self) -> bool:
+        return self.makes_datasets or bool(trust.unknown_stages(self.root))
+
+    def unknown_stages(self) -> list[Any]:
+        return [stage for one in self._with_samples for stage in trust.unknown_stages(one)]
+
+    def check_data(self) -> None:
+        if self.found is not None:
+            self.found.check(self.root)
 
     def as_delivered(self, batch: Any) -> Any:
         """grain's workers sort the keys of dicts, and copy an array for each place that it has."""
@@ -158,18 +191,23 @@ class Recipe:
         return blame.record_of(error)
 
     def open(self, spec: LaneSpec, reading: ReaderOptions) -> Lane:
-        dataset = self.guarded(spec)
+        findings = Findings()
+        dataset = self.guarded(spec, findings)
+        sources = keys.Sources(dataset) if reading.traced else None
         if reading.observer.alone:
             user_code.before_varying_stage = reading.observer.before_varying_stage
         if reading.count > 1:
+            if spec.divides_a_stream:
+                division.divide(dataset, reading.index, reading.count)
             g.set_slice(dataset, slice(reading.index, None, reading.count), spec.sequential)
-        if reading.traced:
-            dataset = keys.trace(dataset, reading.observer)
+        if sources is not None:
+            dataset = keys.trace(dataset, sources, reading.observer)
             reading = dataclasses.replace(reading, fast=False, observer=RecordObserver())
         regular = Regular.of(dataset)
         bookmarks = streams.attach(dataset, indexed=reading.indexed or reading.traced)
         iterator = None if bookmarks.available else self.direct(reading)
-        return Lane(dataset, iterator or self._iterator(dataset, reading), bookmarks, regular)
+        iterator = iterator or self._iterator(dataset, reading)
+        return Lane(dataset, iterator, bookmarks, regular, findings)
 
     def _iterator(self, dataset: Any, reading: ReaderOptions) -> Any:
         if reading.needs_our_reader:

@@ -1,5 +1,6 @@
 """Turns a saved state into a pipeline's position, or says why it is not this pipeline's."""
 
+import collections
 import logging
 import re
 from typing import TYPE_CHECKING
@@ -23,7 +24,14 @@ _FACT_NAMES = {
     "batch_size": "batch size",
     "given_seed": "seed",
     "stream_seed": "Hugging Face seed or epoch",
+    "weights": "mixture",
+    "stream_files": "list of files",
+    "record_files": "list of files",
+    "stream_folders": "list of folders",
+    "window_size": "window size",
+    "row_length": "packed length",
 }
+_Fact = tuple[str, str, str]
 
 
 def restore(adapter: "Adapter", state: State, *, allow_changes: bool) -> PipelinePosition:
@@ -39,7 +47,14 @@ def restore(adapter: "Adapter", state: State, *, allow_changes: bool) -> Pipelin
             f"pipeline's is {adapter.spec.layout!r}. Restore it into the pipeline that saved "
             "it; or, if both give the same batches, call skip(step) on a new iterator"
         )
-    changes = _changes(_facts(adapter, saved) if saved else []) or _changes(form.facts(plain))
+    changed = _changed(_facts(adapter, saved) if saved else []) or _changed(form.facts(plain))
+    changes = "; ".join(map(_in_words, changed))
+    for fact in changed:
+        if way_on := _why_not_carried_over(adapter, *fact):
+            raise StateError(
+                f"the state is of another pipeline: {changes}. To go on would repeat or lose "
+                f"records, so restore it with the {way_on} that it was saved with"
+            )
     if changes and not allow_changes:
         raise StateError(
             f"the state is of another pipeline: {changes}. To go on from its position all the "
@@ -51,7 +66,9 @@ def restore(adapter: "Adapter", state: State, *, allow_changes: bool) -> Pipelin
     position = _of_ours(adapter, form, lanes, saved, check=not allow_changes)
     check_seal(state)
     if changes:
-        _logger.warning("restoring into a changed pipeline, unchecked: %s", changes)
+        is_harmless = all(name == "batch_size" for name, _, _ in changed)
+        harm = "" if is_harmless else ", so records may be repeated or passed over"
+        _logger.warning(f"restoring into a changed pipeline, unchecked{harm}: {changes}")
     if changes or saved.cut != adapter.cut:
         if isinstance(form, Interleave):
             lanes = lanes._replace(spec=saved.spec)
@@ -61,7 +78,7 @@ def restore(adapter: "Adapter", state: State, *, allow_changes: bool) -> Pipelin
     return position
 
 
-def _facts(adapter: "Adapter", saved: SavedPipeline) -> list[tuple[str, str, str]]:
+def _facts(adapter: "Adapter", saved: SavedPipeline) -> list[_Fact]:
     own = adapter.first_facts if saved.version == 1 and adapter.first_facts else adapter.facts
     facts = {name: (saved.facts[name], now) for name, now in own.items() if name in saved.facts}
     if len(set(facts.get("given_seed", ()))) > 1:
@@ -71,13 +88,32 @@ def _facts(adapter: "Adapter", saved: SavedPipeline) -> list[tuple[str, str, str
     return [(name, *pair) for name, pair in facts.items()]
 
 
-def _changes(facts: list[tuple[str, str, str]]) -> str:
-    return "; ".join(
-        f"its {_FACT_NAMES.get(name, name)} is {_excerpt(then, now)}, and here it is "
-        f"{_excerpt(now, then)}"
-        for name, then, now in facts
-        if then != now
-    )
+def _changed(facts: list[_Fact]) -> list[_Fact]:
+    return [(name, then, now) for name, then, now in facts if then != now]
+
+
+def _why_not_carried_over(adapter: "Adapter", name: str, then: str, now: str) -> str:
+    """The name of what must not change, even with `allow_changed_pipeline`; otherwise ""."""
+    if name == "batch_size" and (free := adapter.free_batch_sizes) is not None:
+        old, new = then.split(", "), now.split(", ")
+        kept = zip(old, new, free, strict=False)
+        is_carried = len(old) == len(new) and all(a == b or may for a, b, may in kept)
+        return "" if is_carried else "batch size"
+    return {"weights": "weights and sources", "stream_files": "files"}.get(name, "")
+
+
+def _in_words(fact: _Fact) -> str:
+    name, then, now = fact
+    label = _FACT_NAMES.get(name, name)
+    if name.endswith("_files") and "#" not in then + now:
+        old, new = (collections.Counter(filter(None, text.split(", "))) for text in (then, now))
+        parts = [
+            f"{verb} {brief(list(names))}"
+            for verb, names in (("has gained", new - old), ("has lost", old - new))
+            if names
+        ]
+        return f"its {label} {' and '.join(parts) or 'is in another order'}"
+    return f"its {label} is {_excerpt(then, now)}, and here it is {_excerpt(now, then)}"
 
 
 def _excerpt(text: str, other: str) -> str:
@@ -129,7 +165,7 @@ def _takes_configured_count(adapter: "Adapter", form: Format, saved: SavedPipeli
         adapter.any_worker_count
         and saved.spec.lanes != adapter.spec.lanes
         and not isinstance(form, Interleave)
-        and not any(lane.forward or lane.bookmark for lane in saved.lanes)
+        and not any(lane.needs_forward or lane.bookmark for lane in saved.lanes)
     )
 
 

@@ -2,7 +2,8 @@
 
 A process that has probed is thrown away. The first reads some keys, and then the same backwards: an
 indexed source gives the same record for a key. A second process reads them in another order: a
-streaming source gives the same record at the same turn, and a random one does not.
+streaming source gives the same record at the same turn, and a random one does not. A record that is
+random all through shows neither, so then the source's code and attributes decide.
 
 Sources are probed at the first replay that has no bookmark, or at start-up if reader threads or
 skipping need the verdict. Lists, arrays, ranges and ArrayRecord files need no probe. One that fails
@@ -18,13 +19,16 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from resilient_loader.core.positions import SourceKind
+from resilient_loader.replay.bytecode import ignores_key
+from resilient_loader.replay.hidden_state import Place
 from resilient_loader.transport.fingerprint import fingerprint
 
 _KEY_COUNTS = (4, 16, 256)  # equal records prove nothing, so go on to more keys
 _MOST_FAILURES = 8
 _PARTS = 16
 _SOURCES_OF_A_CLASS = 4
-_LEAST_DEPENDABLE: tuple[SourceKind, ...] = ("streams", "unknown", "random")
+_ENDLESS = 1 << 20
+_LEAST_DEPENDABLE: tuple[SourceKind, ...] = ("unrepeatable", "streams", "unknown", "random")
 
 Read = tuple[str, ...] | None
 """The fingerprints of a record and of its parts; None if the read failed."""
@@ -45,7 +49,7 @@ def probe(
     sources: list[Any], *, earlier: bytes, seed: int, before_read: Callable[[], object]
 ) -> Verdict:
     """`earlier` is the first process's `reads`, or empty in the first."""
-    sources, rng = _representatives(sources), random.Random(seed)
+    sources, rng = representatives(sources), random.Random(seed)
 
     def examine() -> Verdict:
         if earlier:
@@ -65,7 +69,7 @@ def probe(
 
 class _Reader:
     def __init__(self, source: Any, before_read: Callable[[], object]) -> None:
-        self._source, self._before_read = source, before_read
+        self.source, self._before_read, self.place = source, before_read, Place(source)
         self.reads: list[tuple[int, Read]] = []
         try:
             self.length = min(len(source), sys.maxsize)
@@ -76,17 +80,18 @@ class _Reader:
         self._before_read()
         read: Read = None
         try:
-            read = _fingerprints(self._source[key])
+            read = fingerprints(self.source[key])
         except StopIteration:
             read = ("the end",)
         except Exception as error:
             if len(self.reads) >= _MOST_FAILURES - 1 and not any(read for _, read in self.reads):
-                raise Unreadable(type(self._source).__name__) from error
+                raise Unreadable(type(self.source).__name__) from error
         self.reads.append((key, read))
+        self.place.note_read()
         return read
 
 
-def _fingerprints(record: Any) -> Read:
+def fingerprints(record: Any) -> tuple[str, ...]:
     parts: list[Any] = list(record) if isinstance(record, tuple) else []
     if isinstance(record, Mapping):
         parts = [record[name] for name in sorted(record, key=str)]
@@ -108,7 +113,7 @@ def _by_key(reader: _Reader, rng: random.Random) -> bool:
         if any(digest.endswith("?") for digest in distinct):  # its contents cannot be read
             return False
         if len(distinct) > 1 or len(again) == reader.length < 2:
-            return True
+            return not ignores_key(reader.source)
     return False
 
 
@@ -129,16 +134,30 @@ def _by_turn(reader: _Reader, earlier: list[tuple[int, Read]]) -> SourceKind:
     for part in range(min(len(read) for pair in both for read in pair)):
         if all(a[part] == b[part] for a, b in both) and len({a[part] for a, _ in both}) > 1:
             return "streams"
-    return "random"
+    if ignores_key(reader.source):
+        return "unrepeatable"
+    # By its attributes alone, so not if some part of a record, such as its label, follows the key.
+    return "streams" if reader.place.is_kept and not _follows_key(earlier) else "random"
 
 
-def _representatives(sources: list[Any]) -> list[Any]:
-    """A dataset may be thousands of shards of one class, and they all behave alike."""
+def _follows_key(reads: list[tuple[int, Read]]) -> bool:
+    made = [(key, read) for key, read in reads if read]
+    for part in range(min(len(read) for _, read in made)):
+        pairs = {(key, read[part]) for key, read in made}
+        if len(pairs) == len(dict(pairs)) and len({digest for _, digest in pairs}) > 1:
+            return True
+    return False
+
+
+def representatives(sources: list[Any]) -> list[Any]:
+    """A dataset may be thousands of shards of one class, which hold the same kinds of things."""
     by_class = collections.defaultdict(list)
     for source in sources:
-        by_class[type(source)].append(source)
-    return [
-        source
-        for alike in by_class.values()
-        for source in alike[:: -(-len(alike) // _SOURCES_OF_A_CLASS)]
-    ]
+        by_class[type(source), *map(type, getattr(source, "__dict__", {}).values())].append(source)
+    return [one for alike in by_class.values() for one in spread(alike, _SOURCES_OF_A_CLASS)]
+
+
+def spread(items: Any, most: int) -> list[Any]:
+    """The first of a sequence, the last, and some between them."""
+    last = min(len(items), _ENDLESS) - 1
+    return [items[i] for i in sorted({last * n // (most - 1) for n in range(most)}) if last >= 0]

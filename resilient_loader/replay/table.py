@@ -2,6 +2,8 @@
 
 - A strategy that has read from the pipeline has spoilt its process, so the next gets a fresh one.
 - Every chain of strategies ends: none is tried twice for one position.
+- A state is restored only if the lane is known to restore exactly. One matching batch is no proof.
+- A lane goes on with other batches only from its own place in the sources. Otherwise it is lost.
 - Data that ends early is a failure, and never a verdict, if it can mean that a source was cut off.
 """
 
@@ -18,6 +20,7 @@ class Outcome(enum.Enum):
     EXACT = "the last batch was reproduced, or there is none"
     UNCHECKED = "the last batch matches, but part of it cannot be read"
     DIFFERS = "the last batch was not reproduced"
+    ASTRAY = "the lane did not come back to its place in the sources"
     SHORT = "the data ended before the position"
     REFUSED = "the pipeline did not accept the state or the bookmark"
 
@@ -34,6 +37,10 @@ class TryAgain(NamedTuple):
     """The replay has failed as a read may fail."""
 
 
+class Lost(NamedTuple):
+    """To go on would repeat or lose records."""
+
+
 def is_unsure(position: LanePosition) -> bool:
     """Whether its source may stream, for all that is known."""
     return position.source in ("", "unknown")
@@ -45,28 +52,39 @@ def first_strategy(position: LanePosition, mode: Mode, *, has_bookmarks: bool) -
     if mode == "from_start":
         return Strategy.FORWARD
     if mode == "auto":
+        streams = position.forward or has_bookmarks or position.bookmark or is_unsure(position)
+        if (doubt := position.doubt) and not doubt.is_generator:
+            return Strategy.FORWARD
+        if doubt and position.batches and not position.inexact:
+            # It may have no seed, and then no fast-forward can help.
+            can_give_up = not streams or _has_way_back(position)
+            return Strategy.TRY_FORWARD if can_give_up else Strategy.FORWARD
         if position.bookmark and not position.bookmarks_failed:
             return Strategy.BOOKMARK
-        if position.forward or has_bookmarks or (is_unsure(position) and not position.batches):
+        if streams:
             return Strategy.FORWARD
     return Strategy.REMAKE if position.fingerprint else Strategy.RESTORE
 
 
+def _has_way_back(position: LanePosition) -> bool:
+    """Whether a stream can try a fast-forward from its start, and be restored if that differs."""
+    return bool(position.state_bookmark) and not position.origin
+
+
 def after(
     strategy: Strategy, outcome: Outcome, position: LanePosition, mode: Mode
-) -> Arrived | Rerouted | TryAgain:
-    inexact = position._replace(inexact=True)
+) -> Arrived | Rerouted | TryAgain | Lost:
+    # Not even a fast-forward reproduces the batch, so no bookmark is to blame.
+    inexact = position._replace(inexact=True, bookmarks_failed=False)
     match strategy, outcome:
-        case Strategy.RESTORE, _:
+        case Strategy.RESTORE, Outcome.EXACT:
             return Arrived(position, exact=not position.inexact)
         case _, Outcome.EXACT | Outcome.UNCHECKED:
-            forward = position.forward or strategy is Strategy.TRY_FORWARD
+            learnt = strategy is Strategy.TRY_FORWARD and not position.doubt
             unchecked = outcome is Outcome.UNCHECKED
-            return Arrived(position._replace(forward=forward), not unchecked, unchecked)
+            position = position._replace(forward=position.forward or learnt)
+            return Arrived(position, not unchecked, unchecked)
         case Strategy.REMAKE, _ if mode == "auto" and not position.inexact:
-            # grain's state may have sent a stream back to its first record.
-            if is_unsure(position):
-                return Rerouted(position._replace(forward=True), Strategy.FORWARD)
             return Rerouted(position, Strategy.TRY_FORWARD)
         case Strategy.REMAKE, Outcome.SHORT if position.source == "indexed":
             return Rerouted(inexact, Strategy.RESTORE)  # a random filter has dropped the rest
@@ -78,6 +96,10 @@ def after(
             return Rerouted(position._replace(bookmark="", forward=True), Strategy.FORWARD)
         case Strategy.BOOKMARK, _ if not position.inexact:
             failed = position._replace(bookmarks_failed=True, forward=True)
-            return Rerouted(failed, Strategy.FORWARD)
-    # Not even a fast-forward reproduces the batch, so no bookmark is to blame.
-    return Arrived(inexact._replace(bookmarks_failed=False), exact=False)
+            other = Strategy.TRY_FORWARD if _has_way_back(position) else Strategy.FORWARD
+            return Rerouted(failed, other)
+        case Strategy.BOOKMARK, Outcome.ASTRAY if position.state_bookmark:
+            return Rerouted(position, Strategy.RESTORE)
+        case _, Outcome.ASTRAY if mode == "auto":
+            return Lost()
+    return Arrived(inexact, exact=False)

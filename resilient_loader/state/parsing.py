@@ -10,7 +10,7 @@ from resilient_loader.errors import StateError
 KEY = "resilient_loader"
 ELASTIC_KEY = "global_next_index"
 CYCLE_KEY = "iterators_in_use_states"
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 256 << 20
 MAX_VALUES = 1 << 23
 MAX_DEPTH = 200
@@ -60,7 +60,8 @@ def _decode(state: bytes | bytearray | memoryview | str) -> Any:
         text = state.removeprefix("\ufeff")
         if not text.strip():
             raise StateError("the state is empty")
-        if text.count(",") > MAX_VALUES:  # far quicker than counting them once they are parsed
+        # Each value follows one of these. That is far quicker than counting them once parsed.
+        if sum(map(text.count, ",[{")) > MAX_VALUES:
             raise _too_many()
         return json.loads(text, object_pairs_hook=_unique)
     except StateError:

@@ -12,7 +12,14 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar, cast, get_args
 
-from resilient_loader.core.positions import UNKNOWN_STATE, LanePosition, LaneSpec, Skip, SourceKind
+from resilient_loader.core.positions import (
+    UNKNOWN_STATE,
+    Doubt,
+    LanePosition,
+    LaneSpec,
+    Skip,
+    SourceKind,
+)
 from resilient_loader.errors import StateError
 from resilient_loader.state import lossless
 from resilient_loader.state.checksum import check_seal, seal
@@ -33,6 +40,10 @@ from resilient_loader.state.parsing import (
 State = dict[str, Any]
 MAX_WORKERS = 4096
 MAX_SHARDS = 1 << 20  # far above any real count, so that a damaged state cannot ask for billions
+_SINCE_FORMAT_1 = (
+    *("bookmark", "bookmarks_failed"),
+    *("state_bookmark", "doubt", "doubt_is_generator", "has_dropped"),
+)
 
 _T = TypeVar("_T")
 
@@ -90,6 +101,7 @@ class SavedPipeline:
             count(ours, "workers", most=MAX_WORKERS),
             field(ours, "sequential", bool),
             count(ours, "base"),
+            expect("'divides_a_stream'", ours.get("divides_a_stream", False), bool),
         )
         lanes, facts = field(ours, "lanes", list), field(ours, "pipeline", dict)
         if len(lanes) != spec.lanes:
@@ -104,7 +116,7 @@ class SavedPipeline:
             turn=count(ours, "turn", most=spec.lanes - 1),
             cut=field(ours, "cut", str),
             facts={name: field(facts, name, str) for name in facts},
-            lanes=tuple(map(_read_lane, lanes)),
+            lanes=tuple(_read_lane(lane, count(ours, "version")) for lane in lanes),
             version=count(ours, "version"),
         )
 
@@ -134,16 +146,23 @@ def _write_lane(lane: LanePosition) -> State:
         keys "resilient_loader/type" and "value". "?" is a state that cannot be written so.
     fingerprint, milestones: Digests of the last batch, and of batches 1, 2, 4, 8 and so on. After a
         "+" comes a digest of leaves that NumPy cannot read, or "?" if nothing can.
-    source: "indexed", "streams", "random", "unknown", "opaque", or "" before it is probed.
+    source: "indexed", "streams", "unrepeatable", "random", "unknown", "opaque", or "" before it is
+        probed.
     forward: Whether grain's state alone is not enough.
     inexact: Whether a replay has failed to reproduce a batch.
     skipped: JSON text. For each dropped record: its place in the lane, its key, the cause, and
         whether the key is dropped in later epochs too.
     bookmark: JSON text that takes the lane's streams to `before`, or "".
     bookmarks_failed: Whether a bookmark gave a wrong batch, so that none is used.
+    state_bookmark: The same for grain's state after the last batch; "=" if it is `bookmark`.
+    doubt: What a transform was seen to keep that no state holds, or "".
+    doubt_is_generator: Whether that is only a random generator.
+    has_dropped: Whether the lane is known to drop records, so that `skip` must make each batch.
 
-    Format 1 lacks the last two, the part of a digest after the "+", and the last value of a skip.
+    Format 2 lacks the last four. Format 1 also lacks the two before them, the part of a digest
+    after the "+", and the last value of a skip.
     """
+    doubt, shares_bookmark = lane.doubt or Doubt(""), lane.bookmark == lane.state_bookmark != ""
     return {
         "batches": lane.batches,
         "ended": lane.ended,
@@ -158,12 +177,20 @@ def _write_lane(lane: LanePosition) -> State:
         "skipped": json.dumps(lane.skipped),
         "bookmark": lane.bookmark,
         "bookmarks_failed": lane.bookmarks_failed,
+        "state_bookmark": "=" if shares_bookmark else lane.state_bookmark,
+        "doubt": doubt.reason,
+        "doubt_is_generator": doubt.is_generator,
+        "has_dropped": lane.has_dropped,
     }
 
 
-def _read_lane(saved: Any) -> LanePosition:
-    # Format 1 has no bookmarks.
-    saved = {"bookmark": "", "bookmarks_failed": False, **expect("a lane", saved, dict)}
+def _read_lane(saved: Any, version: int) -> LanePosition:
+    saved = expect("a lane", saved, dict)
+    if version < 3:
+        blank = _write_lane(LanePosition())
+        saved = {name: blank[name] for name in _SINCE_FORMAT_1} | saved
+        if saved.get("source") == "random":  # it was said of some streams too
+            saved["source"] = ""
     source: Any = field(saved, "source", str)
     if source not in get_args(SourceKind):
         raise StateError(f"'source' in the state is {brief(source)}, which is no kind of source")
@@ -173,6 +200,8 @@ def _read_lane(saved: Any) -> LanePosition:
         skipped = tuple(Skip(*skip) for skip in json.loads(texts["skipped"]))
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise StateError(f"a lane in the state is damaged: {error}") from None
+    bookmark, state_bookmark = field(saved, "bookmark", str), field(saved, "state_bookmark", str)
+    doubt = Doubt(field(saved, "doubt", str), field(saved, "doubt_is_generator", bool))
     return LanePosition(
         batches=count(saved, "batches"),
         state=state,
@@ -185,8 +214,11 @@ def _read_lane(saved: Any) -> LanePosition:
         inexact=field(saved, "inexact", bool),
         skipped=skipped,
         ended=field(saved, "ended", bool),
-        bookmark=field(saved, "bookmark", str),
+        bookmark=bookmark,
         bookmarks_failed=field(saved, "bookmarks_failed", bool),
+        state_bookmark=bookmark if state_bookmark == "=" else state_bookmark,
+        doubt=doubt if doubt.reason else None,
+        has_dropped=field(saved, "has_dropped", bool),
     )
 
 
@@ -276,12 +308,20 @@ def shard_of(state: State) -> Shard | None:
     return Shard(int(found[1]), int(found[2])) if found else None
 
 
-def set_step(state: State, step: int) -> None:
-    """Give the lanes beneath later stages the step of the whole pipeline, which hosts compare."""
+def set_whole(state: State, step: int, doubt: str) -> None:
+    """Tell the lanes beneath later stages of the whole pipeline.
+
+    Hosts compare its step. `doubt` is what a later transform was seen to keep, or "".
+    """
     for node in nodes(state):
         if KEY in node:
-            node[KEY]["step"] = step
+            node[KEY] |= {"step": step, "later_doubt": doubt}
             seal(node)
+
+
+def later_doubt(state: State) -> str | None:
+    """None if it is not recorded, as in plain grain's states and those before format 3."""
+    return next((field(e, "later_doubt", str) for e in extras(state) if "later_doubt" in e), None)
 
 
 def add_padding(state: State, padding: Padding) -> None:
@@ -315,6 +355,12 @@ def plain_state(state: _T) -> _T:
     parsed = parse(state)
     if set(parsed) == {KEY} and parsed[KEY].get("kind") != "lanes":
         raise StateError("this state joins several shards or hosts, so plain grain has no such one")
+    for extra in extras(parsed):
+        if extra.get("divides_a_stream"):
+            raise StateError(
+                "plain grain divides a Hugging Face stream between workers in another way, and "
+                "would repeat and lose rows from this state; restore it with ResilientLoader"
+            )
     for node in nodes(parsed):
         node.pop(KEY, None)
     if isinstance(state, Mapping):

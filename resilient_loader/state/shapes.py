@@ -102,8 +102,13 @@ def is_past(state: Any, goal: Any) -> bool:
     return any(is_past(child, goal.get(name)) for name, child in state.items())
 
 
-def without_hugging_face(state: Any) -> Any:
-    """A state without that of `datasets`, which grain keeps beside its own count of rows."""
+def comparable(state: Any) -> Any:
+    """A state without the parts that may differ at one position.
+
+    `datasets` keeps a state beside grain's count of rows. And grain's interleave goes on calling
+    its datasets exhausted after a `repeat` has rewound them.
+    """
     if isinstance(state, dict):
-        return {k: without_hugging_face(v) for k, v in state.items() if k != "hf_state_dict"}
-    return list(map(without_hugging_face, state)) if isinstance(state, list | tuple) else state
+        ignored = ("hf_state_dict", "exhausted" if CYCLE_KEY in state else "")
+        return {name: comparable(child) for name, child in state.items() if name not in ignored}
+    return list(map(comparable, state)) if isinstance(state, list | tuple) else state

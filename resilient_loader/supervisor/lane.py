@@ -172,13 +172,15 @@ class Lane:
             case p.Ended():
                 self.finish(message)
             case p.Probed():
-                self._position = self._position._replace(source=message.source)
+                self._position = self._position._replace(source=message.source, trial=message.trial)
                 self._probe = message.reads or None
                 if message.problem:
                     self._tell_of_probe(message.problem)
                 self.start(now)
             case p.Rerouted():
                 self._position, self._strategy = message
+                if self._down_since is None:
+                    self._down_since = now
                 self.start(now)
             case p.Neighbours():
                 assert isinstance(self._retries, BadRecordSearch)

@@ -49,6 +49,7 @@ class History:
 
     has_delivered: bool = False
     source: SourceKind = ""
+    trial: str | None = None
 
 
 @dataclasses.dataclass
@@ -132,6 +133,8 @@ class LaneBuffer:
         position, proven = self.position, self._history.has_delivered
         if not position.source:
             position = position._replace(source=self._history.source)
+        if position.trial is None:
+            position = position._replace(trial=self._history.trial)
         return p.Open(lane, self.assignment, position, self.credit, proven, inline, self.waypoint)
 
     def receive(
@@ -182,7 +185,7 @@ class LaneBuffer:
     def _move_to(self, position: LanePosition) -> None:
         self.position, self.waypoint = position.with_skips_of(self.position), None
         self._history.has_delivered |= position.batches > self.opened_at
-        self._history.source = position.source
+        self._history.source, self._history.trial = position.source, position.trial
 
     def first(self) -> ReceivedBatch | Callable[[], BaseException]:
         """Wait for the oldest batch, and leave it in place; or for what makes the lane's error."""

@@ -96,8 +96,8 @@ def failure(failed: p.Failed, worker: str, step: int, could_skip: bool) -> BaseE
 def divergence(worker: str, step: int) -> str:
     return (
         f"{worker} could not reproduce its last batch before step {step}, so this recovery is "
-        "inexact: its batches from here on may differ from an undisturbed run's. "
-        "Unseeded randomness, or a streaming source with several reader threads, does this."
+        "inexact: it goes on from its place in the sources, with other batches than an undisturbed "
+        "run's. Unseeded randomness does this, and so does an edit to a transform or to the data."
     )
 
 

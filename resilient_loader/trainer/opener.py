@@ -31,12 +31,11 @@ class HostOpener:
         self._could_skip = not limit and adapter.why_not_skippable() is None
 
     def open(self) -> Feed:
-        return self._adapter.open_feed(None, self._run_lanes, skip=0, allow_changes=False)
+        return self._adapter.open_feed(None, self._run_lanes, skip=0, options=self._run.options)
 
     def restore(self, state: object, skip: int = 0) -> Feed:
-        allowed = self._run.options.allow_changed_pipeline
         return self._adapter.open_feed(
-            parse(state), self._run_lanes, skip=skip, allow_changes=allowed
+            parse(state), self._run_lanes, skip=skip, options=self._run.options
         )
 
     def _run_lanes(self, origin: PipelinePosition, skip: int) -> Feed:
@@ -85,12 +84,14 @@ class HostOpener:
                 "record_keys needs a last batch; call it after next or skip, and before the data "
                 "ends"
             )
-        if lane.forward or lane.bookmark or lane.before == UNKNOWN_STATE:
+        if lane.needs_forward or lane.bookmark or lane.before == UNKNOWN_STATE:
             raise LoaderError(
                 "record_keys needs an indexed source, and stages whose state says all that they "
                 "hold; this pipeline streams, or holds records back"
             )
-        before = LanePosition(state=lane.before, source=lane.source, skipped=lane.skipped)
+        before = LanePosition(
+            state=lane.before, source=lane.source, skipped=lane.skipped, trial=lane.trial
+        )
         start = position._replace(lanes=(before,) * len(position.lanes))
         buffer = self._buffer(start, number, 0, lambda _: step, traced=True)
         try:

@@ -67,6 +67,18 @@ class RoundRobin:
         self.origin = self._latest[0]
 
     def _pass_rounds(self, rounds: int) -> None:
+        start = self._latest[0]
+        self._pass_in_workers(rounds)
+        passed = self._latest[0].lanes
+        # A lane may have jumped over dropped records before another found that there are some.
+        if len({lane.has_dropped for lane in passed}) > 1:
+            self._latest[0] = start._replace(lanes=_all_dropping(start.lanes))
+            self._pass_in_workers(rounds)
+
+    def _pass_in_workers(self, rounds: int) -> None:
+        start = self._latest[0]
+        if any(lane.has_dropped for lane in start.lanes):
+            self._latest[0] = start._replace(lanes=_all_dropping(start.lanes))
         self._renew_buffers(rounds)
         self.start()
         made: list[tuple[int, int, int]] = []
@@ -152,6 +164,10 @@ class RoundRobin:
     def _failed(self, error: BaseException) -> BaseException:
         self.has_failed = True
         return error
+
+
+def _all_dropping(lanes: tuple[LanePosition, ...]) -> tuple[LanePosition, ...]:
+    return tuple(lane._replace(has_dropped=True) for lane in lanes)
 
 
 def _step_of(latest: list[PipelinePosition], number: int, batches: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import CutShort, Lane, LaneRecipe
 from resilient_loader.core.feed import END
-from resilient_loader.core.positions import LanePosition, is_milestone
+from resilient_loader.core.positions import UNKNOWN_STATE, LanePosition, is_milestone
 from resilient_loader.errors import PicklingError
 from resilient_loader.options import Recovery
 from resilient_loader.state.shapes import is_past
@@ -17,12 +17,18 @@ from resilient_loader.transport.encoding import EncodedBatch
 from resilient_loader.transport.fingerprint import fingerprint
 from resilient_loader.worker.link import Link
 from resilient_loader.worker.observer import BadRecordObserver
+from resilient_loader.worker.replay import in_doubt
 
 LastMessage = p.Ended | p.OverMemory | p.Rerouted
 
+_BATCHES_BEFORE_A_SEEK = 8  # in which hidden state has time to show
+
 
 class Producer:
-    """`inherited_bytes` is the memory that the process had before it loaded the pipeline."""
+    """`inherited_bytes` is the memory that the process had before it loaded the pipeline.
+
+    `has_made_all` says that this process has made every batch of the lane, and jumped over none.
+    """
 
     def __init__(
         self,
@@ -34,13 +40,14 @@ class Producer:
         recovery: Recovery,
         observer: BadRecordObserver,
         inherited_bytes: int,
+        has_made_all: bool,
     ) -> None:
         self._link, self._recipe, self._lane, self._job = link, recipe, lane, job
         self._recovery, self._observer = recovery, observer
         self._inherited_bytes = inherited_bytes
         self._memory_limit = recovery.worker_memory_limit
         self._position, self._bookmark, self._has_made = job.position, "", False
-        self._has_repeated = False
+        self._has_made_all = has_made_all
         if job.position.state:
             state, self._bookmark = lane.take()
             # A state that has been through JSON may have lost detail.
@@ -59,7 +66,9 @@ class Producer:
             if seconds := lane.begin_batch():
                 link.send(p.StageTimes(seconds))
             if (batch := next(lane, END)) is END:
-                return self._ended()
+                return self._doubted() or self._ended()
+            if doubted := self._doubted():
+                return doubted
             if encoded is None or not encoded.refill(batch):
                 encoded = self._encode(batch)
             segment, inline = link.write(encoded)
@@ -73,28 +82,66 @@ class Producer:
     def _pass_batches(self) -> LastMessage | None:
         """Go to `skip_to` without delivering. Milestones and the last batch are always made."""
         job, goal = self._job, self._job.assignment.skip_to
-        may_seek = self._position.source == "indexed" and not self._position.forward
-        may_seek &= self._lane.can_seek and not (job.options.skipping or self._position.skipped)
-        blanks, due = 0, 0.0
+        blanks, due, made = 0, 0.0, 0
         while self._position.batches < goal:
             self._link.check_wanted()
-            if (batch := next(self._lane, END)) is END:
+            batch = next(self._lane, END)
+            if doubted := self._doubted(blanks):
+                return doubted
+            if batch is END:
                 self._link.send(p.Passed(self._told(), blanks))
                 return self._ended()
             self._advance(batch)
-            blanks, may_seek = blanks + (batch is None), may_seek and batch is not None
+            blanks, made = blanks + (batch is None), made + 1
+            is_due = made == _BATCHES_BEFORE_A_SEEK and self._position.batches < goal - 1
+            if is_due and self._lane.can_seek and self._may_seek():
+                if not self._is_repeatable():
+                    self._link.send(p.Passed(self._told(), blanks))
+                    return p.Rerouted(self._position, p.Strategy.TRY_FORWARD)
+                self._jump(goal)
             excess = self._memory_limit and self._excess(self._memory_limit)
             if excess or job.careful or self._position.batches == goal or time.monotonic() >= due:
                 self._link.send(p.Passed(self._told(), blanks))
                 blanks, due = 0, time.monotonic() + job.options.progress_interval
             if excess:
                 return excess
-            if may_seek and self._position.before and self._position.batches < goal - 1:
-                if not self._is_repeatable():
-                    self._link.send(p.Passed(self._told(), blanks))
-                    return p.Rerouted(self._position, p.Strategy.TRY_FORWARD)
-                self._seek(min(1 << self._position.batches.bit_length(), goal) - 1)
         return None
+
+    def _doubted(self, blanks: int = 0) -> p.Rerouted | None:
+        if self._has_made_all or self._lane.doubt is None:
+            return None
+        if (doubted := in_doubt(self._lane, self._position, self._recovery.replay)) is None:
+            return None
+        if self._position.batches < self._job.assignment.skip_to:
+            self._link.send(p.Passed(self._position, blanks))
+        # Its messages have stopped listing the skips, and this position replaces the lane's.
+        return doubted._replace(position=doubted.position.with_skips_of(self._job.position))
+
+    def _may_seek(self) -> bool:
+        position, job = self._position, self._job
+        if position.source != "indexed" or position.needs_forward or position.has_dropped:
+            return False
+        if job.options.skipping or job.position.skipped or position.origin == UNKNOWN_STATE:
+            return False
+        origin, state = (pickle.loads(s) if s else None for s in (position.origin, position.state))
+        is_regular = self._lane.is_regular(position.batches, origin, state)
+        self._position = position._replace(has_dropped=not is_regular)
+        return is_regular
+
+    def _jump(self, goal: int) -> None:
+        """Seek from one milestone to the next, unless one shows that records are being dropped."""
+        start, self._has_made_all = self._position, False
+        while self._position.batches < goal:
+            self._link.check_wanted()
+            self._link.send(p.Alive())
+            self._seek(min(1 << self._position.batches.bit_length(), goal) - 1)
+            if (batch := next(self._lane, END)) is END:
+                break
+            self._advance(batch)
+            if not self._may_seek():
+                self._lane.set_state(pickle.loads(start.state))
+                self._position = start._replace(has_dropped=True)
+                break
 
     def _is_repeatable(self) -> bool:
         """Whether no stage keeps a count or a generator that a seek would leave behind.
@@ -102,11 +149,10 @@ class Producer:
         If one does, finding that out has moved it on. A lane that is inexact already is random.
         """
         position = self._position
-        if self._has_repeated or position.inexact:
+        if position.inexact:
             return True
         self._lane.set_state(pickle.loads(position.before))
-        self._has_repeated = fingerprint(next(self._lane, END)) == position.fingerprint
-        return self._has_repeated
+        return fingerprint(next(self._lane, END)) == position.fingerprint
 
     def _seek(self, batches: int) -> None:
         position = self._position
@@ -134,6 +180,10 @@ class Producer:
             old.skipped,
             bookmark="" if old.bookmarks_failed else self._bookmark,
             bookmarks_failed=old.bookmarks_failed,
+            state_bookmark="" if old.bookmarks_failed else bookmark,
+            doubt=self._lane.doubt or (None if self._has_made_all else old.doubt),
+            has_dropped=old.has_dropped or (batch is None and self._lane.can_seek),
+            trial=old.trial,
         )
         self._bookmark, self._has_made = bookmark, True
         self._observer.batch_made()
@@ -168,13 +218,13 @@ class Producer:
         if private_bytes <= limit:
             return None
         bookmarked = self._bookmark and not position.bookmarks_failed
-        if mode != "from_start" and (
-            bookmarked or not (position.forward or self._lane.has_bookmarks)
-        ):
+        restores = bookmarked or not (position.forward or self._lane.has_bookmarks)
+        if mode != "from_start" and restores and (mode == "state" or not position.is_in_doubt):
             return p.OverMemory(private_bytes)
         self._memory_limit = None
         text = (
             "worker_memory_limit is off for it, since each replacement would have to fast-forward."
         )
-        self._link.send(p.Notice("memory limit", f"{text} {self._lane.why_no_bookmark}".strip()))
+        reason = position.doubt.reason if position.doubt else self._lane.why_no_bookmark
+        self._link.send(p.Notice("memory limit", f"{text} {reason}".strip()))
         return None

@@ -5,39 +5,38 @@ import time
 from collections.abc import Callable
 
 from resilient_loader.core import messages as p
-from resilient_loader.core.adapter import CutShort, Lane
+from resilient_loader.core.adapter import CutShort, Lane, LaneRecipe
 from resilient_loader.core.messages import Strategy
-from resilient_loader.core.positions import UNKNOWN_STATE, is_milestone
+from resilient_loader.core.positions import STREAMS, UNKNOWN_STATE, LanePosition, is_milestone
 from resilient_loader.errors import DivergenceError, WorkerFailedError
 from resilient_loader.options import Recovery
 from resilient_loader.replay import table
+from resilient_loader.replay.approach import Approach
 from resilient_loader.replay.table import Outcome
 from resilient_loader.state.equality import same
-from resilient_loader.state.shapes import check_shape, is_past, without_hugging_face
+from resilient_loader.state.shapes import check_shape, comparable
 from resilient_loader.transport.classes import dumps_state
 from resilient_loader.transport.fingerprint import fingerprint
 
 
 class Replay:
-    """`holds_records_back` says that no state of grain's can be trusted, even a plain one."""
+    """`has_replayed_all` says that the lane has made every batch since its origin again."""
 
     def __init__(
         self,
         lane: Lane,
+        recipe: LaneRecipe,
         job: p.Job,
         recovery: Recovery,
-        *,
-        holds_records_back: bool,
         send: Callable[[object], None],
     ) -> None:
-        self._lane, self._job, self._recovery, self._send = lane, job, recovery, send
+        self._lane, self._recipe, self._job = lane, recipe, job
+        self._recovery, self._send = recovery, send
         self._position = position = job.position
-        may_stream = position.source == "streams" or table.is_unsure(position)
-        # From a state of plain grain's, a stream would have no bookmarks and may lose rows.
-        may_stream |= lane.has_bookmarks and not position.batches
-        self._distrusts_origin = holds_records_back or may_stream or recovery.replay == "from_start"
+        self._has_hidden_state = bool(position.doubt and not position.doubt.is_generator)
         self._began = self._reported = time.monotonic()
         self._waypoint: p.Waypoint | None = None
+        self.has_replayed_all = False
 
     def run(self) -> table.Arrived | p.Rerouted:
         position, mode = self._position, self._recovery.replay
@@ -47,11 +46,15 @@ class Replay:
             position, mode, has_bookmarks=self._lane.has_bookmarks
         )
         outcome = self._carry_out(strategy)
+        if not self.has_replayed_all and (doubted := in_doubt(self._lane, position, mode)):
+            return doubted
         verdict = table.after(strategy, outcome, position, mode)
         if isinstance(verdict, table.TryAgain):
             raise CutShort
+        if isinstance(verdict, table.Lost):
+            raise DivergenceError(f"{self._why_lost(strategy)} {_GO_ON_REGARDLESS}")
         if isinstance(verdict, p.Rerouted):
-            if strategy is Strategy.BOOKMARK:
+            if strategy is Strategy.BOOKMARK and verdict.strategy is not Strategy.RESTORE:
                 text = f"Its bookmark did not work ({outcome.value}), so it fast-forwards."
                 self._send(p.Notice("bookmark", text))
         elif not verdict.exact and self._recovery.on_divergence == "raise":
@@ -63,15 +66,19 @@ class Replay:
         try:
             match strategy:
                 case Strategy.START:
+                    self.has_replayed_all = True
                     # An index alone cannot say where in its stream a streaming source was.
-                    lost = self._job.assignment.spec.base and position.source == "streams"
-                    return Outcome.DIFFERS if lost else Outcome.EXACT
+                    lost = self._job.assignment.spec.base and position.source in STREAMS
+                    return Outcome.ASTRAY if lost else Outcome.EXACT
+                case Strategy.RESTORE if position.state_bookmark and self._lane.has_bookmarks:
+                    self._resume(position.state, position.state_bookmark)
+                    return Outcome.EXACT
                 case Strategy.RESTORE:
                     self._lane.set_state(pickle.loads(position.state))
                     return Outcome.EXACT
                 case Strategy.REMAKE | Strategy.BOOKMARK:
                     return self._remake_last(by_bookmark=strategy is Strategy.BOOKMARK)
-            return self._fast_forward(strict=strategy is Strategy.TRY_FORWARD)
+            return self._fast_forward(is_try=strategy is Strategy.TRY_FORWARD)
         except CutShort:
             return Outcome.SHORT
 
@@ -93,32 +100,68 @@ class Replay:
         partly = "+" in made and "+" not in position.fingerprint
         if partly and position.source != "indexed" and self._recovery.replay == "auto":
             return Outcome.DIFFERS
-        return _compare(made, position.fingerprint)
+        return self._judge(made)
+
+    def _judge(self, made: str) -> Outcome:
+        """Of the last batch. If it differs, is the lane at least where it was in its sources?"""
+        position = self._position
+        if (outcome := _compare(made, position.fingerprint)) is not Outcome.DIFFERS:
+            return outcome
+        states = map(comparable, (self._lane.take()[0], pickle.loads(position.state)))
+        return Outcome.DIFFERS if same(*states) and not self._why_order_varies() else Outcome.ASTRAY
+
+    def _why_order_varies(self) -> str:
+        if self._position.source == "unrepeatable":
+            return (
+                "Its stream gives other records each time that it is read from its start, as a "
+                "queue or unseeded randomness does. Give the source a position that it can save, "
+                "and move any randomness into a random_map."
+            )
+        if self._position.source in STREAMS and (threads := self._recipe.racing_threads) > 1:
+            return (
+                f"{threads} threads read its stream, in no fixed order. Read it with "
+                "ReadOptions(num_threads=1)."
+            )
+        return ""
+
+    def _why_lost(self, strategy: Strategy) -> str:
+        cause = self._why_order_varies() or (
+            "Making its batches again led to another place in the data, as an edited or unseeded "
+            f"filter does. {self._why_forward()}"
+        )
+        if strategy is Strategy.START:
+            cause = "The state is one index, which cannot say where in its stream a source was."
+        return f"the lane cannot go on without repeating or losing records. {cause}".strip()
+
+    def _why_forward(self) -> str:
+        position = self._position
+        if position.doubt or position.trial:
+            return position.doubt.reason if position.doubt else position.trial or ""
+        if self._lane.has_bookmarks or position.source == "indexed":
+            return ""
+        return f"{self._recipe.why_not_restorable} {self._lane.why_no_bookmark}".strip()
 
     def _resume(self, state: bytes, bookmark: str) -> None:
         self._lane.resume(pickle.loads(state), bookmark, lambda: self._send(p.Alive()))
 
-    def _fast_forward(self, *, strict: bool) -> Outcome:
-        position, waypoint = self._position, self._job.waypoint
-        if position.origin == UNKNOWN_STATE and strict:
+    def _fast_forward(self, *, is_try: bool) -> Outcome:
+        position = self._position
+        waypoint = None if position.doubt else self._job.waypoint
+        if position.origin == UNKNOWN_STATE and is_try:
             return Outcome.REFUSED
         # Plain grain's state has no count of batches, so then go on until the states are equal.
         by_state = position.origin == UNKNOWN_STATE or (
-            bool(position.origin) and self._distrusts_origin and not strict
+            bool(position.origin) and self._distrusts_origin() and not is_try
         )
-        if (
-            position.batches
-            and not self._lane.has_bookmarks
-            and not strict
-            and position.source != "indexed"
-        ):
-            reason = f"It fast-forwards, since it has no bookmark. {self._lane.why_no_bookmark}"
-            self._send(p.Notice(p.NO_BOOKMARK, reason.strip()))
+        if (reason := self._why_forward()) and (position.doubt or not is_try):
+            self._send(p.Notice(p.NO_BOOKMARK, f"It fast-forwards from its start. {reason}"))
         if waypoint:
             self._resume(waypoint.state, waypoint.bookmark)
         elif position.origin and not by_state:
             self._lane.set_state(pickle.loads(position.origin))
-        done = waypoint.batches if waypoint else 0
+        done, self.has_replayed_all = waypoint.batches if waypoint else 0, not waypoint
+        # What is read from a queue is gone, so give up on one at once.
+        strict = is_try or (position.source == "unrepeatable" and self._recovery.replay == "auto")
         try:
             return self._to_state(done) if by_state else self._to_count(done, strict=strict)
         except self._recovery.retry_on:
@@ -128,41 +171,51 @@ class Replay:
                 )
             raise
 
+    def _distrusts_origin(self) -> bool:
+        """Whether restoring plain grain's state, from which the lane began, may lose rows."""
+        position, recipe = self._position, self._recipe
+        return bool(
+            self._recovery.replay == "from_start"
+            or self._has_hidden_state
+            or position.trial
+            or position.source in STREAMS
+            or table.is_unsure(position)
+            or recipe.may_hold_records_back
+            or recipe.why_not_restorable
+            or (self._lane.has_bookmarks and not position.batches)
+        )
+
     def _to_count(self, start: int, *, strict: bool) -> Outcome:
         position, made = self._position, ""
-        milestones = iter(position.milestones)
         for done in range(start + 1, position.batches + 1):
-            if self._lane.has_bookmarks:
-                self._note_waypoint(done - 1)
-            checked = strict and is_milestone(done)
+            self._note_waypoint(done - 1)
+            milestone = position.milestones[done.bit_length() - 1 :][:1]
+            checked = strict and is_milestone(done) and bool(milestone)
             made = self._next_fingerprint(needed=checked or done == position.batches)
-            if checked and _compare(made, next(milestones, made)) is Outcome.DIFFERS:
-                return Outcome.DIFFERS
+            if checked and _compare(made, milestone[0]) is Outcome.DIFFERS:
+                return Outcome.ASTRAY
             self._report(done, position.batches, now=done in (start + 1, position.batches))
-        return _compare(made, position.fingerprint)
+        return self._judge(made)
 
     def _to_state(self, done: int) -> Outcome:
-        target, made = pickle.loads(self._position.state), ""
-        if self._lane.has_bookmarks:
-            target = without_hugging_face(target)
-        while True:
-            state = self._lane.take()[0]
-            if not is_past(target, state) and same(state, target):
-                return _compare(made, self._position.fingerprint)
-            if is_past(state, target):
-                return Outcome.DIFFERS
+        approach, made = Approach(pickle.loads(self._position.state)), ""
+        while not approach.has_arrived(self._lane.take()[0]):
             self._note_waypoint(done)
             try:
                 made = self._next_fingerprint()
             except CutShort:
-                if is_past(target, state := self._lane.take()[0]):
+                if approach.lies_ahead_of(state := self._lane.take()[0]):
                     raise
-                return Outcome.EXACT if same(state, target) else Outcome.DIFFERS
+                if approach.has_arrived_at_the_end(state):
+                    return Outcome.EXACT
+                raise approach.missed() from None
             done += 1
             self._report(done, None, now=done == 1)
+        return self._judge(made)
 
     def _note_waypoint(self, done: int) -> None:
-        if done and not self._position.bookmarks_failed and self._lane.has_bookmarks:
+        position = self._position
+        if done and self._lane.has_bookmarks and not (position.bookmarks_failed or position.doubt):
             state, bookmark = self._lane.take()
             self._waypoint = (
                 p.Waypoint(done, dumps_state(state), bookmark) if bookmark else self._waypoint
@@ -188,6 +241,18 @@ class Replay:
             self._send(p.Forwarding(done, total, self._waypoint))
 
 
+def in_doubt(lane: Lane, position: LanePosition, mode: table.Mode) -> p.Rerouted | None:
+    """For a lane that was entered midway, and has since been seen to keep what no state holds."""
+    if lane.doubt is None or mode != "auto" or not position.state:
+        return None
+    if position.doubt and position.doubt.is_generator <= lane.doubt.is_generator:
+        return None  # the replay has allowed for that
+    position = position._replace(doubt=lane.doubt)
+    strategy = table.first_strategy(position, mode, has_bookmarks=lane.has_bookmarks)
+    is_forward = strategy in (Strategy.FORWARD, Strategy.TRY_FORWARD)
+    return p.Rerouted(position, strategy) if is_forward else None
+
+
 def _compare(made: str, saved: str) -> Outcome:
     if "+" not in saved:  # format 1 knew some leaves only by their class
         made = made.partition("+")[0]
@@ -196,10 +261,10 @@ def _compare(made: str, saved: str) -> Outcome:
     return Outcome.UNCHECKED if made.endswith("?") else Outcome.EXACT
 
 
+_GO_ON_REGARDLESS = 'To go on all the same, set Recovery(replay="from_start").'
 _DIVERGED = (
     "the last batch could not be reproduced, so the stream from here on may differ from an "
-    "undisturbed one. Seed every source of randomness, and read a streaming source with one "
-    'thread; or set Recovery(on_divergence="warn").'
+    'undisturbed one. Seed every source of randomness, or set Recovery(on_divergence="warn").'
 )
 _UNCHECKED = (
     "the replay is unchecked: the last batch holds an object whose contents cannot be read. "

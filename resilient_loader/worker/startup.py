@@ -1,23 +1,27 @@
 """A worker's start: loading the user's code, and probing its sources where that is needed."""
 
+import pickle
 import time
 from typing import Any
 
 from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import LaneRecipe
-from resilient_loader.core.positions import LanePosition
+from resilient_loader.core.positions import STREAMS, LanePosition, SourceKind
 from resilient_loader.errors import ConfigError, LoaderError
 from resilient_loader.options import Recovery
 from resilient_loader.replay import probe, table
+from resilient_loader.replay.trial import Trial
 from resilient_loader.shipping.pipeline_file import unpack
 from resilient_loader.shipping.settings import Settings
 from resilient_loader.shipping.worker_options import WorkerOptions
+from resilient_loader.transport.classes import dumps_state
 from resilient_loader.worker import cleanup
 from resilient_loader.worker.link import Link
 
 _QUICK_LOAD_SECONDS = 1.0
 _HABITS = {
     "streams": "is a streaming source, which ignores its key",
+    "unrepeatable": "is a streaming source, which ignores its key",
     "random": "gives a different record each time",
     "unknown": "could not be told from a streaming source",
     "opaque": "is not read by key",
@@ -55,14 +59,48 @@ class Startup:
         return recipe
 
     def probe(self, recipe: LaneRecipe, link: Link) -> p.Probed | None:
-        """Probe the sources, which spoils this process, unless that is of no use now."""
-        job, position = self._job, self._job.position
-        if job.probe is None or recipe.known_source_kind or position.bookmark:
+        """Read from the pipeline to learn of it, which spoils this process, if that is of use."""
+        position = self._job.position
+        if self._job.probe is None or position.bookmark:
             return None
-        matters = bool(position.state or job.assignment.spec.base or job.assignment.skip_to)
+        probed = self._probe_sources(recipe, link)
+        source = probed.source if probed else recipe.known_source_kind or position.source
+        if (probed and probed.reads) or not self._wants_trial(recipe, source):
+            return probed
+        for stage in probe.representatives(recipe.unknown_stages()):
+            try:
+                trial = Trial(stage, saved=_copied, before_read=lambda: link.send(p.Probing()))
+                if reason := trial.why_not_exact():
+                    is_lost = not stage.parents and not trial.repeats
+                    return p.Probed("unrepeatable" if is_lost else source, trial=reason)
+            except self.options.recovery.retry_on:
+                raise
+            except Exception as error:
+                name = type(stage).__name__
+                return p.Probed(source, trial=f"Saving and restoring {name} raised {error!r}.")
+        return p.Probed(source, trial="")
+
+    def _wants_trial(self, recipe: LaneRecipe, source: SourceKind) -> bool:
+        position = self._job.position
+        return (
+            bool(position.state)
+            and position.trial is None
+            and self.options.recovery.replay == "auto"
+            and source in ("indexed", "random", "opaque")
+            and recipe.needs_trial
+            and not recipe.why_not_restorable
+        )
+
+    def _probe_sources(self, recipe: LaneRecipe, link: Link) -> p.Probed | None:
+        job, position = self._job, self._job.position
+        if recipe.known_source_kind:
+            return None
+        # A probe uses up the records of a queue, so one is not read unless it has to be.
+        may_read = not recipe.has_keyless_source
+        matters = bool(position.state or job.assignment.spec.base)
         matters |= job.options.skipping or job.assignment.traced or recipe.divides_sources
-        matters |= self.options.always_probe
-        helps = job.careful or (self.options.fast_path and recipe.gains_from_probe)
+        matters |= self.options.always_probe or (may_read and job.assignment.skip_to > 0)
+        helps = may_read and (job.careful or (self.options.fast_path and recipe.gains_from_probe))
         if not (
             job.probe or (matters and table.is_unsure(position)) or (helps and not position.source)
         ):
@@ -70,7 +108,7 @@ class Startup:
         try:
             kind, reads = probe.probe(
                 recipe.doubtful_sources(),
-                earlier=job.probe,
+                earlier=job.probe or b"",
                 seed=job.assignment.number + position.batches,
                 before_read=lambda: link.send(p.Probing()),
             )
@@ -88,18 +126,19 @@ class Startup:
     def position(self, recipe: LaneRecipe, link: Link) -> LanePosition:
         """The job's position, with what the recipe says. Raises if the source will not do."""
         job, lanes = self._job, self._job.assignment.spec.lanes
-        source = recipe.known_source_kind or job.position.source
-        in_doubt = recipe.divides_sources and source not in ("indexed", "opaque")
-        if in_doubt and (source == "streams" or recipe.seems_to_stream):
-            raise ConfigError(
-                f"the source ignores its key and streams, so with workers={lanes} "
-                "each worker would deliver the same records; leave workers= out, or interleave one "
-                "dataset for each file"
-            )
-        if in_doubt:
+        source, trial = job.position.source, job.position.trial
+        if source != "unrepeatable" or trial == "":
+            source = recipe.known_source_kind or source
+        if recipe.divides_sources and source not in ("indexed", "random", "opaque"):
+            if source in STREAMS or recipe.seems_to_stream:
+                raise ConfigError(
+                    f"the source ignores its key and streams, so with workers={lanes} each worker "
+                    "would deliver the same records; leave workers= out, or interleave one "
+                    "dataset for each file"
+                )
             text = (
                 f"Its source {_HABITS[source]}. If that source ignores its key, each of the "
-                f"{lanes} workers delivers the same records. Move any randomness into a random_map."
+                f"{lanes} workers delivers the same records."
             )
             link.send(p.Notice("divided source", text))
         if job.options.skipping and source not in ("indexed", ""):
@@ -112,11 +151,20 @@ class Startup:
             raise LoaderError(
                 f"record_keys needs an indexed source, and this one {_HABITS[source]}"
             )
-        forward = job.position.forward or source == "streams" or recipe.may_hold_records_back
-        return job.position._replace(source=source, forward=forward)
+        if self._wants_trial(recipe, source) and not job.position.bookmark:
+            trial = "Its stages could not be tried."
+        forward = source in STREAMS or recipe.may_hold_records_back or bool(trial)
+        forward |= job.position.forward or bool(recipe.why_not_restorable)
+        return job.position._replace(source=source, forward=forward, trial=trial)
+
+
+def _copied(state: Any) -> Any:
+    return pickle.loads(dumps_state(state))
 
 
 def _of_top_level(error: BaseException) -> BaseException:
+    if isinstance(error, LoaderError) and not isinstance(error, ConfigError):
+        raise error  # a module has changed, which is no fault of the script's
     advice = (
         'Move what only the trainer should do under `if __name__ == "__main__":`, or pass '
         "import_main=False to ResilientLoader"

@@ -10,6 +10,7 @@ from typing import NoReturn
 from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import CutShort
 from resilient_loader.core.feed import END
+from resilient_loader.core.positions import STREAMS
 from resilient_loader.core.reading import ReaderOptions
 from resilient_loader.errors import LoaderError, PicklingError, WorkerFailedError
 from resilient_loader.shipping.pipeline_file import UnpicklingFailed
@@ -67,6 +68,7 @@ def _run(link: Link, job: p.Job, startup: Startup) -> object:
     inherited_bytes = kernel.anonymous_bytes()
     link.send(p.Running(os.getpid(), inherited_bytes))
     recipe = startup.load()
+    recipe.check_data()
     if probed := startup.probe(recipe, link):
         return probed
     job = job._replace(position=startup.position(recipe, link))
@@ -81,8 +83,8 @@ def _run(link: Link, job: p.Job, startup: Startup) -> object:
     )
     lane = recipe.open(job.assignment.spec, reading)
     link.send(p.Loaded(job.position.source))
-    legacy = recipe.may_hold_records_back
-    arrived = Replay(lane, job, recovery, holds_records_back=legacy, send=link.send).run()
+    replay = Replay(lane, recipe, job, recovery, link.send)
+    arrived = replay.run()
     if isinstance(arrived, p.Rerouted):
         return arrived
     job = job._replace(position=arrived.position)
@@ -100,6 +102,7 @@ def _run(link: Link, job: p.Job, startup: Startup) -> object:
         recovery=recovery,
         observer=observer,
         inherited_bytes=inherited_bytes,
+        has_made_all=replay.has_replayed_all,
     ).run()
 
 
@@ -132,6 +135,6 @@ def _raised(error: BaseException, job: p.Job, startup: Startup) -> p.Raised:
                 f"{error} cannot be unpickled in a worker ({type(cause).__name__}: {cause})"
             )
             error.__cause__ = cause
-    keyed = job.position.source != "streams" and not job.position.bookmark
+    keyed = job.position.source not in STREAMS and not job.position.bookmark
     retryable, final = isinstance(error, retry_on), isinstance(error, LoaderError)
     return p.Raised(exceptions.pack(error), retryable, final, record if keyed else "")

@@ -23,9 +23,7 @@ from parts import (
     prefetched,
     unseeded,
 )
-from support import loader_warnings, plain_stream
 
-import resilient_loader
 from resilient_loader.cli import main
 
 needs_hf_source = pytest.mark.skipif(
@@ -295,13 +293,10 @@ def hf_in_two_workers():
 
 
 @needs_hf_source
-@pytest.mark.parametrize(
-    ("records", "words"), [(500, "200 are lost"), (50, "shards an HFIterDataset twice")]
-)
-def test_rows_that_an_hf_dataset_loses_are_found(capfd, records, words):
-    status, checks = check(capfd, hf_in_two_workers, f"--records={records}")
-    assert (status, not_ok(checks)) == (1, {"rows": "finding"})
-    assert words in checks["rows"]["message"]
+def test_workers_that_divide_an_hf_dataset_lose_no_row(capfd):
+    _, checks = check(capfd, hf_in_two_workers, "--records=500")
+    assert not_ok(checks) == {"state": "finding"}
+    assert "divide an HFIterDataset that has no bookmarks" in checks["state"]["message"]
 
 
 # Targets that cannot be run
@@ -339,56 +334,3 @@ def test_a_target_that_cannot_be_run_exits_with_2_and_says_why(capfd, arguments,
 
 
 # The warning at wrap time
-
-
-def hf_pipelines():
-    source = grain.experimental.HFIterDataset
-    parts = [source(Shardable(range(start, start + 8))) for start in range(0, 32, 8)]
-    return {
-        "sharded twice": source(Shardable(range(32))),
-        "not shardable": source(range(32)),
-        "interleaved": grain.experimental.InterleaveIterDataset(parts, cycle_length=2),
-    }
-
-
-@needs_hf_source
-def test_wrapping_an_hf_dataset_warns_exactly_where_plain_grain_loses_or_repeats_rows(caplog):
-    # One run of plain grain serves for all: each is read to its end, then the next.
-    rows = {name: [] for name in hf_pipelines()}
-    for name, row in plain_stream(prefetched(Chained(hf_pipelines())))[0]:
-        rows[name].append(row)
-    assert len(set(rows["sharded twice"])) == len(rows["sharded twice"]) == 16
-    assert sorted(rows["not shardable"]) == sorted([*range(32)] * 2)
-    assert sorted(rows["interleaved"]) == [*range(32)]
-
-    def warning(name, workers):
-        caplog.clear()
-        resilient_loader.ResilientLoader(prefetched(hf_pipelines()[name].batch(2), workers))
-        return " ".join(loader_warnings(caplog))
-
-    assert "silently loses rows" in warning("sharded twice", 2)
-    assert "repeats every row" in warning("not shardable", 2)
-    assert warning("interleaved", 2) == warning("sharded twice", 1) == ""
-
-
-class Chained(grain.IterDataset):
-    def __init__(self, datasets):
-        super().__init__([d.map(lambda row, n=n: (n, row)) for n, d in datasets.items()])
-
-    def __iter__(self):
-        return ChainedIterator([parent.__iter__() for parent in self.parents])
-
-
-class ChainedIterator(grain.DatasetIterator):
-    def __init__(self, parents):
-        super().__init__(parents)
-        self.rows = itertools.chain(*parents)
-
-    def __next__(self):
-        return next(self.rows)
-
-    def get_state(self):
-        return {}
-
-    def set_state(self, state):
-        raise NotImplementedError

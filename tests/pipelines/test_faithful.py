@@ -70,6 +70,11 @@ def test_an_override_that_workers_would_not_call_is_refused(base, method, make):
         ResilientLoader(make(type("Mine", (base,), own)))
 
 
+class Blank(Rows):
+    def __getitem__(self, key):
+        return 0
+
+
 class Noisy(Rows):
     def __getitem__(self, key):
         return np.random.random()
@@ -77,17 +82,11 @@ class Noisy(Rows):
 
 def test_our_own_workers_argument_never_divides_a_stream(warm, caplog):
     with pytest.raises(ConfigError, match="each worker would deliver the same records"):
-        next(warm(grain.MapDataset.source(Noisy(10**9)), workers=2))
-    next(warm(grain.MapDataset.source(Noisy(99)), workers=2))
+        next(warm(grain.MapDataset.source(Noisy(99)), workers=2))
+    next(warm(grain.MapDataset.source(Blank(99)), workers=2))
     assert "If that source ignores its key" in caplog.text
     with pytest.raises(ConfigError, match="each worker would deliver the same records"):
         next(warm(grain.MapDataset.source(Streaming()).to_iter_dataset(ONE_THREAD), workers=2))
-    if hasattr(grain.experimental, "HFIterDataset"):
-        import datasets
-
-        stream = datasets.Dataset.from_dict({"id": range(8)}).to_iterable_dataset(num_shards=4)
-        with pytest.raises(ConfigError, match="would lose or repeat rows"):
-            ResilientLoader(grain.experimental.HFIterDataset(stream), workers=2)
 
 
 def stops_at_five(value, *_):

@@ -98,3 +98,31 @@ def test_keys_that_cannot_be_known_are_refused_with_the_reason(warm):
             assert len(take(iterator, 2)) == 2
     with pytest.raises(LoaderError, match="needs a last batch"):
         warm(rows()).record_keys()
+
+
+def test_keys_are_those_of_each_row_after_best_fit_packing(warm):
+    lengths = np.random.default_rng(0).integers(1, 12, 200)
+    records = [{"x": np.full(length, key + 1)} for key, length in enumerate(lengths)]
+    documents = grain.MapDataset.source(records).to_iter_dataset()
+    packed = ex.BestFitPackIterDataset(documents, length_struct={"x": 32}, num_packing_bins=8)
+    iterator = warm(packed.batch(4))
+    for batch in iterator:
+        keys = [[int(token) - 1 for token in dict.fromkeys(row) if token] for row in batch["x"]]
+        assert iterator.record_keys() == keys
+        if keys[0][0] > 150:
+            break
+
+
+@pytest.mark.parametrize("sequential", [False, True])
+def test_sources_keep_their_numbers_in_every_worker(warm, sequential):
+    parts = [grain.MapDataset.source(list(range(100 * n, 100 * n + 8))) for n in range(4)]
+    parts = [part.to_iter_dataset() for part in parts]
+    joined = (
+        grain.IterDataset.mix(parts)
+        if sequential
+        else ex.InterleaveIterDataset(parts, cycle_length=2)
+    )
+    iterator = warm(prefetched(joined.batch(4), sequential_slice=sequential))
+    for _ in range(4):
+        batch = next(iterator)
+        assert iterator.record_keys() == [divmod(row, 100) for row in batch.tolist()]

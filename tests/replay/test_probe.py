@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+from keepers import Augments, Keyless, noisy
 from parts import Rows, Streaming
 
 from resilient_loader.replay.probe import Unreadable, probe
@@ -44,7 +45,9 @@ class Made:
         (Made(lambda key, turn: turn // 30), "streams"),
         (Made(lambda key, turn: {"id": turn, "crop": np.random.random()}), "streams"),
         (Made(lambda key, turn: {"id": key, "crop": np.random.random()}), "random"),
-        (Made(lambda key, turn: {"split": "train", "crop": np.random.random()}), "random"),
+        (Made(lambda key, turn: {"split": "train", "crop": np.random.random()}), "streams"),
+        (Augments(), "random"),
+        (Keyless(noisy), "unrepeatable"),
         (Made(lambda key, turn: 0), "unknown"),
     ],
 )

@@ -1,5 +1,6 @@
 """Replays are checked: pipelines whose state is not the whole truth still go on exactly."""
 
+import io
 import json
 import signal
 import time
@@ -7,6 +8,7 @@ import time
 import grain
 import numpy as np
 import pytest
+from keepers import Counts, Own
 from parts import INLINE, ONE_THREAD, Apply, Rows, Streaming, data_loader, unseeded
 from shapes import ragged
 from support import (
@@ -97,17 +99,17 @@ def test_a_hugging_face_stream_goes_on_exactly(tmp_path, monkeypatch, shuffled):
 
 
 def test_hosts_that_share_a_shard_still_merge_after_one_has_recovered():
-    import datasets
+    class SaysWhetherRestored(Counts):
+        restored = False
 
-    if not hasattr(grain.experimental, "HFIterDataset"):
-        pytest.skip("this grain has no HFIterDataset")
+        def get_state(self):
+            return {"at": self.at, "restored": self.restored}
 
-    class WithoutBookmarks(grain.experimental.HFIterDataset):
-        pass
+        def set_state(self, state):
+            self.at, self.restored = state["at"], True
 
     def factory(_):
-        rows = datasets.Dataset.from_dict({"id": range(400)}).to_iterable_dataset(num_shards=4)
-        return WithoutBookmarks(rows).map(lambda row: row["id"]).batch(2)
+        return Own(SaysWhetherRestored, saves=True, start=-1).batch(2)
 
     with iter(ResilientLoader(factory)) as iterator:
         take(iterator, 60)
@@ -146,22 +148,22 @@ def test_a_random_pipeline_goes_on_promptly_and_says_so(tmp_path, caplog):
             next(iterator)
 
 
-@pytest.mark.parametrize("cause", ["threads", "augmentation"])
-def test_a_stream_that_cannot_be_reproduced_keeps_its_position(cause, caplog):
-    read = grain.ReadOptions(4, 8) if cause == "threads" else ONE_THREAD
-    change = unseeded if cause == "augmentation" else lambda record: {"record": record}
-    with iter(ResilientLoader(streaming(Apply(change), read=read, delay=0.001))) as iterator:
+def test_a_stream_under_a_random_transform_keeps_its_position(caplog):
+    with iter(ResilientLoader(streaming(Apply(unseeded)))) as iterator:
         take(iterator, 100)
-        wait_for(lambda: iterator.stats().buffer_fill == 1)
-        # Threads may happen to reproduce one batch, so go on until they have not.
-        kills = 0
-        while not iterator.stats().inexact_recoveries:
-            kills += 1
-            strike(iterator, worker_pid(iterator), signal.SIGKILL)
-            after = np.concatenate([batch["record"] for batch in take(iterator, 10)])
-            assert after[:, 1].max() >= 400 // read.num_threads
-            assert kills < 10
+        strike(iterator, worker_pid(iterator), signal.SIGKILL)
+        after = np.concatenate([batch["record"] for batch in take(iterator, 10)])
+        assert after[:, 1].tolist() == list(range(400, 440))
     assert sum("inexact" in line for line in loader_warnings(caplog)) == 1
+
+
+def test_a_stream_that_threads_read_in_no_fixed_order_raises():
+    with iter(ResilientLoader(streaming(read=grain.ReadOptions(4, 8), delay=0.001))) as iterator:
+        take(iterator, 100)
+        with pytest.raises(DivergenceError, match=r"4 threads read its stream.*num_threads=1"):
+            for _ in range(10):  # threads may happen to reproduce one batch
+                strike(iterator, worker_pid(iterator), signal.SIGKILL)
+                take(iterator, 10)
 
 
 def test_a_fast_forward_outlasts_the_stall_deadline_and_a_second_fault():
@@ -198,14 +200,14 @@ def test_a_fast_forward_outlasts_the_stall_deadline_and_a_second_fault():
 
 
 class RunningTotal(grain.transforms.Map):
-    """State that only shows now and then, and so may escape a check of one batch."""
+    """State within a library's object, which shows only now and then."""
 
     def __init__(self):
-        self.seen = 0
+        self.log = io.StringIO()
 
     def map(self, element):
-        self.seen += 1
-        return element + self.seen * (element[0] % 40 == 0)
+        self.log.write(".")
+        return element + self.log.tell() * (element[0] % 40 == 0)
 
 
 def test_from_start_covers_state_that_shows_in_no_compared_batch():

@@ -338,4 +338,4 @@ def test_a_leaf_is_compared_by_its_contents_or_the_replay_is_called_unchecked(wa
         batch = next(iterator)
         assert iterator.stats().inexact_recoveries == inexact
         assert inexact or batch.value == 6
-    assert ["unchecked" in line for line in loader_warnings(caplog)] == [True]
+    assert sum("unchecked" in line for line in loader_warnings(caplog)) == 1

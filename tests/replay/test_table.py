@@ -4,24 +4,27 @@ import itertools
 from typing import get_args
 
 from resilient_loader.core.messages import Rerouted, Strategy
-from resilient_loader.core.positions import LanePosition, SourceKind
+from resilient_loader.core.positions import STREAMS, Doubt, LanePosition, SourceKind
 from resilient_loader.replay import table
 from resilient_loader.replay.table import Outcome
 
 
 def starts():
-    for source, mode, *flags in itertools.product(
-        get_args(SourceKind), get_args(table.Mode), *[(0, 1)] * 5
+    doubts = (None, Doubt("a counter"), Doubt("a generator", is_generator=True))
+    for source, mode, doubt, *flags in itertools.product(
+        get_args(SourceKind), get_args(table.Mode), doubts, *[(0, 1)] * 6
     ):
-        batches, forward, inexact, bookmark, has_bookmarks = flags
+        batches, forward, inexact, bookmark, state_bookmark, has_bookmarks = flags
         position = LanePosition(
             batches=batches,
             state=b"state",
             fingerprint="digest" * batches,
             source=source,
-            forward=bool(forward) or source == "streams",
+            forward=bool(forward) or source in STREAMS,
             inexact=bool(inexact),
             bookmark="bookmark" * bookmark * batches,
+            state_bookmark="bookmark" * state_bookmark * batches,
+            doubt=doubt,
         )
         yield (
             table.first_strategy(position, mode, has_bookmarks=bool(has_bookmarks)),
@@ -32,7 +35,8 @@ def starts():
 
 def chains(strategy, position, mode, tried=()):
     assert strategy not in tried
-    for outcome in Outcome:
+    # A restore compares nothing, but entering a stream may find it cut short.
+    for outcome in (Outcome.EXACT, Outcome.SHORT) if strategy is Strategy.RESTORE else Outcome:
         verdict = table.after(strategy, outcome, position, mode)
         if isinstance(verdict, Rerouted):
             yield from chains(verdict.strategy, verdict.position, mode, (*tried, strategy))
@@ -52,7 +56,24 @@ def test_a_stream_is_never_sent_back_to_its_start_unless_that_is_asked_for():
     for strategy, position, mode in starts():
         if mode != "state" and (position.forward or position.bookmark):
             for strategies, _, _ in chains(strategy, position, mode):
-                assert set(strategies) <= {Strategy.BOOKMARK, Strategy.FORWARD}
+                assert Strategy.REMAKE not in strategies
+                assert Strategy.RESTORE not in strategies or position.state_bookmark
+
+
+def test_hidden_state_and_an_unknown_source_are_never_restored():
+    for strategy, position, mode in starts():
+        is_hidden = position.doubt and not position.doubt.is_generator
+        is_unknown = table.is_unsure(position) and not position.state_bookmark + position.bookmark
+        if mode == "auto" and (is_hidden or is_unknown):
+            assert {chain[0] for chain in chains(strategy, position, mode)} == {(Strategy.FORWARD,)}
+
+
+def test_a_lane_that_has_gone_astray_never_goes_on_by_default():
+    for start in starts():
+        for _, outcome, verdict in chains(*start):
+            assert (
+                start[2] != "auto" or outcome is not Outcome.ASTRAY or type(verdict) is table.Lost
+            )
 
 
 def test_a_fast_forward_that_ends_early_is_a_failure_and_no_verdict():

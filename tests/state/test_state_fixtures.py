@@ -10,7 +10,7 @@ import pytest
 from absl import flags
 from fixtures import samples
 from fixtures.samples import STEP
-from fixtures.write import MAKERS, MAKERS_2
+from fixtures.write import MAKERS, MAKERS_2, MAKERS_3
 from support import assert_same, loader_warnings, plain_stream, take
 
 from resilient_loader import FastForward, Recovery, ResilientLoader, plain_state
@@ -48,6 +48,7 @@ def test_every_sample_is_committed():
         *MAKERS_2,
         "positioned_old_bookmark",
     }
+    assert {path.stem for path in samples.DIRECTORY.with_name("v3").iterdir()} == set(MAKERS_3)
 
 
 @pytest.mark.parametrize(("name", "workers"), [("loader", 8), ("interleave", 1)])
@@ -179,15 +180,48 @@ def test_a_bookmark_of_an_older_version_is_set_aside_for_a_fast_forward():
         assert_same(take(batches, 3), expected)
 
 
-def test_the_other_samples_of_format_2_restore():
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_other_samples_of_later_formats_restore(version):
+    def read(name):
+        return samples.read(name, version)
+
     with checked(samples.loader()) as batches:
-        goes_on(batches, samples.read("loader", 2), reference("loader")[STEP:])
+        goes_on(batches, read("loader"), reference("loader")[STEP:])
     with checked(samples.skipped(), skips=1) as batches:
-        expected = plain_stream(samples.skipped(samples.LeavesOut))[0][STEP:]
-        goes_on(batches, samples.read("skipped", 2), expected)
+        goes_on(
+            batches, read("skipped"), plain_stream(samples.skipped(samples.LeavesOut))[0][STEP:]
+        )
     with checked(samples.factory) as batches:
         steps = zip(samples.shard(0), samples.shard(1), strict=True)
-        goes_on(batches, samples.read("factory", 2), [np.concatenate(s) for s in steps][STEP:])
+        goes_on(batches, read("factory"), [np.concatenate(s) for s in steps][STEP:])
+    with checked(samples.remembering(), forwards=True) as batches:
+        goes_on(batches, read("remembering"), reference("remembering")[STEP:])
     if hasattr(grain.experimental, "HFIterDataset"):
         with checked(samples.hugging_face()) as batches:
-            goes_on(batches, samples.read("hugging_face", 2), reference("hugging_face")[STEP:])
+            goes_on(batches, read("hugging_face"), reference("hugging_face")[STEP:])
+
+
+def test_a_bookmark_and_later_stages_of_format_3_restore():
+    with checked(samples.positioned()) as batches:
+        batches.set_state(samples.read("positioned", 3))
+        assert_same(take(batches, 3), plain_stream(samples.positioned(), STEP + 3)[0][STEP:])
+    epoch = grain.MapDataset.source(reference("interleave")).to_iter_dataset(samples.INLINE)
+    with checked(samples.middle()) as batches:
+        goes_on(batches, samples.read("middle", 3), list(samples.later_stages(epoch))[STEP:])
+
+
+@pytest.mark.skipif(not hasattr(grain.experimental, "HFIterDataset"), reason="old grain")
+def test_a_state_keeps_the_division_of_rows_that_it_was_saved_under(caplog):
+    theirs, states = plain_stream(samples.divided())
+    with iter(ResilientLoader(samples.divided())) as batches:
+        ours = list(batches)
+        assert sorted(np.concatenate([batch["id"] for batch in ours])) == list(range(160))
+        assert len(theirs) == len(ours) // 2
+        goes_on(batches, samples.read("divided", 3), ours[STEP:])
+        assert loader_warnings(caplog) == []
+        for state in (samples.read("divided", 2), states[STEP]):
+            batches.set_state(state)
+            assert_same(take(batches, 2), theirs[STEP : STEP + 2])
+            goes_on(batches, json.dumps(batches.get_state()), theirs[STEP + 2 :])
+    (line,) = loader_warnings(caplog)
+    assert "saved while grain divided the HFIterDataset" in line

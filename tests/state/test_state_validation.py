@@ -164,7 +164,7 @@ def test_a_state_cut_short_anywhere_is_refused(run):
 @pytest.mark.parametrize(
     ("path", "value", "pattern"),
     [
-        (["version"], 3, "format version 3.*up to version 2"),
+        (["version"], 4, "format version 4.*up to version 3"),
         (["version"], "1", "'version'.*an integer, got '1'"),
         (["step"], -1, "'step' in the state is -1, outside 0"),
         (["step"], 10**6, "changed after it was saved"),
@@ -456,3 +456,9 @@ def test_the_lanes_come_from_the_state_whatever_the_worker_count(name, workers):
 def test_a_state_whose_own_key_is_misspelt_is_not_taken_for_plain_grains():
     with pytest.raises(StateError, match="'esilient_loader' should be 'resilient_loader'"):
         read("counter", samples.read("counter").decode().replace(KEY, KEY[1:]))
+
+
+def test_brackets_count_toward_the_limit_before_any_is_parsed(monkeypatch):
+    monkeypatch.setattr(json, "loads", None)
+    with pytest.raises(StateError, match="more than 8388608 values"):
+        plain_state('{"a":[' + ("[" * 50 + "]" * 50 + ",") * 200_000 + "1]}")

@@ -120,3 +120,36 @@ def test_a_skip_makes_every_batch_of_a_stage_that_keeps_a_count(warm):
     iterator.skip(50)
     assert_same(take(iterator, 3), plain_stream(pipeline, 53)[0][50:])
     assert iterator.stats().inexact_recoveries == 0
+
+
+class Drops:
+    """Gives None for some keys, in a way that its code does not show."""
+
+    def __init__(self, keys):
+        self.dropped = dict.fromkeys(keys)
+
+    def __len__(self):
+        return 3000
+
+    def __getitem__(self, key):
+        return self.dropped.get(key, key)
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        grain.MapDataset.source(Drops(range(2, 3000, 500))),
+        grain.MapDataset.source(Drops(range(100, 3000, 3))),
+        grain.MapDataset.source([None if key == 777 else key for key in range(3000)]),
+        grain.MapDataset.range(3000).map(lambda key: None if key == 777 else key),
+    ],
+    ids=["seen before", "seen on the way", "in a list", "in the code"],
+)
+def test_a_skip_counts_the_records_that_are_dropped_on_the_way(warm, records):
+    for pipeline, workers in ((records.to_iter_dataset(INLINE).batch(4), None), (records, 2)):
+        with warm(pipeline, workers=workers) as iterator:
+            take(iterator, 3)
+            iterator.skip(450 if workers is None else 1500)
+            step = iterator.get_state()["resilient_loader"]["step"]
+            assert step == (453 if workers is None else 1503)
+            assert_same(take(iterator, 2), plain_stream(pipeline)[0][step : step + 2])

@@ -19,6 +19,10 @@ _STREAMS = (
     "load_state_dict(self, state), which goes there. Or read a source by index, such as "
     "ArrayRecord files.",
 )
+_DIVIDED = (
+    "its workers divide an HFIterDataset that has no bookmarks",
+    "use a Hugging Face IterableDataset, under stages that carry bookmarks.",
+)
 _HOLDS_BACK = (
     "it has a legacy operation, such as PackAndBatchOperation, and records that this holds back "
     "are not in grain's state",
@@ -41,6 +45,8 @@ def check_state(reference: Reference, *, repeatable: bool, step: int) -> Answer:
     steps = sorted({reference.size // 3 | 1, 2 * reference.size // 3} - {0, reference.size})
     if reference.has_bookmarks and repeatable and steps:
         return _check_bookmarks(reference, steps, step)
+    if saved_pipeline(reference.state_at(reference.size)).spec.divides_a_stream:
+        return _needs_fast_forward(reference, step, *_DIVIDED)
     if reference.streams:
         return _needs_fast_forward(reference, step, *_STREAMS)
     if not repeatable:

@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from resilient_loader.cli.check.rig import Rig, Sample
-from resilient_loader.core.positions import LanePosition
+from resilient_loader.core.positions import STREAMS, LanePosition
 from resilient_loader.pipelines import graph
 from resilient_loader.pipelines.adapter import Adapter
 from resilient_loader.state import parsing as states
@@ -50,7 +50,7 @@ class Reference:
     @property
     def streams(self) -> bool:
         """Whether the workers' probe found a source that ignores its key."""
-        return any(lane.source == "streams" for lane in self._lanes)
+        return any(lane.source in STREAMS for lane in self._lanes)
 
     @property
     def racing_threads(self) -> int:

@@ -50,9 +50,6 @@ def check_rows(reference: Reference, *, repeatable: bool, records: int) -> Answe
     if len(taps) > _MOST_TAPS:
         answers.append(unknown(f"Only {_MOST_TAPS} of its {len(taps)} sources were examined."))
     unsettled = [answer for answer in answers if answer.status is Status.UNKNOWN]
-    if unsettled and (loss := adapter.known_loss()):
-        harm, advice = loss
-        return finding(f"No: {harm}.", advice)
     if unsettled or len(answers) == 1:
         return (unsettled or answers)[0]
     return ok(f"For each of its {len(taps)} sources, {workers} workers read what one worker reads.")

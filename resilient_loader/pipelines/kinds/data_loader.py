@@ -14,6 +14,7 @@ from resilient_loader.pipelines import internals as g
 from resilient_loader.pipelines.adapter import Adapter, Workers, refuse_overrides
 from resilient_loader.pipelines.formats import Bare, Format, Interleave, Lanes, lane_length
 from resilient_loader.pipelines.recipe import Recipe
+from resilient_loader.replay.hidden_state import Findings
 from resilient_loader.state.equality import without_addresses
 from resilient_loader.state.parsing import brief, count, expect, field
 from resilient_loader.state.records import MAX_WORKERS, State
@@ -106,8 +107,8 @@ class _LoaderRecipe(Recipe):
     def unsliced(self, spec: LaneSpec) -> Any:
         return self.root
 
-    def guarded(self, spec: LaneSpec) -> Any:
-        return _lane_of(user_code.guard_loader(self._loader))
+    def guarded(self, spec: LaneSpec, findings: Findings) -> Any:
+        return _lane_of(user_code.guard_loader(self._loader, findings))
 
     def direct(self, reading: ReaderOptions) -> Any:
         if not reading.fast:

@@ -48,6 +48,7 @@ class ElasticAdapter(Adapter):
             split_by_us=total > own,
         )
         self.facts = identity.of_dataset(graph.walk(dataset))
+        self.free_batch_sizes = identity.batch_sizes_that_may_change(dataset)
         self.lane = self.recipe.unsliced(self.spec)
         self.formats = (
             Index("elastic", ELASTIC_KEY, length=len(dataset), stride=stride, workers=total),

@@ -1,6 +1,5 @@
 """An `IterDataset`. Workers run what lies beneath any `mp_prefetch` or `device_put`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,21 +10,24 @@ from resilient_loader.core.feed import END, Feed, Item
 from resilient_loader.core.positions import LaneSpec
 from resilient_loader.core.prefetch import Prefetcher
 from resilient_loader.errors import ConfigError
-from resilient_loader.pipelines import graph, identity, user_code
+from resilient_loader.options import HostOptions
+from resilient_loader.pipelines import graph, identity
 from resilient_loader.pipelines import internals as g
 from resilient_loader.pipelines.adapter import Adapter, Workers
 from resilient_loader.pipelines.formats import Bare, Interleave
-from resilient_loader.pipelines.later_stages import open_later_stages
+from resilient_loader.pipelines.later_stages import LaterStages
 from resilient_loader.pipelines.recipe import Recipe
 from resilient_loader.state.records import State
 
 
 class IterDatasetAdapter(Adapter):
     wraps = grain.IterDataset
+    later_stages: LaterStages | None
 
     def __init__(self, pipeline: Any, workers: Workers) -> None:
         self._placing: tuple[Callable[[Any], Any], int] | None = None
         self.facts = identity.of_dataset(graph.walk(pipeline))
+        self.free_batch_sizes = identity.batch_sizes_that_may_change(pipeline)
         below = pipeline._parent if _prefetches(pipeline) else pipeline
         if _places_on_devices(below):
             self._placing = (
@@ -49,16 +51,11 @@ class IterDatasetAdapter(Adapter):
                 "workers have no devices, so device_put cannot run in them; make it the last "
                 "stage, or call mp_prefetch before it"
             )
+        self.spec = self.spec._replace(divides_a_stream=self.has_stream_to_divide(self.spec.lanes))
         self.formats = self.dataset_formats()
 
     def _take_whole(self, pipeline: Any, workers: Workers) -> None:
         total = self.worker_count(0, workers)
-        if total and any(map(graph.is_hugging_face, graph.sliced_nodes(pipeline))):
-            raise ConfigError(
-                f"with workers={workers}, an HFIterDataset would lose or repeat rows, as it does "
-                "under mp_prefetch; leave workers= out, or interleave one HFIterDataset for each "
-                "shard"
-            )
         self.lane, self.spec = pipeline, LaneSpec(Interleave.name if total else Bare.name, total)
         self.recipe = Recipe(dataset=pipeline, split_by_us=total > 0)
 
@@ -72,15 +69,13 @@ class IterDatasetAdapter(Adapter):
         self.recipe = Recipe(dataset=self.lane, options=options, parallel=True)
         self.buffer_size, self.worker_init_fn = first._buffer_size, graph.user_init_fn(first)
         if graph.below_annotations(pipeline) is not node:
-            self.later_stages = functools.partial(
-                graph.with_replaced, pipeline, node, on_copy=user_code.guard_stage
-            )
+            self.later_stages = LaterStages(pipeline, node)
 
-    def own_feed(self, state: State | None, run: RunLanes, skip: int, allow_changes: bool) -> Feed:
+    def own_feed(self, state: State | None, run: RunLanes, skip: int, options: HostOptions) -> Feed:
         if self.later_stages is None:
-            feed = super().own_feed(state, run, skip, allow_changes)
+            feed = super().own_feed(state, run, skip, options)
         else:
-            feed = open_later_stages(self, state, run, skip=skip, allow_changes=allow_changes)
+            feed = self.later_stages.open(self, state, run, skip=skip, options=options)
         if self._placing is None:
             return feed
         place, depth = self._placing

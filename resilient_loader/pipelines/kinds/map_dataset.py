@@ -26,6 +26,7 @@ class MapDatasetAdapter(Adapter):
         self.recipe = _MapRecipe(dataset=dataset, split_by_us=total > 0)
         self.spec = LaneSpec(_COUNTER if total else Bare.name, total)
         self.facts, self.lane = identity.of_dataset(graph.walk(dataset)), dataset.to_iter_dataset()
+        self.free_batch_sizes = identity.batch_sizes_that_may_change(dataset)
         counter = Index(_COUNTER, "next_index", length=len(dataset), stride=1, workers=total)
         self.formats = (*self.dataset_formats(), counter)
 

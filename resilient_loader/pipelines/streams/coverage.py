@@ -17,8 +17,7 @@ _RECORD_BY_RECORD = {
     "RandomMapOperation",
 }
 # grain's stages whose `set_state` is exact if that of their inputs is, and passes states on as is.
-# RebatchIterDataset is not among them: restored at the end of its input, it adds an empty batch.
-_EXACT = _RECORD_BY_RECORD | {
+EXACT = _RECORD_BY_RECORD | {
     *("BatchIterDataset", "BatchOperation", "FlatMapIterDataset"),
     *("BestFitPackIterDataset", "FirstFitPackIterDataset", "ConcatThenSplitIterDataset"),
     *("MapWithIndexIterDataset", "RandomMapIterDataset", "WindowShuffleIterDataset"),
@@ -65,8 +64,8 @@ def _changes(lane: Any, indexed: bool, marks: Bookmarks) -> list[Callable[[], No
     repeats = [stage for stage in stages if _grain_name(stage) == "RepeatIterDataset"]
     for stage in stages:
         name = _grain_name(stage)
-        if name not in _EXACT:
-            raise Unsupported(f"The stage {_kind(stage).__name__} is not known to restore exactly.")
+        if name not in EXACT:
+            raise Unsupported(f"The stage {_kind(stage).__name__} is not known to carry one.")
         if name == "PrefetchIterDataset" and not indexed:
             nodes = _walk(stage._parent, grain.MapDataset)
             if positions := _positions(stage, nodes):
@@ -142,7 +141,7 @@ def _positions(reader: Any, nodes: list[Any]) -> list[keyed.Position]:
             positions[id(source)] = kind(source)
         elif isinstance(source, grain.MapDataset) and source._parents:
             if not _grain_name(source):
-                raise Unsupported(f"The stage {name} is not known to restore exactly.")
+                raise Unsupported(f"The stage {name} is not known to carry one.")
         elif type(source) not in (list, tuple, range) and _grain_name(source) not in _INDEXED:
             raise Unsupported(f"{name} has no state_dict and load_state_dict.")
     return list(positions.values())

@@ -397,7 +397,11 @@ def inputs(stage: Any) -> list[Any]:
     return list(getattr(stage, "ex_iterables", ()))
 
 
-def _walk(dataset: Any) -> list[Any]:
+def is_dataset(rows: Any) -> bool:
+    return isinstance(rows, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
+def walk(dataset: Any) -> list[Any]:
     """Its stages, or none if it is not exactly a Hugging Face `IterableDataset`."""
     if type(dataset) is not getattr(sys.modules.get("datasets"), "IterableDataset", None):
         return []
@@ -409,7 +413,7 @@ def _walk(dataset: Any) -> list[Any]:
 
 def randomness(dataset: Any) -> list[Any]:
     """The first states of its generators, which a bookmark overwrites, and an epoch that is set."""
-    if not (stages := _walk(dataset)):
+    if not (stages := walk(dataset)):
         return []
     states = [s.generator.bit_generator.state for s in stages if "generator" in vars(s)]
     return states + [dataset.epoch] * bool(dataset.epoch)
@@ -417,7 +421,7 @@ def randomness(dataset: Any) -> list[Any]:
 
 def stages_of(dataset: Any) -> list[Any]:
     """Raises `Unsupported` unless every stage of `dataset` can be followed."""
-    if not (stages := _walk(dataset)):
+    if not (stages := walk(dataset)):
         raise Unsupported(f"{type(dataset).__name__} is not a Hugging Face IterableDataset.")
     if not _VERSIONS.match(version := sys.modules["datasets"].__version__):
         raise Unsupported(f"Bookmarks need datasets>=5.1,<6, and this is {version}.")

@@ -1,0 +1,45 @@
+"""Gives each lane its own rows of an `HFIterDataset`.
+
+grain shards the stream when it slices a lane and again when it reads it, which loses rows. A stream
+that cannot be sharded it gives whole to every lane.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from resilient_loader.pipelines import graph
+from resilient_loader.pipelines.streams import hf_stages
+
+# These choose rows by counting, and would choose others if each lane counted in files of its own.
+_COUNTING = ("Take", "Skip", "Step", "Cycling", "Horizontally")
+
+
+def streams(lane: Any) -> list[Any]:
+    """The `HFIterDataset`s that lanes divide between them."""
+    return list(dict.fromkeys(filter(graph.is_hugging_face, graph.sliced_nodes(lane))))
+
+
+def divide(lane: Any, index: int, count: int) -> None:
+    """Call it before grain slices the lane. grain's own sharding then changes nothing."""
+    for stream in streams(lane):
+        stream._hf_ds = share = _share(stream._hf_ds, index, count)
+        share.shard = lambda *_, share=share, **__: share
+
+
+def _share(rows: Any, index: int, count: int) -> Any:
+    if not hasattr(rows, "shard"):
+        return _EveryNth(rows, index, count)
+    if hf_stages.is_dataset(rows):
+        names = [type(stage).__name__ for stage in hf_stages.walk(rows)]
+        if rows.num_shards < count or any(word in name for name in names for word in _COUNTING):
+            return rows.filter(lambda _, number: number % count == index, with_indices=True)
+    return rows.shard(count, index)
+
+
+class _EveryNth:
+    def __init__(self, rows: Any, index: int, count: int) -> None:
+        self._rows, self._index, self._count = rows, index, count
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self._rows, self._index, None, self._count)

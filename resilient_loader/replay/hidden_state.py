@@ -1,0 +1,203 @@
+"""Notices a transform that remembers its records, which no state of grain's brings back.
+
+What a transform holds is summarised before each of its first calls, and then ever more rarely. A
+value that is loaded lazily changes once. One that keeps changing is hidden state. The count of
+calls alone decides when to look, so a replay from the start finds what the first run found.
+"""
+
+import collections
+import contextlib
+import functools
+import inspect
+import itertools
+import random
+import sys
+import sysconfig
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from resilient_loader.core.positions import Doubt
+from resilient_loader.replay.bytecode import function_of
+
+CHANGES = 4
+"""A value that has been seen to change this often keeps changing."""
+
+_MOST_ITEMS = 64  # of one container; with its length, these stand for all of it
+_DEPTH = 3
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_GRAINS_OWN = frozenset({"_parents", "_ctx", "_stats", "_closed"})
+CONTAINERS = (dict, list, set, collections.deque, bytearray)
+_NUMBERS = (int, float, np.generic, itertools.count)
+_READABLE = (str, bytes, np.ndarray, tuple, *_NUMBERS, *_GENERATORS, *CONTAINERS)
+_ADVICE = (
+    "If that cannot change a batch, keep it in an attribute that the class's __getstate__ leaves "
+    "out or resets."
+)
+
+
+class Findings:
+    """The gravest doubt that a pipeline has raised while it ran."""
+
+    def __init__(self) -> None:
+        self.doubt: Doubt | None = None
+
+    def add(self, doubt: Doubt) -> None:
+        if self.doubt is None or (self.doubt.is_generator and not doubt.is_generator):
+            self.doubt = doubt
+
+
+class Watch:
+    """Of one transform, which is looked at before a call if `calls_left` is used up."""
+
+    def __init__(self, transform: Any, name: str, findings: Findings) -> None:
+        self._transform, self._name, self._findings = transform, name, findings
+        self._seen: dict[str, object] | None = None
+        self._changes: collections.Counter[str] = collections.Counter()
+        self._calls, self.calls_left = 0, 1
+        self._looking = threading.Lock()
+
+    def count_call(self) -> None:
+        self.calls_left -= 1
+        if self.calls_left <= 0:
+            self.look()
+
+    def look(self) -> None:
+        with self._looking:
+            self.calls_left = 1 + self._calls // 8
+            self._calls += self.calls_left
+            values = held(self._transform)
+            now = {name: _summary(value) for name, value in values.items()}
+            seen, self._seen = now if self._seen is None else self._seen, now
+            changed = [name for name in now if now[name] != seen.get(name)]
+            self._changes.update(changed)
+        for name in changed:
+            if self._changes[name] == CHANGES and matters(self._transform, name):
+                reason = f"{self._name} keeps changing {name!r}, which no state holds. {_ADVICE}"
+                self._findings.add(Doubt(reason, isinstance(values[name], _GENERATORS)))
+
+
+class Place:
+    """Finds out whether an object that is read keeps a place of its own, as a stream does."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        self._numbers: dict[str, list[int]] = collections.defaultdict(list)
+
+    def note_read(self) -> None:
+        for name, value in held(self._owner).items():
+            if isinstance(value, int | np.integer):
+                self._numbers[name].append(int(value))
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether it has a count that rises, or an iterator. A file may be read at any offset."""
+        names = [name for name, row in self._numbers.items() if only_grows(row)]
+        for name, value in held(self._owner).items():
+            if issubclass(type(value), Iterator) and not hasattr(type(value), "seek"):
+                names.append(name)
+        return any(matters(self._owner, name) for name in names)
+
+
+def only_grows(row: list[int]) -> bool:
+    return row == sorted(row) and len(set(row)) > CHANGES
+
+
+def matters(owner: Any, name: str) -> bool:
+    """False if the user has said that it does not: `__getstate__` leaves it out, or resets it."""
+    try:
+        value = held(owner, as_pickled=True).get(name)
+    except Exception:  # an object that has begun its work may refuse to be pickled
+        return True
+    return value is not None and (not isinstance(value, (*CONTAINERS, int, float)) or bool(value))
+
+
+def held(owner: Any, *, as_pickled: bool = False) -> dict[str, Any]:
+    """By name, the values that an object or a function holds, and those of the user's within."""
+    found: dict[str, Any] = {}
+    level, visited = [("", owner)], set()
+    for _ in range(_DEPTH):
+        inner = []
+        for prefix, one in level:
+            if id(one) not in visited:
+                visited.add(id(one))
+                inner += [(prefix + name, value) for name, value in _members(one, as_pickled)]
+        found.update(inner)
+        level = [(f"{name}.", value) for name, value in inner if _is_the_users(value)]
+    return found
+
+
+def _members(owner: Any, as_pickled: bool) -> Iterator[tuple[str, Any]]:
+    if type(owner) is functools.partial:
+        yield from ((f"argument {i}", value) for i, value in enumerate(owner.args))
+        yield from owner.keywords.items()
+        yield from _members(owner.func, as_pickled)
+        return
+    if (function := function_of(owner)) is not None:
+        yield from _variables(function)
+    owner = owner.__self__ if inspect.ismethod(owner) else owner
+    if _is_the_users(owner) and not inspect.isfunction(owner):
+        shared = vars(type(owner)).copy().items()
+        yield from ((n, v) for n, v in shared if not n.startswith("__") and not callable(v))
+    if isinstance(owner, type):
+        return
+    state: Any = owner.__getstate__() if as_pickled else object.__getstate__(owner)
+    for part in state if isinstance(state, tuple) else (state,):  # a pair, if it has slots
+        if isinstance(part, dict):
+            yield from ((str(n), v) for n, v in part.copy().items() if n not in _GRAINS_OWN)
+        elif part is not None:  # what `__getstate__` gives is not by name, so it rules nothing out
+            yield from _members(owner, False)
+
+
+def _variables(function: Any) -> Iterator[tuple[str, Any]]:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it is not yet set
+            yield name, cell.cell_contents
+    arguments = reversed(code.co_varnames[: code.co_argcount])
+    yield from zip(arguments, reversed(function.__defaults__ or ()), strict=False)
+    known = function.__globals__ if _is_the_users(function) else {}
+    yield from ((name, known[name]) for name in code.co_names if name in known)
+
+
+def _is_the_users(value: Any) -> bool:
+    """A library's objects are not looked into: a tokenizer fills a cache as it goes."""
+    kind = type(value)  # `isinstance` would wake a lazy proxy
+    if kind in (functools.partial, types.MethodType):
+        return _is_the_users(function_of(value))
+    return _is_users_module((value if kind is types.FunctionType else kind).__module__)
+
+
+@functools.cache
+def _is_users_module(name: str | None) -> bool:
+    package = (name or "").partition(".")[0]
+    if package in sys.stdlib_module_names or package == "resilient_loader":
+        return False
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    return "-packages" not in path and not path.startswith(sysconfig.get_path("stdlib"))
+
+
+def _summary(value: Any, depth: int = 2) -> object:
+    """A small value that changes when `value` does. Its cost does not grow with `value`."""
+    if not issubclass(type(value), _READABLE):
+        return type(value)
+    if isinstance(value, str | bytes):
+        return hash(value)
+    if isinstance(value, _NUMBERS):
+        return repr(value)
+    if isinstance(value, np.ndarray):
+        return value.shape, value.flat[:: max(value.size // 4096, 1)].tobytes()
+    if isinstance(value, random.Random):
+        return None if isinstance(value, random.SystemRandom) else hash(value.getstate())
+    if isinstance(value, np.random.Generator):
+        return _summary(value.bit_generator.state)
+    if isinstance(value, np.random.RandomState):
+        return _summary(value.get_state())
+    with contextlib.suppress(RuntimeError):  # another thread has changed it meanwhile
+        items = value.values() if isinstance(value, dict) else value
+        first = list(itertools.islice(items, _MOST_ITEMS if depth else 0))
+        return len(value), [_summary(item, depth - 1) for item in first]
+    return len(value)

@@ -1,0 +1,138 @@
+"""What is concluded from the user's code and attributes, without a pipeline."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import threading
+
+import keepers as k
+import numpy as np
+import pytest
+from parts import Rows
+
+from resilient_loader.replay.bytecode import ignores_key, may_return_none
+from resilient_loader.replay.hidden_state import Findings, Watch
+
+SEEN = collections.Counter()
+
+
+class Encloses:
+    def __getitem__(self, key):
+        return (lambda: key)()
+
+
+class Forwards:
+    def __getitem__(self, *arguments):
+        return arguments
+
+
+def test_only_a_getitem_that_never_reads_its_key_is_keyless(tmp_path):
+    assert all(map(ignores_key, (k.Keyless(), k.Positioned(), k.Queue(tmp_path, 0))))
+    assert not any(map(ignores_key, (Rows(3), k.MentionsKey(), Encloses(), Forwards(), [1], None)))
+
+
+def reads_a_file(path):
+    with open(path) as file:
+        return file.read()
+
+
+def swallows(text):
+    try:
+        return int(text)
+    except ValueError:
+        return None
+
+
+def falls_through(row):
+    if row:
+        return row
+
+
+def test_a_way_to_return_none_is_found():
+    dropping = (swallows, falls_through, lambda x: None if x else 1, lambda x: 1 if x else None)
+    assert all(map(may_return_none, dropping))
+    assert not any(map(may_return_none, (reads_a_file, lambda x: x[None], abs, k.IsNew(), None)))
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+    def __call__(self, row):
+        self.count += 1
+
+
+class Nested:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def method(self, row):
+        return self.inner(row)
+
+
+class Shared:
+    rows = collections.deque(maxlen=3)  # noqa: RUF012
+
+    def __call__(self, row):
+        self.rows.append(row)
+
+
+class Locked:
+    def __init__(self):
+        self.lock, self.tables, self.big = threading.Lock(), {}, list(range(10**5))
+
+    def __call__(self, row):
+        with self.lock:
+            self.tables.setdefault(row % 3, np.zeros(3))
+
+
+def counts_globally(row):
+    SEEN[row % 2] += 1
+
+
+def by_default(row, seen=[]):  # noqa: B006
+    seen.append(row)
+
+
+def tallies(totals, row):
+    totals[row % 5] += 1
+
+
+def numbered():
+    numbers = itertools.count()
+    return lambda row: next(numbers)
+
+
+def doubt_of(transform):
+    findings = Findings()
+    watch = Watch(transform, "it", findings)
+    for row in range(2000):
+        watch.count_call()
+        transform(row)
+    return findings.doubt
+
+
+@pytest.mark.parametrize(
+    ("transform", "name"),
+    [
+        (Slotted(), "count"),
+        (Nested(k.IsNew()).method, "inner.seen"),
+        (Shared(), "rows"),
+        (counts_globally, "SEEN"),
+        (by_default, "seen"),
+        (functools.partial(tallies, np.zeros(5)), "argument 0"),
+        (numbered(), "numbers"),
+    ],
+)
+def test_hidden_state_is_named_wherever_it_is_kept(transform, name):
+    doubt = doubt_of(transform)
+    assert f"keeps changing {name!r}" in doubt.reason and not doubt.is_generator
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [k.LoadsLazily(), Locked(), Nested(k.Caches()).method, functools.cache(abs), k.noisy],
+)
+def test_what_settles_or_is_declared_harmless_raises_no_doubt(transform):
+    assert doubt_of(transform) is None
