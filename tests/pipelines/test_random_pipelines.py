@@ -1,17 +1,18 @@
-"""Random pipelines of grain's public stages give plain grain's stream through a kill and a restore.
+"""Random pipelines of grain's public stages give plain grain's stream through a kill and restores.
 
 `RANDOM_PIPELINES=1000` makes a longer search.
 """
 
 import contextlib
-import copy
 import json
 import os
 import random
 import signal
 
 import grain
+import keepers
 import numpy as np
+import pytest
 from parts import Apply, Jitter, Keep, Rows, Split, prefetched
 from shapes import jitter, not_a_third
 from support import assert_same, plain_stream, take
@@ -19,7 +20,8 @@ from support import assert_same, plain_stream, take
 from resilient_loader import ConfigError, Fault
 
 COUNT = int(os.environ.get("RANDOM_PIPELINES", 60))
-MOST_BATCHES = 60
+MOST_BATCHES = 150
+RESTORES = 5
 ex = grain.experimental
 READS = (None, grain.ReadOptions(0, 0), grain.ReadOptions(1, 3), grain.ReadOptions(3, 7))
 
@@ -99,8 +101,34 @@ def packed(rng, dataset):
     return rows.map(lambda row: row["tokens"][:3])
 
 
-def iter_dataset(rng, depth=0):
-    dataset = map_dataset(rng, depth).to_iter_dataset(rng.choice(READS))
+def row_of(number):
+    return np.full(3, number, np.int32)
+
+
+def stream(rng):
+    """An `IterDataset` that reads no `MapDataset` by index, and that workers cannot divide."""
+    start, kind = rng.randrange(500), rng.choice(("own", "keyless", "hugging face"))
+    stop = start + rng.randint(10, 60)
+    if kind == "own" or not hasattr(ex, "HFIterDataset"):
+        saves = rng.random() < 0.5
+        return keepers.Own(keepers.Counts, saves=saves, start=start, stop=stop, shape=row_of)
+    if kind == "keyless":
+        source = rng.choice((keepers.Keyless, keepers.Positioned))(row_of, stop - start)
+        return grain.MapDataset.source(source).to_iter_dataset(READS[1])
+    rows = keepers.hugging_face(start, stop, rng.randint(1, 3))
+    rows = rows.shuffle(seed=1, buffer_size=rng.randint(2, 9)) if rng.random() < 0.7 else rows
+    return ex.HFIterDataset(rows).map(lambda row: row_of(row["id"]))
+
+
+def rebatched(rng, dataset):
+    batches = ex.RebatchIterDataset(dataset.batch(rng.randint(1, 6)), rng.randint(1, 4))
+    return batches.map(lambda batch: np.resize(batch[:, 0], 3) + len(batch))
+
+
+def with_stages(rng, dataset, *, streams, depth=0, joins=True):
+    def other():
+        return iter_dataset(rng, streams=streams, depth=1)
+
     stages = [
         lambda d: d.map(np.abs),
         lambda d: d.map_with_index(lambda index, row: row + index % 5),
@@ -112,15 +140,26 @@ def iter_dataset(rng, depth=0):
         lambda d: ex.LimitIterDataset(d, rng.randint(10, 90)),
         lambda d: ex.ThreadPrefetchIterDataset(d, prefetch_buffer_size=rng.randint(1, 4)),
         lambda d: Running(d, hides=rng.random() < 0.5),
+        lambda d: keepers.Own(keepers.Buffers, d, saves=rng.random() < 0.5),
         lambda d: packed(rng, d),
-        lambda d: d if depth else grain.IterDataset.mix([d, iter_dataset(rng, 1)]),
-        lambda d: (
-            d if depth else ex.InterleaveIterDataset([d, iter_dataset(rng, 1)], cycle_length=2)
-        ),
+        lambda d: rebatched(rng, d),
     ]
+    if joins and not depth:
+        stages += 2 * [
+            lambda d: grain.IterDataset.mix([d, other()], [rng.choice((1, 3, 20)), 1]),
+            lambda d: ex.InterleaveIterDataset([d, other(), other()], cycle_length=2),
+        ]
     for stage in rng.choices(stages, k=rng.randint(0, 3)):
         dataset = stage(dataset)
     return dataset
+
+
+def iter_dataset(rng, *, streams, depth=0):
+    if streams and rng.random() < 0.4:
+        dataset = stream(rng)
+    else:
+        dataset = map_dataset(rng, depth).to_iter_dataset(rng.choice(READS))
+    return with_stages(rng, dataset, streams=streams, depth=depth)
 
 
 def loader(rng, workers):
@@ -142,59 +181,60 @@ def loader(rng, workers):
     )
 
 
-def build(seed):
+def build(seed, *, plain=False):
     """A pipeline, and the options of its loader."""
     rng = random.Random(seed)
-    options = {"fast_path": rng.random() < 0.7}
+    options = {"fast_path": rng.random() < 0.7, "preload": ["datasets"]}
     # Each of plain grain's workers takes seconds to start, so few pipelines have any.
-    workers = 2 * (rng.random() < 0.06)
-    kind = rng.choice(("map", "elastic", "loader", "iter", "iter", "iter"))
+    workers = 2 * (rng.random() < 0.04)
+    kind = rng.choice(("map", "elastic", "loader", "later", "later", *["iter"] * 5))
     if kind == "loader":
         return loader(rng, workers), options
-    if kind != "iter":
+    if kind in ("map", "elastic"):
         dataset = map_dataset(rng)
         if kind == "elastic":
             dataset = ex.ElasticIterator(
                 dataset, 4, grain.sharding.ShardOptions(rng.randrange(2), 2)
             )
         return dataset, {**options, "workers": rng.choice((None, 2, 3))}
-    dataset = iter_dataset(rng).batch(rng.randint(1, 4), drop_remainder=rng.random() < 0.5)
+    dataset = iter_dataset(rng, streams=not workers and kind == "iter")
+    if kind == "later":
+        # One worker gives the stream that none does.
+        dataset = dataset if plain and not workers else prefetched(dataset, workers or 1)
+        dataset, workers = with_stages(rng, dataset, streams=False, joins=False), 0
+    dataset = dataset.batch(rng.randint(1, 4), drop_remainder=rng.random() < 0.5)
     if rng.random() < 0.3:
         dataset = ex.ThreadPrefetchIterDataset(dataset, prefetch_buffer_size=2)
-    if workers:
-        dataset = prefetched(dataset, workers)
-        dataset = dataset.map(np.negative) if rng.random() < 0.5 else dataset
-    return dataset, options
+    return prefetched(dataset, workers) if workers else dataset, options
 
 
 def compare(warm, seed, expected):
     rng = random.Random(seed)
     pipeline, options = build(seed)
-    kill_at, save_at = (rng.randint(0, len(expected)) for _ in range(2))
-    batches, state = [], None
+    kill_at, batches, states = rng.randint(0, len(expected)), [], []
     with warm(pipeline, **options) as iterator:
         for step in range(len(expected) + 1):
-            if step == save_at:
-                state = iterator.get_state()
+            states.append(iterator.get_state())
             for worker in iterator.stats().workers if step == kill_at else ():
-                with contextlib.suppress(
-                    ProcessLookupError, TypeError
-                ):  # it has made all its batches
+                with contextlib.suppress(ProcessLookupError, TypeError):  # it has made all
                     os.kill(worker.pid, signal.SIGKILL)
             batches += take(iterator, step < MOST_BATCHES)
         assert_same(batches, expected)
         assert iterator.stats().inexact_recoveries == 0
     with warm(build(seed)[0], **options) as iterator:
-        iterator.set_state(state if isinstance(state, bytes) else json.dumps(copy.deepcopy(state)))
-        assert_same(take(iterator, MOST_BATCHES - save_at), expected[save_at:])
+        for step in rng.sample(range(len(states)), min(RESTORES, len(states))):
+            state = states[step]
+            iterator.set_state(state if isinstance(state, bytes) else json.dumps(state))
+            assert_same(take(iterator, MOST_BATCHES - step), expected[step:])
         assert iterator.stats().inexact_recoveries == 0
 
 
-def test_a_random_pipeline_gives_grains_stream_through_a_kill_and_a_restore(warm):
+@pytest.mark.keeps_sockets
+def test_a_random_pipeline_gives_grains_stream_through_a_kill_and_restores(warm):
     failures, compared = {}, 0
     for seed in range(COUNT):
         try:
-            expected, _ = plain_stream(build(seed)[0], MOST_BATCHES)
+            expected, _ = plain_stream(build(seed, plain=True)[0], MOST_BATCHES)
         except (ValueError, AttributeError, ZeroDivisionError):
             continue  # grain itself refuses these stages together
         try:
@@ -212,4 +252,4 @@ def test_a_random_pipeline_gives_grains_stream_through_a_kill_and_a_restore(warm
             failures[seed] = repr(error)[:300]
     assert failures == {}
     assert compared > COUNT * 0.8
-    assert len(warm.seen(Fault)) > COUNT * 0.4
+    assert len(warm.seen(Fault)) > COUNT * 0.3
