@@ -91,6 +91,13 @@ class IsNew:
         return is_new
 
 
+SEEN = set()
+
+
+def is_new_globally(row):
+    return row not in SEEN and not SEEN.add(row)
+
+
 def is_new_by_closure():
     seen = set()
     return lambda row: row not in seen and not seen.add(row)
@@ -157,10 +164,13 @@ class MentionsKey(Keyless):
 
 
 class Augments:
+    reads = 0
+
     def __len__(self):
         return 600
 
     def __getitem__(self, key):
+        self.reads += 1
         return noisy(key)
 
 

@@ -70,11 +70,11 @@ def _paths(value: Any) -> list[str]:
 
 
 class _File(NamedTuple):
-    """With the digest of its `head`, a file may grow: it may be a log that its owner writes."""
+    """With its `head`, a file may grow: it may be a log that its owner writes."""
 
     size: int
     modified_ns: int
-    head: int | None
+    head: tuple[int, int] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,9 +122,12 @@ class Found:
                 raise _changed(f"the file {path} has been changed or replaced")
 
 
-def _head(path: str, size: int) -> int:
+def _head(path: str, size: int) -> tuple[int, int]:
+    """Its inode, and a digest of both ends of its first `size` bytes."""
     with open(path, "rb") as file:
-        return xxhash.xxh3_64_intdigest(file.read(min(size, _HEAD_BYTES)))
+        count = min(size, _HEAD_BYTES)
+        ends = file.read(count) + os.pread(file.fileno(), count, size - count)
+        return os.fstat(file.fileno()).st_ino, xxhash.xxh3_64_intdigest(ends)
 
 
 def _changed(what: str) -> WorkerFailedError:

@@ -60,7 +60,7 @@ def below_annotations(node: Any) -> Any:
 def with_replaced(
     root: Any, old: Any, new: Any, on_copy: Callable[[Any], None] = lambda twin: None
 ) -> Any:
-    """Copy the nodes from `root` down to `old`, with `new` in its place. Nothing is changed."""
+    """Copy the stages above and beside `old`, with `new` in its place. Nothing is changed."""
     copies = {id(old): new}
 
     def swapped(value: Any) -> Any:
@@ -70,8 +70,10 @@ def with_replaced(
             return {name: copies.get(id(item), item) for name, item in value.items()}
         return copies.get(id(value), value)
 
+    below = set(map(id, walk(old)))
     for node in walk(root):
-        if node is not old and any(id(parent) in copies for parent in inputs(node)):
+        is_above = any(id(parent) in copies for parent in inputs(node))
+        if id(node) not in below and (is_above or (is_grains(node) and inputs(node))):
             twin = copy.copy(node)
             # Every attribute, since a user's stage may keep its parent under a name of its own.
             vars(twin).update({name: swapped(value) for name, value in vars(node).items()})

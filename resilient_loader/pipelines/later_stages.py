@@ -140,15 +140,19 @@ class LaterStages:
 
     def __init__(self, pipeline: Any, node: Any) -> None:
         self._pipeline, self._node = pipeline, node
-        self._findings = Findings()
+        self._of_maps, self._of_others = Findings(), Findings()
         self._trial: str | None = None
         self._has_run = self._has_said_why = False
 
     @property
     def _kept(self) -> str:
-        """A generator is left as it is, as in grain: it decides no record's place."""
-        doubt = self._findings.doubt
-        return doubt.reason if doubt and not doubt.is_generator else ""
+        """A map's generator is left as it is, as in grain, since it chooses no record."""
+        doubt = self._of_maps.doubt
+        doubt = self._of_others.doubt or (None if doubt and doubt.is_generator else doubt)
+        return doubt.reason if doubt else ""
+
+    def _guard(self, stage: Any) -> None:
+        user_code.guard_stage(stage, self._of_maps if "_map_fn" in vars(stage) else self._of_others)
 
     def _check(self, is_unvouched: bool) -> str:
         self._has_run = True
@@ -170,8 +174,7 @@ class LaterStages:
     ) -> Prefetcher:
         """A feed of the whole pipeline."""
         lanes = _Lanes(adapter, run, options.allow_changed_pipeline)
-        guard = functools.partial(user_code.guard_stage, findings=self._findings)
-        dataset = graph.with_replaced(self._pipeline, self._node, lanes, on_copy=guard)
+        dataset = graph.with_replaced(self._pipeline, self._node, lanes, on_copy=self._guard)
         replay = options.recovery.replay
         is_unvouched = (
             state is not None and replay != "state" and records.later_doubt(state) is None
@@ -221,11 +224,18 @@ class LaterStages:
             return reason
         if self._trial is None:
             stages = [stage for stage in trust.unknown_stages(dataset) if type(stage) is not _Lanes]
-            trials = (
-                Trial(s, saved=_through_json, before_read=int) for s in representatives(stages)
-            )
-            self._trial = next(filter(None, (trial.why_not_exact() for trial in trials)), "")
+            self._trial = next(filter(None, map(_why_not_exact, representatives(stages))), "")
         return self._trial
+
+
+def _why_not_exact(stage: Any) -> str:
+    """An iterator that raises on a state from JSON would do so in a real restore too."""
+    for saved in (_through_json, copy.deepcopy):
+        try:
+            return Trial(stage, saved=saved, before_read=int).why_not_exact()
+        except (LookupError, TypeError, ValueError, AttributeError, NotImplementedError) as error:
+            reason = f"Saving and restoring {type(stage).__name__} raised {error!r}."
+    return reason
 
 
 def _through_json(state: Any) -> Any:

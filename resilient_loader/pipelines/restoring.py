@@ -50,7 +50,7 @@ def restore(adapter: "Adapter", state: State, *, allow_changes: bool) -> Pipelin
     changed = _changed(_facts(adapter, saved) if saved else []) or _changed(form.facts(plain))
     changes = "; ".join(map(_in_words, changed))
     for fact in changed:
-        if way_on := _why_not_carried_over(adapter, *fact):
+        if way_on := _why_not_carried_over(adapter, saved, fact):
             raise StateError(
                 f"the state is of another pipeline: {changes}. To go on would repeat or lose "
                 f"records, so restore it with the {way_on} that it was saved with"
@@ -92,8 +92,12 @@ def _changed(facts: list[_Fact]) -> list[_Fact]:
     return [(name, then, now) for name, then, now in facts if then != now]
 
 
-def _why_not_carried_over(adapter: "Adapter", name: str, then: str, now: str) -> str:
+def _why_not_carried_over(adapter: "Adapter", saved: SavedPipeline | None, fact: _Fact) -> str:
     """The name of what must not change, even with `allow_changed_pipeline`; otherwise ""."""
+    name, then, now = fact
+    counts_batches = saved and any(lane.needs_forward or lane.bookmark for lane in saved.lanes)
+    if counts_batches and name in ("batch_size", "window_size", "row_length"):
+        return _FACT_NAMES[name]
     if name == "batch_size" and (free := adapter.free_batch_sizes) is not None:
         old, new = then.split(", "), now.split(", ")
         kept = zip(old, new, free, strict=False)

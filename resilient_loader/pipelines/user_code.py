@@ -85,7 +85,7 @@ def _watch_hugging_face(stage: Any, findings: Findings) -> None:
 
 def may_drop_records(root: Any) -> bool:
     """Whether the code of a source or of a map shows a way to give None."""
-    readers = [type(source).__getitem__ for source in graph.sources(root)]
+    readers = [source.__getitem__ for source in graph.sources(root)]
     maps = [vars(n).get("_map_fn") for n in graph.walk(root) if isinstance(n, grain.MapDataset)]
     holds_none = (x is None for s in graph.sources(root) if type(s) in (list, tuple) for x in s)
     functions = (getattr(one, "guards", one) for one in (*readers, *maps))

@@ -55,8 +55,7 @@ class Approach:
 def _refusal(cause: str) -> StateError:
     return StateError(
         f"this pipeline has to be read again up to the state, and {cause}. Restore it into the "
-        "pipeline that saved it; or call skip(step) on a new iterator; or, if grain's own "
-        'set_state is enough for this pipeline, set Recovery(replay="state")'
+        "pipeline that saved it. If this is that pipeline, call skip(step) on a new iterator"
     )
 
 

@@ -1,8 +1,11 @@
 """What the user's functions do, as far as that shows without calling them."""
 
+import contextlib
 import dis
 import functools
 import inspect
+import sys
+import sysconfig
 import types
 from typing import Any
 
@@ -15,6 +18,23 @@ def function_of(callable_: Any) -> types.FunctionType | None:
         callable_ = inspect.getattr_static(type(callable_), "__call__", None)
     callable_ = getattr(callable_, "__func__", callable_)
     return callable_ if inspect.isfunction(callable_) else None
+
+
+def is_the_users(value: Any) -> bool:
+    """A library's objects are not looked into: a tokenizer fills a cache as it goes."""
+    kind = type(value)  # `isinstance` would wake a lazy proxy
+    if kind in (functools.partial, types.MethodType):
+        return is_the_users(function_of(value))
+    return _is_users_module((value if kind is types.FunctionType else kind).__module__)
+
+
+@functools.cache
+def _is_users_module(name: str | None) -> bool:
+    package = (name or "").partition(".")[0]
+    if package in sys.stdlib_module_names or package == "resilient_loader":
+        return False
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    return "-packages" not in path and not path.startswith(sysconfig.get_path("stdlib"))
 
 
 def ignores_key(source: Any) -> bool:
@@ -35,21 +55,62 @@ def _ignores_second_argument(code: types.CodeType) -> bool:
     )
 
 
+def is_only_counted(source: Any, attribute: str) -> bool:
+    """Whether reading a record does nothing with a number but add to it."""
+    steps = [
+        step.opname
+        for function in reached(getattr(source, "__getitem__", None))
+        for step in dis.get_instructions(function)
+        if step.argval == attribute
+    ]
+    return 0 < steps.count("LOAD_ATTR") <= steps.count("STORE_ATTR")
+
+
 def may_return_none(callable_: Any) -> bool:
-    """Whether a path through its own code ends in None, by which grain drops a record."""
-    if (function := function_of(callable_)) is None:
-        return False
-    steps = list(dis.get_instructions(function))
+    """Whether it, or a function of the user's that it names, gives either a value or None.
+
+    That is how a record is dropped without a filter.
+    """
+    return any(_returns(function) == {"None", "a value"} for function in reached(callable_))
+
+
+def _returns(function: types.FunctionType) -> set[str]:
+    steps, found = list(dis.get_instructions(function)), set()
     names = {step.offset: step.opname for step in steps}
-    for i, step in enumerate(steps):
-        if step.opname not in ("LOAD_CONST", "RETURN_CONST") or step.argval is not None:
+    for i, (step, then) in enumerate(zip(steps, [*steps[1:], steps[0]], strict=True)):
+        following = names[then.argval if then.opname == "JUMP_FORWARD" else then.offset]
+        if step.opname != "RETURN_CONST" and following != "RETURN_VALUE":
             continue
-        # Every `with` block has such a path, in case it swallows an exception.
-        if i > 2 and [s.opname for s in steps[i - 3 : i]] == ["POP_EXCEPT", "POP_TOP", "POP_TOP"]:
-            continue
-        if step.opname == "RETURN_CONST":
-            return True
-        then = steps[i + 1]
-        if names[then.argval if then.opname == "JUMP_FORWARD" else then.offset] == "RETURN_VALUE":
-            return True
-    return False
+        if not (step.opname.endswith("_CONST") and step.argval is None):
+            found.add("a value")
+        # Every `with` block has this path, in case it swallows an exception.
+        elif [s.opname for s in steps[max(i - 3, 0) : i]] != ["POP_EXCEPT", "POP_TOP", "POP_TOP"]:
+            found.add("None")
+    return found
+
+
+def reached(callable_: Any) -> list[types.FunctionType]:
+    """Its own function, and those of the user's that it names: globals, closures and methods."""
+    owner = getattr(callable_, "__self__", callable_)
+    found = list(filter(None, [function_of(callable_)]))
+    for function in found:  # it grows
+        known = (*scopes(function), getattr(owner, "__dict__", {}), *map(vars, type(owner).__mro__))
+        named = [scope.get(name) for name in function.__code__.co_names for scope in known]
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # it is not yet set
+                named.append(cell.cell_contents)
+        for inner in map(function_of, filter(is_the_users, named)):
+            if inner is not None and inner not in found:
+                found.append(inner)
+    return found
+
+
+def scopes(function: types.FunctionType) -> list[dict[str, Any]]:
+    """Its globals, and those of the user's modules that it names."""
+    found = [function.__globals__]
+    for scope in found:  # it grows
+        named = map(scope.get, function.__code__.co_names)
+        for module in (one for one in named if type(one) is types.ModuleType):
+            if _is_users_module(module.__name__) and all(vars(module) is not s for s in found):
+                found.append(vars(module))
+    return found

@@ -11,31 +11,28 @@ import functools
 import inspect
 import itertools
 import random
-import sys
-import sysconfig
 import threading
-import types
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from resilient_loader.core.positions import Doubt
-from resilient_loader.replay.bytecode import function_of
+from resilient_loader.replay.bytecode import is_only_counted, is_the_users, reached, scopes
 
 CHANGES = 4
 """A value that has been seen to change this often keeps changing."""
 
 _MOST_ITEMS = 64  # of one container; with its length, these stand for all of it
-_DEPTH = 3
+_DEPTH = 4
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _GRAINS_OWN = frozenset({"_parents", "_ctx", "_stats", "_closed"})
 CONTAINERS = (dict, list, set, collections.deque, bytearray)
-_NUMBERS = (int, float, np.generic, itertools.count)
-_READABLE = (str, bytes, np.ndarray, tuple, *_NUMBERS, *_GENERATORS, *CONTAINERS)
+_LEAST_BYTES, _BYTES_A_CALL = 1 << 20, 4096  # that a look may read of one value
 _ADVICE = (
     "If that cannot change a batch, keep it in an attribute that the class's __getstate__ leaves "
-    "out or resets."
+    "out or resets; if the class is a library's, call the object from a lambda."
 )
 
 
@@ -69,15 +66,25 @@ class Watch:
         with self._looking:
             self.calls_left = 1 + self._calls // 8
             self._calls += self.calls_left
-            values = held(self._transform)
-            now = {name: _summary(value) for name, value in values.items()}
+            if (doubt := self._findings.doubt) and not doubt.is_generator:
+                return  # nothing graver can be found
+            values, budget = held(self._transform), _LEAST_BYTES + _BYTES_A_CALL * self._calls
+            now = {name: _summary(value, budget) for name, value in values.items()}
             seen, self._seen = now if self._seen is None else self._seen, now
-            changed = [name for name in now if now[name] != seen.get(name)]
+            changed = [n for n in now if _has_changed(values[n], seen.get(n), now[n])]
             self._changes.update(changed)
         for name in changed:
-            if self._changes[name] == CHANGES and matters(self._transform, name):
+            if self._changes[name] >= CHANGES and matters(self._transform, name):
                 reason = f"{self._name} keeps changing {name!r}, which no state holds. {_ADVICE}"
                 self._findings.add(Doubt(reason, isinstance(values[name], _GENERATORS)))
+
+
+def _has_changed(value: Any, before: Any, now: Any) -> bool:
+    """A small dict that has only gained objects is loading them by key: a model for a language."""
+    if type(before) is type(now) is list and len(before) < len(now) and isinstance(value, dict):
+        gained = now[len(before) :]
+        return now[: len(before)] != before or any(type(item) is int for item in gained)
+    return bool(before != now)
 
 
 class Place:
@@ -95,7 +102,8 @@ class Place:
     @property
     def is_kept(self) -> bool:
         """Whether it has a count that rises, or an iterator. A file may be read at any offset."""
-        names = [name for name, row in self._numbers.items() if only_grows(row)]
+        rising = (name for name, row in self._numbers.items() if only_grows(row))
+        names = [name for name in rising if not is_only_counted(self._owner, name)]
         for name, value in held(self._owner).items():
             if issubclass(type(value), Iterator) and not hasattr(type(value), "seek"):
                 names.append(name)
@@ -124,10 +132,22 @@ def held(owner: Any, *, as_pickled: bool = False) -> dict[str, Any]:
         for prefix, one in level:
             if id(one) not in visited:
                 visited.add(id(one))
-                inner += [(prefix + name, value) for name, value in _members(one, as_pickled)]
+                with contextlib.suppress(
+                    *() if as_pickled else (Exception,)
+                ):  # an odd `__getattr__`
+                    inner += [(prefix + name, value) for name, value in _members(one, as_pickled)]
         found.update(inner)
-        level = [(f"{name}.", value) for name, value in inner if _is_the_users(value)]
+        inner += [item for name, value in inner for item in _items(name, value)]
+        level = [(f"{name}.", value) for name, value in inner if is_the_users(value)]
     return found
+
+
+def _items(name: str, value: Any) -> list[tuple[str, Any]]:
+    """Of a short container, which may be a list of transforms that are composed."""
+    if type(value) not in (list, tuple, dict) or len(value) > _MOST_ITEMS:
+        return []
+    items = value.copy().items() if type(value) is dict else enumerate(value)
+    return [(f"{name}[{key!r}]", item) for key, item in items]
 
 
 def _members(owner: Any, as_pickled: bool) -> Iterator[tuple[str, Any]]:
@@ -136,10 +156,10 @@ def _members(owner: Any, as_pickled: bool) -> Iterator[tuple[str, Any]]:
         yield from owner.keywords.items()
         yield from _members(owner.func, as_pickled)
         return
-    if (function := function_of(owner)) is not None:
+    for function in reached(owner):
         yield from _variables(function)
     owner = owner.__self__ if inspect.ismethod(owner) else owner
-    if _is_the_users(owner) and not inspect.isfunction(owner):
+    if is_the_users(owner) and not inspect.isfunction(owner):
         shared = vars(type(owner)).copy().items()
         yield from ((n, v) for n, v in shared if not n.startswith("__") and not callable(v))
     if isinstance(owner, type):
@@ -159,45 +179,39 @@ def _variables(function: Any) -> Iterator[tuple[str, Any]]:
             yield name, cell.cell_contents
     arguments = reversed(code.co_varnames[: code.co_argcount])
     yield from zip(arguments, reversed(function.__defaults__ or ()), strict=False)
-    known = function.__globals__ if _is_the_users(function) else {}
-    yield from ((name, known[name]) for name in code.co_names if name in known)
+    for known in scopes(function) if is_the_users(function) else ():
+        yield from ((name, known[name]) for name in code.co_names if name in known)
 
 
-def _is_the_users(value: Any) -> bool:
-    """A library's objects are not looked into: a tokenizer fills a cache as it goes."""
-    kind = type(value)  # `isinstance` would wake a lazy proxy
-    if kind in (functools.partial, types.MethodType):
-        return _is_the_users(function_of(value))
-    return _is_users_module((value if kind is types.FunctionType else kind).__module__)
-
-
-@functools.cache
-def _is_users_module(name: str | None) -> bool:
-    package = (name or "").partition(".")[0]
-    if package in sys.stdlib_module_names or package == "resilient_loader":
-        return False
-    path = getattr(sys.modules.get(package), "__file__", None) or ""
-    return "-packages" not in path and not path.startswith(sysconfig.get_path("stdlib"))
-
-
-def _summary(value: Any, depth: int = 2) -> object:
-    """A small value that changes when `value` does. Its cost does not grow with `value`."""
-    if not issubclass(type(value), _READABLE):
-        return type(value)
-    if isinstance(value, str | bytes):
-        return hash(value)
-    if isinstance(value, _NUMBERS):
-        return repr(value)
-    if isinstance(value, np.ndarray):
-        return value.shape, value.flat[:: max(value.size // 4096, 1)].tobytes()
-    if isinstance(value, random.Random):
-        return None if isinstance(value, random.SystemRandom) else hash(value.getstate())
-    if isinstance(value, np.random.Generator):
-        return _summary(value.bit_generator.state)
-    if isinstance(value, np.random.RandomState):
-        return _summary(value.get_state())
-    with contextlib.suppress(RuntimeError):  # another thread has changed it meanwhile
-        items = value.values() if isinstance(value, dict) else value
-        first = list(itertools.islice(items, _MOST_ITEMS if depth else 0))
-        return len(value), [_summary(item, depth - 1) for item in first]
-    return len(value)
+def _summary(value: Any, budget: int, depth: int = 2) -> object:
+    """A small value that changes when `value` does: an int for a plain value, a list for a small
+    container. Of anything larger than `budget` bytes, only a sample is read."""
+    kind = type(value)
+    with contextlib.suppress(Exception):  # it is an odd subclass, or another thread is changing it
+        if value is None or issubclass(kind, str | bytes | int):
+            return hash(value)
+        if issubclass(kind, float | np.generic | itertools.count):
+            return hash(repr(value))
+        if issubclass(kind, random.Random):
+            return hash(value.getstate())
+        if issubclass(kind, np.random.Generator | np.random.RandomState):
+            is_new = kind is np.random.Generator
+            state = value.bit_generator.state if is_new else value.get_state(legacy=False)
+            return _summary(state, budget)
+        if issubclass(kind, np.ndarray | bytearray):
+            array = np.asarray(value)
+            if array.dtype.hasobject or not array.flags.writeable:
+                return array.shape
+            sample = array if array.nbytes <= budget else array.flat[:: array.size // 4096 + 1]
+            if sample is not array and not sample.any():  # as a Bloom filter is, for a long time
+                return array.shape, np.count_nonzero(array)
+            return array.shape, xxhash.xxh3_64_intdigest(sample.tobytes())
+        if issubclass(kind, (*CONTAINERS, tuple)):
+            items = value.values() if isinstance(value, dict) else value
+            first = list(itertools.islice(items, _MOST_ITEMS if depth else 0))
+            summaries = [_summary(item, budget // len(first), depth - 1) for item in first]
+            if len(value) == len(first):
+                return summaries
+            is_read = first and type(summaries[0]) is int and len(value) * 256 <= budget
+            return len(value), summaries, is_read and hash(tuple(items))
+    return kind

@@ -78,9 +78,10 @@ def ids(rows):
         lambda: keepers.hugging_face(0, 120, shards=6).shuffle(seed=0, buffer_size=9),
         lambda: keepers.hugging_face(0, 120, shards=1),
         lambda: keepers.hugging_face(0, 150, shards=6).skip(30),
+        lambda: keepers.hugging_face(0, 300, 6).filter(lambda _, i: i < 120, with_indices=True),
         lambda: [{"id": n} for n in range(120)],
     ],
-    ids=["files", "shuffled", "too few files", "skip", "no shard method"],
+    ids=["files", "shuffled", "too few files", "skip", "indices", "no shard method"],
 )
 @pytest.mark.parametrize("own_workers", [False, True])
 def test_workers_give_every_row_of_a_stream_once(warm, caplog, make, own_workers):

@@ -51,8 +51,13 @@ def falls_through(row):
 
 def test_a_way_to_return_none_is_found():
     dropping = (swallows, falls_through, lambda x: None if x else 1, lambda x: 1 if x else None)
-    assert all(map(may_return_none, dropping))
-    assert not any(map(may_return_none, (reads_a_file, lambda x: x[None], abs, k.IsNew(), None)))
+    assert all(map(may_return_none, (*dropping, lambda text: swallows(text))))
+    assert not any(
+        map(
+            may_return_none,
+            (reads_a_file, lambda x: (by_default(x), x), lambda x: x[None], abs, k.IsNew(), None),
+        )
+    )
 
 
 @dataclasses.dataclass(slots=True)
@@ -104,6 +109,44 @@ def numbered():
     return lambda row: next(numbers)
 
 
+class Toggles:
+    turn = 0
+
+    def __call__(self, row):
+        self.turn = 1 - self.turn
+
+
+class Composes:
+    def __init__(self, *steps):
+        self.steps = list(steps)
+
+    def __call__(self, row):
+        return [step(row) for step in self.steps]
+
+
+def marks(bitmap):
+    return lambda row: bitmap.__setitem__(10_001 + 4 * row, 1)
+
+
+def loads_by_key(tables):
+    return lambda row: tables.setdefault(row % 9, np.zeros(3))
+
+
+def holds(*constants):
+    return lambda row: len(constants)
+
+
+class Unhashable(str):
+    __hash__ = None
+
+
+class Odd:
+    __slots__ = ("unset",)
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
 def doubt_of(transform):
     findings = Findings()
     watch = Watch(transform, "it", findings)
@@ -123,6 +166,10 @@ def doubt_of(transform):
         (by_default, "seen"),
         (functools.partial(tallies, np.zeros(5)), "argument 0"),
         (numbered(), "numbers"),
+        (Toggles(), "turn"),
+        (lambda row: k.is_new_globally(row), "SEEN"),
+        (Composes(abs, k.IsNew()), "steps[1].seen"),
+        *((marks(b), "bitmap") for b in (bytearray(10**5), np.zeros(10**7, bool), [0] * 20_000)),
     ],
 )
 def test_hidden_state_is_named_wherever_it_is_kept(transform, name):
@@ -132,7 +179,15 @@ def test_hidden_state_is_named_wherever_it_is_kept(transform, name):
 
 @pytest.mark.parametrize(
     "transform",
-    [k.LoadsLazily(), Locked(), Nested(k.Caches()).method, functools.cache(abs), k.noisy],
+    [
+        k.LoadsLazily(),
+        loads_by_key({}),
+        holds(1 << 50_000, np.array(["a" * 99] * 9, "T"), Unhashable(), Odd()),
+        Locked(),
+        Nested(k.Caches()).method,
+        functools.cache(abs),
+        k.noisy,
+    ],
 )
 def test_what_settles_or_is_declared_harmless_raises_no_doubt(transform):
     assert doubt_of(transform) is None

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 
 import grain
@@ -301,3 +302,30 @@ def test_a_filter_after_mp_prefetch_is_made_again_or_refused(warm):
     unvouched.set_state(plain_state(state))
     with pytest.raises(StateError, match="does not say what a stage after mp_prefetch had kept"):
         next(unvouched)
+
+
+def beside(dataset):
+    return grain.IterDataset.mix([dataset, with_repeats().filter(k.IsNew())])
+
+
+def sampled(dataset):
+    rng = random.Random(0)
+    return dataset.filter(lambda _: rng.random() < 0.5)
+
+
+class KeepsATuple(k.Buffers):
+    def get_state(self):
+        return {**super().get_state(), "pair": (1, 2)}
+
+    def set_state(self, state):
+        hash(state["pair"])
+        super().set_state(state)
+
+
+@pytest.mark.parametrize("stage", [beside, sampled, lambda d: Own(KeepsATuple, d, saves=True)])
+def test_other_stages_in_the_trainer_resume_exactly_in_a_restarted_job(warm, stage):
+    iterator = warm(stage(lanes(600)).batch(10))
+    take(iterator, 20)
+    restarted = warm(stage(lanes(600)).batch(10))
+    restarted.set_state(iterator.get_state())
+    assert_same(take(restarted), list(stage(numbers()).batch(10))[20:])

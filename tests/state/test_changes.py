@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import streamed
 from array_record.python.array_record_module import ArrayRecordWriter
+from keepers import Keyless
 from parts import INLINE, Rows, prefetched
 from support import assert_same, plain_stream, strike, take, wait_for, worker_pid
 
@@ -137,6 +138,7 @@ def in_a_window(dataset, size=4):
     "make",
     [
         lambda size: part(0).batch(size),
+        lambda size: grain.MapDataset.source(Keyless()).to_iter_dataset(INLINE).batch(size),
         lambda size: part(0).batch(size).to_iter_dataset(),
         lambda size: in_a_window(part(0).to_iter_dataset().batch(size)),
         lambda size: ex.FirstFitPackIterDataset(
@@ -200,6 +202,7 @@ def killed_after(warm, pipeline, change):
     ("kind", "text", "message"),
     [
         (Lines, "7 " * 310, "the source Lines had 300 records, and has 310 now"),
+        (NamedLines, "7 " * 299 + "1234", "rows.txt has been changed or replaced"),
         (NamedLines, "1 " * 299 + "22", "rows.txt has been changed or replaced"),
     ],
 )

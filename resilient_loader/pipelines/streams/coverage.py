@@ -65,7 +65,7 @@ def _changes(lane: Any, indexed: bool, marks: Bookmarks) -> list[Callable[[], No
     for stage in stages:
         name = _grain_name(stage)
         if name not in EXACT:
-            raise Unsupported(f"The stage {_kind(stage).__name__} is not known to carry one.")
+            raise Unsupported(f"The stage {_kind(stage).__name__} does not pass bookmarks on.")
         if name == "PrefetchIterDataset" and not indexed:
             nodes = _walk(stage._parent, grain.MapDataset)
             if positions := _positions(stage, nodes):
@@ -141,7 +141,7 @@ def _positions(reader: Any, nodes: list[Any]) -> list[keyed.Position]:
             positions[id(source)] = kind(source)
         elif isinstance(source, grain.MapDataset) and source._parents:
             if not _grain_name(source):
-                raise Unsupported(f"The stage {name} is not known to carry one.")
+                raise Unsupported(f"The stage {name} does not pass bookmarks on.")
         elif type(source) not in (list, tuple, range) and _grain_name(source) not in _INDEXED:
             raise Unsupported(f"{name} has no state_dict and load_state_dict.")
     return list(positions.values())

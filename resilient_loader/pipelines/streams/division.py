@@ -30,11 +30,15 @@ def divide(lane: Any, index: int, count: int) -> None:
 def _share(rows: Any, index: int, count: int) -> Any:
     if not hasattr(rows, "shard"):
         return _EveryNth(rows, index, count)
-    if hf_stages.is_dataset(rows):
-        names = [type(stage).__name__ for stage in hf_stages.walk(rows)]
-        if rows.num_shards < count or any(word in name for name in names for word in _COUNTING):
-            return rows.filter(lambda _, number: number % count == index, with_indices=True)
+    has_few_files = hf_stages.is_dataset(rows) and rows.num_shards < count
+    if has_few_files or any(map(_counts, hf_stages.walk(rows))):
+        return rows.filter(lambda _, number: number % count == index, with_indices=True)
     return rows.shard(count, index)
+
+
+def _counts(stage: Any) -> bool:
+    is_named = any(word in type(stage).__name__ for word in _COUNTING)
+    return is_named or bool(getattr(stage, "with_indices", False))
 
 
 class _EveryNth:
