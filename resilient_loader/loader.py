@@ -22,7 +22,7 @@ from resilient_loader.trainer.pool import ProcessPool
 from resilient_loader.trainer.run import Run
 
 if TYPE_CHECKING:  # these import grain's private names, so they wait until it is known to have them
-    from resilient_loader.pipelines.adapter import Adapter
+    from resilient_loader.pipelines.kinds.adapter import BaseAdapter
 
 _DEFAULT_RECOVERY = Recovery()
 
@@ -159,7 +159,7 @@ class ResilientLoader:
         return {**vars(self), "_pool": None}
 
 
-def _checked_adapter(pipeline: Any, options: HostOptions) -> "Adapter":
+def _checked_adapter(pipeline: Any, options: HostOptions) -> "BaseAdapter":
     from resilient_loader.pipelines.kinds import adapt
 
     adapter = adapt(pipeline, options.workers)

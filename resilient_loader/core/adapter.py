@@ -1,11 +1,11 @@
 """What the trainer and the workers need of a pipeline, whatever its kind.
 
 `pipelines` implements these. The trainer holds an `Adapter`; a worker unpickles a `LaneRecipe`, and
-opens a `Lane` with it.
+opens a `LaneIterator` with it.
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from resilient_loader.core.feed import Feed
 from resilient_loader.core.positions import Doubt, LaneSpec, PipelinePosition, SourceKind
@@ -20,7 +20,7 @@ class CutShort(Exception):
     """The data ended before the position, as a connection that closes cleanly makes it seem to."""
 
 
-class Lane(Protocol):
+class LaneIterator(Protocol):
     """An iterator over one lane's batches, in a worker."""
 
     @property
@@ -63,48 +63,39 @@ class Lane(Protocol):
     def end_batch(self) -> None: ...
 
 
+class Traits(NamedTuple):
+    """What a pipeline's plan says of it, without reading a record.
+
+    Attributes:
+        source: The probe's verdict, if no probe is needed for it; otherwise "".
+        makes_datasets: Whether some of its sources exist only once user code has made them.
+        gains_from_probe: Whether the fast path could read its sources faster if they are indexed.
+        divides_sources: Whether `workers=` divides a source, so that it must not stream.
+        seems_to_stream: Whether a source offers a position, or has a length that is a placeholder.
+        has_keyless_source: Whether a source never looks at its key. Reading may use its records up.
+        racing_threads: The most threads that read a source that may stream.
+        holds_records_back: Whether a legacy operation may buffer records that grain's state omits.
+        needs_trial: Whether it may have stages that are not known to restore exactly.
+        why_not_restorable: A sentence, if it is clear that grain's state is not enough.
+    """
+
+    source: SourceKind
+    makes_datasets: bool
+    gains_from_probe: bool
+    divides_sources: bool
+    seems_to_stream: bool
+    has_keyless_source: bool
+    racing_threads: int
+    holds_records_back: bool
+    needs_trial: bool
+    why_not_restorable: str
+
+
 class LaneRecipe(Protocol):
     """What is sent to workers, from which each builds its own lane."""
 
     @property
-    def known_source_kind(self) -> SourceKind:
-        """The probe's verdict, if that is clear without reading anything."""
-
-    @property
-    def makes_datasets(self) -> bool:
-        """Whether some of its sources exist only once user code has made them."""
-
-    @property
-    def gains_from_probe(self) -> bool:
-        """Whether the fast path could read its sources faster if they are indexed."""
-
-    @property
-    def divides_sources(self) -> bool:
-        """Whether `workers=` divides a source between lanes, so that it must not stream."""
-
-    @property
-    def seems_to_stream(self) -> bool:
-        """Whether a source offers a position, or has a length that is a placeholder."""
-
-    @property
-    def may_hold_records_back(self) -> bool:
-        """Whether it has a legacy operation that may buffer records, which grain's state omits."""
-
-    @property
-    def why_not_restorable(self) -> str:
-        """A sentence, if it is clear without reading that grain's state is not enough."""
-
-    @property
-    def has_keyless_source(self) -> bool:
-        """Whether a source never looks at its key. Reading one may use its records up."""
-
-    @property
-    def racing_threads(self) -> int:
-        """The most threads that read a source that may stream."""
-
-    @property
-    def needs_trial(self) -> bool:
-        """Whether it may have stages that are not known to restore exactly."""
+    def traits(self) -> Traits: ...
 
     def unknown_stages(self) -> list[Any]:
         """The `IterDataset`s for a trial. This may run user code."""
@@ -115,7 +106,7 @@ class LaneRecipe(Protocol):
     def doubtful_sources(self) -> list[Any]:
         """The sources for the probe to read. This may run user code."""
 
-    def open(self, spec: LaneSpec, options: ReaderOptions) -> Lane:
+    def open(self, spec: LaneSpec, options: ReaderOptions) -> LaneIterator:
         """Build one lane. This changes the pipeline, so each process may do it once."""
 
     def as_delivered(self, batch: Any) -> Any:
@@ -153,7 +144,7 @@ class Adapter(Protocol):
     def drops_none(self, spec: LaneSpec) -> bool:
         """Whether a lane's None stands for a filtered element that keeps its turn."""
 
-    def why_not_skippable(self) -> str | None: ...
+    def why_not_skippable(self) -> str: ...
 
     def open_feed(
         self, state: dict[str, Any] | None, run: RunLanes, *, skip: int, options: HostOptions

@@ -4,6 +4,18 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+BLAMED = "_resilient_loader_blamed"
+
+
+class _Blamed(list[Any]):
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return list, ()  # an exception must not take a dataset to the trainer
+
+
+def blame(error: BaseException, *place: Any) -> None:
+    """Note, from the inside out, where an error struck: rows of batches, then a dataset's index."""
+    vars(error)[BLAMED] = _Blamed([*place, *vars(error).get(BLAMED, ())])
+
 
 @dataclasses.dataclass
 class RecordObserver:

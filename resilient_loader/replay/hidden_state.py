@@ -47,7 +47,7 @@ class Findings:
             self.doubt = doubt
 
 
-class Watch:
+class TransformWatch:
     """Of one transform, which is looked at before a call if `calls_left` is used up."""
 
     def __init__(self, transform: Any, name: str, findings: Findings) -> None:
@@ -87,7 +87,7 @@ def _has_changed(value: Any, before: Any, now: Any) -> bool:
     return bool(before != now)
 
 
-class Place:
+class OwnPlace:
     """Finds out whether an object that is read keeps a place of its own, as a stream does."""
 
     def __init__(self, owner: Any) -> None:

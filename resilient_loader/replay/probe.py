@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from resilient_loader.core.positions import SourceKind
 from resilient_loader.replay.bytecode import ignores_key
-from resilient_loader.replay.hidden_state import Place
+from resilient_loader.replay.hidden_state import OwnPlace
 from resilient_loader.transport.fingerprint import fingerprint
 
 _KEY_COUNTS = (4, 16, 256)  # equal records prove nothing, so go on to more keys
@@ -34,7 +34,7 @@ Read = tuple[str, ...] | None
 """The fingerprints of a record and of its parts; None if the read failed."""
 
 
-class Unreadable(Exception):
+class UnreadableSource(Exception):
     """No record of a source could be read. The cause is the last error."""
 
 
@@ -69,7 +69,7 @@ def probe(
 
 class _Reader:
     def __init__(self, source: Any, before_read: Callable[[], object]) -> None:
-        self.source, self._before_read, self.place = source, before_read, Place(source)
+        self.source, self._before_read, self.place = source, before_read, OwnPlace(source)
         self.reads: list[tuple[int, Read]] = []
         try:
             self.length = min(len(source), sys.maxsize)
@@ -85,7 +85,7 @@ class _Reader:
             read = ("the end",)
         except Exception as error:
             if len(self.reads) >= _MOST_FAILURES - 1 and not any(read for _, read in self.reads):
-                raise Unreadable(type(self.source).__name__) from error
+                raise UnreadableSource(type(self.source).__name__) from error
         self.reads.append((key, read))
         self.place.note_read()
         return read

@@ -35,7 +35,7 @@ class Trial:
         self, dataset: Any, *, saved: Callable[[Any], Any], before_read: Callable[[], object]
     ) -> None:
         self._dataset, self._saved, self._before_read = dataset, saved, before_read
-        self._place = hidden_state.Place(dataset)
+        self._place = hidden_state.OwnPlace(dataset)
         self._memories: set[str] = set()
         self._first = self._run(_CUTS[-1] + _AFTER_A_CUT, seconds=_SECONDS)
 

@@ -36,7 +36,7 @@ class Launch(NamedTuple):
             retry_for=float(recovery.retry_for),
             skipping=bool(recovery.max_skipped_records),
         )
-        modules = ("resilient_loader.pipelines.kinds", "resilient_loader.pipelines.fast")
+        modules = ("resilient_loader.pipelines.kinds", "resilient_loader.pipelines.lane.quicker")
         config = p.Configure(supervising, modules[: 1 + options.fast_path], options.preload)
         # Set before anything starts, since grain imports JAX. One hash seed, so that a set of
         # strings has one order in the workers of every template.

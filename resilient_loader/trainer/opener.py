@@ -28,7 +28,7 @@ class HostOpener:
         self._pickled = run.ship(adapter)
         self._histories: dict[int, History] = collections.defaultdict(History)
         limit = run.options.recovery.max_skipped_records
-        self._could_skip = not limit and adapter.why_not_skippable() is None
+        self._could_skip = not limit and not adapter.why_not_skippable()
 
     def open(self) -> Feed:
         return self._adapter.open_feed(None, self._run_lanes, skip=0, options=self._run.options)

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from resilient_loader.core import messages as p
-from resilient_loader.core.adapter import CutShort, Lane, LaneRecipe
+from resilient_loader.core.adapter import CutShort, LaneIterator, LaneRecipe
 from resilient_loader.core.feed import END
 from resilient_loader.core.positions import UNKNOWN_STATE, LanePosition, is_milestone
 from resilient_loader.errors import PicklingError
@@ -34,7 +34,7 @@ class Producer:
         self,
         link: Link,
         recipe: LaneRecipe,
-        lane: Lane,
+        lane: LaneIterator,
         job: p.Job,
         *,
         recovery: Recovery,

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from resilient_loader.core import messages as p
-from resilient_loader.core.adapter import CutShort, Lane, LaneRecipe
+from resilient_loader.core.adapter import CutShort, LaneIterator, LaneRecipe
 from resilient_loader.core.messages import Strategy
 from resilient_loader.core.positions import STREAMS, UNKNOWN_STATE, LanePosition, is_milestone
 from resilient_loader.errors import DivergenceError, WorkerFailedError
@@ -24,7 +24,7 @@ class Replay:
 
     def __init__(
         self,
-        lane: Lane,
+        lane: LaneIterator,
         recipe: LaneRecipe,
         job: p.Job,
         recovery: Recovery,
@@ -117,7 +117,7 @@ class Replay:
                 "queue or unseeded randomness does. Give the source a position that it can save, "
                 "and move any randomness into a random_map."
             )
-        if self._position.source in STREAMS and (threads := self._recipe.racing_threads) > 1:
+        if self._position.source in STREAMS and (threads := self._recipe.traits.racing_threads) > 1:
             return (
                 f"{threads} threads read its stream, in no fixed order. Read it with "
                 "ReadOptions(num_threads=1)."
@@ -139,7 +139,7 @@ class Replay:
             return position.doubt.reason if position.doubt else position.trial or ""
         if self._lane.has_bookmarks or position.source == "indexed":
             return ""
-        return f"{self._recipe.why_not_restorable} {self._lane.why_no_bookmark}".strip()
+        return f"{self._recipe.traits.why_not_restorable} {self._lane.why_no_bookmark}".strip()
 
     def _resume(self, state: bytes, bookmark: str) -> None:
         self._lane.resume(pickle.loads(state), bookmark, lambda: self._send(p.Alive()))
@@ -180,8 +180,8 @@ class Replay:
             or position.trial
             or position.source in STREAMS
             or table.is_unsure(position)
-            or recipe.may_hold_records_back
-            or recipe.why_not_restorable
+            or recipe.traits.holds_records_back
+            or recipe.traits.why_not_restorable
             or (self._lane.has_bookmarks and not position.batches)
         )
 
@@ -241,7 +241,7 @@ class Replay:
             self._send(p.Forwarding(done, total, self._waypoint))
 
 
-def in_doubt(lane: Lane, position: LanePosition, mode: table.Mode) -> p.Rerouted | None:
+def in_doubt(lane: LaneIterator, position: LanePosition, mode: table.Mode) -> p.Rerouted | None:
     """For a lane that was entered midway, and has since been seen to keep what no state holds."""
     if lane.doubt is None or mode != "auto" or not position.state:
         return None

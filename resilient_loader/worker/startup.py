@@ -64,7 +64,7 @@ class Startup:
         if self._job.probe is None or position.bookmark:
             return None
         probed = self._probe_sources(recipe, link)
-        source = probed.source if probed else recipe.known_source_kind or position.source
+        source = probed.source if probed else recipe.traits.source or position.source
         if (probed and probed.reads) or not self._wants_trial(recipe, source):
             return probed
         for stage in probe.representatives(recipe.unknown_stages()):
@@ -87,20 +87,22 @@ class Startup:
             and position.trial is None
             and self.options.recovery.replay == "auto"
             and source in ("indexed", "random", "opaque")
-            and recipe.needs_trial
-            and not recipe.why_not_restorable
+            and recipe.traits.needs_trial
+            and not recipe.traits.why_not_restorable
         )
 
     def _probe_sources(self, recipe: LaneRecipe, link: Link) -> p.Probed | None:
         job, position = self._job, self._job.position
-        if recipe.known_source_kind:
+        if recipe.traits.source:
             return None
         # A probe uses up the records of a queue, so one is not read unless it has to be.
-        may_read = not recipe.has_keyless_source
+        may_read = not recipe.traits.has_keyless_source
         matters = bool(position.state or job.assignment.spec.base)
-        matters |= job.options.skipping or job.assignment.traced or recipe.divides_sources
+        matters |= job.options.skipping or job.assignment.traced or recipe.traits.divides_sources
         matters |= self.options.always_probe or (may_read and job.assignment.skip_to > 0)
-        helps = may_read and (job.careful or (self.options.fast_path and recipe.gains_from_probe))
+        helps = may_read and (
+            job.careful or (self.options.fast_path and recipe.traits.gains_from_probe)
+        )
         if not (
             job.probe or (matters and table.is_unsure(position)) or (helps and not position.source)
         ):
@@ -112,12 +114,12 @@ class Startup:
                 seed=job.assignment.number + position.batches,
                 before_read=lambda: link.send(p.Probing()),
             )
-        except probe.Unreadable as failure:
+        except probe.UnreadableSource as failure:
             cause: Any = failure.__cause__
             if isinstance(cause, self.options.recovery.retry_on):  # an outage like any other
                 raise cause from None
             return p.Probed(position.source, problem=f"{failure} raised {cause!r} for every key")
-        if recipe.makes_datasets and kind in ("indexed", "random"):
+        if recipe.traits.makes_datasets and kind in ("indexed", "random"):
             kind = "opaque"  # only a sample of its datasets was seen
         # Telling a stream from a random source costs one more load, and can wait for a replay.
         again = matters or time.monotonic() - self._began < _QUICK_LOAD_SECONDS
@@ -128,9 +130,9 @@ class Startup:
         job, lanes = self._job, self._job.assignment.spec.lanes
         source, trial = job.position.source, job.position.trial
         if source != "unrepeatable" or trial == "":
-            source = recipe.known_source_kind or source
-        if recipe.divides_sources and source not in ("indexed", "random", "opaque"):
-            if source in STREAMS or recipe.seems_to_stream:
+            source = recipe.traits.source or source
+        if recipe.traits.divides_sources and source not in ("indexed", "random", "opaque"):
+            if source in STREAMS or recipe.traits.seems_to_stream:
                 raise ConfigError(
                     f"the source ignores its key and streams, so with workers={lanes} each worker "
                     "would deliver the same records; leave workers= out, or interleave one "
@@ -153,8 +155,8 @@ class Startup:
             )
         if self._wants_trial(recipe, source) and not job.position.bookmark:
             trial = "Its stages could not be tried."
-        forward = source in STREAMS or recipe.may_hold_records_back or bool(trial)
-        forward |= job.position.forward or bool(recipe.why_not_restorable)
+        forward = source in STREAMS or recipe.traits.holds_records_back or bool(trial)
+        forward |= job.position.forward or bool(recipe.traits.why_not_restorable)
         return job.position._replace(source=source, forward=forward, trial=trial)
 
 

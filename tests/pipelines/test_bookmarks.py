@@ -15,12 +15,14 @@ import streamed
 from grain._src.python import operations
 from grain._src.python.dataset import base, dataset
 from grain._src.python.dataset.transformations import prefetch
+from quick import accelerate
 from streamed import LENGTH, PositionedStream, Stream, Tally, Tokenize, data_loader, tokenize
 from support import TESTS, assert_same, take
 
+from resilient_loader.core.adapter import CutShort
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
-from resilient_loader.pipelines import fast, streams
-from resilient_loader.pipelines.streams import keyed, places
+from resilient_loader.pipelines.sources import coverage, keyed, places
+from resilient_loader.pipelines.stages.plan import Plan
 from resilient_loader.state.lossless import dumps, loads
 
 x = grain.experimental
@@ -46,7 +48,7 @@ class Lane:
         if self.count > 1:
             set_slice = getattr(dataset, "set_slice", None) or prefetch._set_slice_iter_dataset
             set_slice(lane, slice(self.index, None, self.count))
-        marks = None if plain else streams.attach(lane, indexed=self.indexed)
+        marks = None if plain else coverage.attach(Plan(lane), indexed=self.indexed)
         if self.fast and not plain:
             reading = ReaderOptions(
                 index=self.index,
@@ -55,7 +57,7 @@ class Lane:
                 indexed=False,
                 observer=RecordObserver(),
             )
-            lane = fast.accelerate(lane.map(lambda batch: batch), reading)  # so batches are whole
+            lane = accelerate(lane.map(lambda batch: batch), reading)  # so batches are whole
         context = base.MultiprocessingContext(process_index=self.index, process_count=self.count)
         return marks, prefetch._MpContextIterDataset(lane, context).__iter__()
 
@@ -250,7 +252,7 @@ def test_a_resume_reads_a_bounded_number_of_records_and_reports_progress(tmp_pat
 @pytest.mark.usefixtures("each_reader")
 def test_a_source_that_has_shrunk_is_cut_short(shorter):
     _, positions = Lane(read(PositionedStream(99)).batch(10)).run()
-    with pytest.raises(streams.CutShort, match="57"):
+    with pytest.raises(CutShort, match="57"):
         Lane(read(shorter).batch(10)).run(start=positions[6])
 
 
@@ -275,14 +277,14 @@ def test_a_source_that_goes_on_after_its_end_resumes_past_that_end():
 )
 def test_a_bookmark_that_does_not_fit_is_refused(bookmark):
     marks, iterator = Lane(read(PositionedStream(9))).open()
-    with pytest.raises(streams.Mismatch, match="does not fit"):
+    with pytest.raises(places.Mismatch, match="does not fit"):
         marks.resume(iterator, {"next_index": 3}, bookmark)
 
 
 def test_a_bookmark_from_after_the_state_is_refused(dense):
     lane = Lane(read(PositionedStream(99)).batch(10))
     positions = list(map(loads, lane.run()[1]))
-    with pytest.raises(streams.Mismatch, match="lies before"):
+    with pytest.raises(places.Mismatch, match="lies before"):
         lane.run(start=dumps([positions[1][0], positions[8][1]]))
 
 
@@ -298,7 +300,7 @@ def test_a_position_keeps_its_types():
         def load_state_dict(self, state):
             self.loaded = state
 
-    position = keyed.Position(Holds())
+    position = keyed.SourcePosition(Holds())
     position.load(json.loads(json.dumps(position.save())), places.Progress())
     assert_same([position.source.loaded], [value])
     assert type(position.source.loaded["no axes"]) is np.ndarray
@@ -645,7 +647,7 @@ def test_a_dataset_whose_files_have_shrunk_is_cut_short(tmp_path):
     _, positions = lane.run()
     for size in (2300, 1500):  # After the anchor, and before it.
         streamed.write_files(tmp_path, [size])
-        with pytest.raises(streams.CutShort):
+        with pytest.raises(CutShort):
             lane.run(start=positions[25])
 
 
@@ -700,7 +702,7 @@ REFUSED_DATASETS = {
 @pytest.mark.parametrize("reason", REFUSED_DATASETS)
 def test_a_dataset_that_is_not_covered_says_why(data, reason):
     lane = x.RepeatIterDataset(x.HFIterDataset(hf(data, REFUSED_DATASETS[reason])), 2)
-    marks = streams.attach(lane, indexed=True)
+    marks = coverage.attach(Plan(lane), indexed=True)
     assert not marks.available
     assert reason in marks.why_not
 
@@ -721,12 +723,13 @@ def test_a_fresh_process_resumes_and_imports_datasets_only_for_a_dataset(data, d
     (tmp_path / "jobs").write_bytes(cloudpickle.dumps(jobs))
     script = """
         import pathlib, pickle, sys
-        from resilient_loader.pipelines import streams
+        from resilient_loader.pipelines.sources import coverage
+        from resilient_loader.pipelines.stages.plan import Plan
         path, results = pathlib.Path(sys.argv[1]), []
         for pickled, position in pickle.loads(path.read_bytes()):
             assert "datasets" not in sys.modules
             lane = pickle.loads(pickled)
-            marks, iterator = streams.attach(lane, indexed=False), lane.__iter__()
+            marks, iterator = coverage.attach(Plan(lane), indexed=False), lane.__iter__()
             marks.resume(iterator, *position)
             results.append(list(iterator))
         path.write_bytes(pickle.dumps(results))

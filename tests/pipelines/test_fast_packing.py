@@ -9,10 +9,10 @@ from grain._src.python.dataset.transformations import packing_concat_then_split 
 from grain._src.python.dataset.transformations import packing_packed_batch as bins
 from hypothesis import given
 from hypothesis import strategies as st
+from quick import accelerate
 from test_fast_path import INLINE, frozen, restored, seeded, tuning
 
-from resilient_loader.pipelines import timing
-from resilient_loader.pipelines.fast import accelerate
+from resilient_loader.pipelines.lane import timing
 
 x = grain.experimental
 SIZE = 8

@@ -17,12 +17,12 @@ from grain._src.python.dataset.transformations import batch, prefetch
 from grain._src.python.experimental.index_shuffle.python.index_shuffle_module import index_shuffle
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from quick import accelerate, direct
 
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
-from resilient_loader.pipelines.fast import accelerate, direct, shuffle
+from resilient_loader.pipelines.fast import shuffle
 from resilient_loader.pipelines.fast.batching import deferred_batch
-from resilient_loader.pipelines.skippable import why_not_skippable as why_not_skippable_lane
-from resilient_loader.pipelines.skippable import why_operations_not_skippable
+from resilient_loader.pipelines.kinds import adapt
 from resilient_loader.transport.stack import Stack
 
 INLINE = grain.ReadOptions(0, 0)
@@ -32,9 +32,7 @@ experimental = grain.experimental
 
 
 def why_not_skippable(pipeline):
-    if isinstance(pipeline, grain.DataLoader):
-        return why_operations_not_skippable(pipeline._operations)
-    return why_not_skippable_lane(pipeline)
+    return adapt(pipeline).why_not_skippable() or None
 
 
 def seeded(examples):

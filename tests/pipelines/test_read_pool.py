@@ -6,10 +6,10 @@ import time
 
 import grain
 import pytest
+from quick import accelerate
 from support import wait_for
 from test_fast_path import MAIN, Logged, one_epoch, read_until, tuning
 
-from resilient_loader.pipelines.fast import accelerate
 from resilient_loader.pipelines.fast.read_pool import MOST_THREADS, ReadPool, ThreadCount
 
 

@@ -7,7 +7,7 @@ import pytest
 from keepers import Augments, Keyless, noisy
 from parts import Rows, Streaming
 
-from resilient_loader.replay.probe import Unreadable, probe
+from resilient_loader.replay.probe import UnreadableSource, probe
 
 
 def verdict_on(*sources, seed=0):
@@ -56,7 +56,7 @@ def test_the_probe_tells_sources_apart(source, verdict):
 
 
 def test_a_source_that_cannot_be_read_gets_no_verdict():
-    with pytest.raises(Unreadable) as caught:
+    with pytest.raises(UnreadableSource) as caught:
         verdict_on(Made(lambda key, turn: 1 // 0))
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
 

@@ -12,7 +12,7 @@ import pytest
 from parts import Rows
 
 from resilient_loader.replay.bytecode import ignores_key, may_return_none
-from resilient_loader.replay.hidden_state import Findings, Watch
+from resilient_loader.replay.hidden_state import Findings, TransformWatch
 
 SEEN = collections.Counter()
 
@@ -149,7 +149,7 @@ class Odd:
 
 def doubt_of(transform):
     findings = Findings()
-    watch = Watch(transform, "it", findings)
+    watch = TransformWatch(transform, "it", findings)
     for row in range(2000):
         watch.count_call()
         transform(row)

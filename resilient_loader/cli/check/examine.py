@@ -11,8 +11,8 @@ from resilient_loader.cli.check.reference import Reference
 from resilient_loader.cli.check.report import QUESTIONS, Answer, Answers, finding, ok, unknown
 from resilient_loader.cli.check.rig import Rig, Sample
 from resilient_loader.errors import PicklingError
-from resilient_loader.pipelines.adapter import Adapter
 from resilient_loader.pipelines.kinds import adapt
+from resilient_loader.pipelines.kinds.adapter import BaseAdapter
 from resilient_loader.stats import StageStats
 
 _LEAST_BATCHES = 200
@@ -61,7 +61,7 @@ def _require_success(target: str, sample: Sample) -> None:
         raise UsageError(f"{target} failed at step {len(sample.items)}:\n{text}")
 
 
-def _determinism(target: str, reference: Reference, rebuilt: Adapter) -> tuple[Answer, bool]:
+def _determinism(target: str, reference: Reference, rebuilt: BaseAdapter) -> tuple[Answer, bool]:
     """The answer, and whether one build of the pipeline can repeat its own stream."""
     if threads := reference.racing_threads:  # two runs may agree by luck
         return finding(

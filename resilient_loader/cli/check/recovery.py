@@ -41,7 +41,7 @@ def check_state(reference: Reference, *, repeatable: bool, step: int) -> Answer:
         states.to_json(reference.state_at(reference.size))
     except (TypeError, ValueError) as error:
         return finding(f"No: {error}.", "have get_state return only numbers, text and containers.")
-    legacy = reference.adapter.recipe.may_hold_records_back
+    legacy = reference.adapter.plan.holds_records_back
     steps = sorted({reference.size // 3 | 1, 2 * reference.size // 3} - {0, reference.size})
     if reference.has_bookmarks and repeatable and steps:
         return _check_bookmarks(reference, steps, step)

@@ -6,8 +6,7 @@ from typing import Any
 
 from resilient_loader.cli.check.rig import Rig, Sample
 from resilient_loader.core.positions import STREAMS, LanePosition
-from resilient_loader.pipelines import graph
-from resilient_loader.pipelines.adapter import Adapter
+from resilient_loader.pipelines.kinds.adapter import BaseAdapter
 from resilient_loader.state import parsing as states
 from resilient_loader.state.records import SavedPipeline
 
@@ -21,7 +20,7 @@ class Reference:
     """`asked` is how many batches were asked for; the sample may have fewer."""
 
     rig: Rig
-    adapter: Adapter
+    adapter: BaseAdapter
     sample: Sample
     asked: int
 
@@ -55,13 +54,13 @@ class Reference:
     @property
     def racing_threads(self) -> int:
         """How many threads of one worker read such a source, if there are several."""
-        threads = graph.reader_threads(self.adapter.lane) if self.streams else 0
+        threads = max(s.threads for s in self.adapter.plan.stages) if self.streams else 0
         return threads if threads > 1 else 0
 
     def state_at(self, step: int) -> dict[str, Any]:
         return self.sample.positions[step - 1].state()
 
-    def repeat(self, adapter: Adapter | None = None, **options: Any) -> Sample:
+    def repeat(self, adapter: BaseAdapter | None = None, **options: Any) -> Sample:
         """Run from the start again, as far as the sample goes."""
         return self.rig.run(adapter or self.adapter, self.size + self.sample.ended, **options)
 

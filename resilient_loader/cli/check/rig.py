@@ -21,7 +21,7 @@ from resilient_loader.core.messages import NO_BOOKMARK
 from resilient_loader.errors import ClosedError
 from resilient_loader.events import Event
 from resilient_loader.options import HostOptions, Recovery
-from resilient_loader.pipelines.adapter import Adapter
+from resilient_loader.pipelines.kinds.adapter import BaseAdapter
 from resilient_loader.pipelines.versions import fast_path_works
 from resilient_loader.stats import StageStats, Stats
 from resilient_loader.trainer.opener import HostOpener
@@ -96,7 +96,7 @@ class Rig:
 
     def run(
         self,
-        adapter: Adapter,
+        adapter: BaseAdapter,
         count: int,
         *,
         first: bool = False,

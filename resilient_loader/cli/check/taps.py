@@ -9,15 +9,15 @@ from typing import Any
 
 import grain
 
-from resilient_loader.pipelines import graph
-from resilient_loader.pipelines import internals as g
-from resilient_loader.pipelines.adapter import Adapter
+from resilient_loader.pipelines.kinds.adapter import BaseAdapter
+from resilient_loader.pipelines.stages.plan import Plan, Stage, sources_of
+from resilient_loader.pipelines.stages.table import READER
 
 Tap = Callable[[int], Any]
 """Given a worker count, returns a pipeline of the records at one cut."""
 
 
-def taps(adapter: Adapter, label: Callable[[Any], Any], *, streams: bool) -> list[Tap]:
+def taps(adapter: BaseAdapter, label: Callable[[Any], Any], *, streams: bool) -> list[Tap]:
     """One tap for each cut. It yields `label(record)`, which is computed in the worker.
 
     For a record that a `MapDataset` filters out, it yields None. If a source `streams`, the cut
@@ -36,32 +36,28 @@ def taps(adapter: Adapter, label: Callable[[Any], Any], *, streams: bool) -> lis
             sequential_slice=adapter.spec.sequential,
         )
 
-    return [tap(reader) for node in _cuts(adapter.lane) for reader in _readers(node, streams)]
+    cuts = dict.fromkeys(_cuts(adapter.plan.top))
+    return [tap(reader) for stage in cuts for reader in _readers(stage, streams)]
 
 
 def unit(pipeline: Any) -> str:
     """What a tap yields. Workers divide a `MapDataset` only after its own batching."""
-    batched = any(isinstance(node, g.batch.BatchMapDataset) for node in graph.walk(pipeline))
+    batched = any(s.is_indexed and s.row.gives == "batches" for s in Plan(pipeline).stages)
     return "batches" if batched else "records"
 
 
-def _cuts(root: Any) -> list[Any]:
-    found, stack = {}, [root]
-    while stack:
-        node = stack.pop()
-        # grain's own stages that read an `IterDataset` pass a slice on to it.
-        slices = hasattr(node, "set_slice") and not graph.is_grains(node)
-        parents = node.parents
-        if slices or not parents or any(isinstance(p, grain.MapDataset) for p in parents):
-            found[id(node)] = node
-        else:
-            stack.extend(reversed(parents))
-    return list(found.values())
+def _cuts(stage: Stage) -> list[Stage]:
+    # grain's own stages that read an `IterDataset` pass a slice on to it.
+    slices = stage.is_interleave or (hasattr(stage.node, "set_slice") and not stage.kind)
+    if slices or not stage.inputs or any(one.is_indexed for one in stage.inputs):
+        return [stage]
+    return [cut for one in stage.inputs for cut in _cuts(one)]
 
 
-def _readers(node: Any, streams: bool) -> list[Any]:
-    if type(node) is not g.prefetch.PrefetchIterDataset:
-        return [node]
-    read = map(grain.MapDataset.source, graph.sources(node)) if streams else node.parents
+def _readers(stage: Stage, streams: bool) -> list[Any]:
+    if stage.row is not READER:
+        return [stage.node]
+    sources = (grain.MapDataset.source(source.reader) for source in sources_of(stage))
     # Filtered records keep their turn, so that the workers' order is that of a single reader.
-    return [each.to_iter_dataset(node._read_options, allow_nones=True) for each in read]
+    read = sources if streams else stage.node.parents
+    return [each.to_iter_dataset(stage.read_options, allow_nones=True) for each in read]

@@ -2,8 +2,3 @@
 
 Only exact types are recognised. Anything else, subclasses included, runs through grain.
 """
-
-from resilient_loader.pipelines.fast.data_loader import direct
-from resilient_loader.pipelines.fast.stages import accelerate
-
-__all__ = ["accelerate", "direct"]

@@ -1,7 +1,7 @@
 """Compiles a `MapDataset` into two steps: finding records, many at once, and reading one.
 
 Finding is arithmetic and runs no user code. Reading does, one record at a time, so that an
-exception arrives at its own record.
+exception arrives at its own record. The function `_x` is the twin "x" of the table of stages.
 """
 
 import dataclasses
@@ -11,18 +11,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from grain._src.python import data_loader, record, samplers
-from grain._src.python.dataset import dataset
-from grain._src.python.dataset.transformations import batch, mix, repeat, shuffle, source
-from grain._src.python.dataset.transformations import filter as filtering
-from grain._src.python.dataset.transformations import map as mapping
-from grain._src.python.dataset.transformations import slice as slicing
+from grain._src.python import record, samplers
+from grain._src.python.dataset.transformations import batch, mix
 
-from resilient_loader.pipelines import blame
+from resilient_loader.core.reading import blame
 from resilient_loader.pipelines.fast.batching import deferred_batch
 from resilient_loader.pipelines.fast.generators import KeyedGenerators, Resettable
 from resilient_loader.pipelines.fast.shuffle import Shuffle
-from resilient_loader.pipelines.internals import random_mapping
+from resilient_loader.pipelines.stages.table import row_of
 
 Ticket = Any
 Indices = Sequence[int]  # A `range` stays one for as long as it can, which costs nothing.
@@ -36,33 +32,31 @@ class CompiledDataset:
     Attributes:
         locate: Gives a ticket for each index: all that is needed to read that element.
         read: Gives a ticket's element. It may be called on any thread.
-        key: Names the record of the source that a ticket stands for, if that is known.
         read_deferred: Like `read`, with `Stack` leaves, if the last thing done is default batching.
         width: About how many records make one element.
     """
 
     locate: Callable[[Indices], Sequence[Ticket]]
     read: Callable[[Ticket], Any]
-    key: Callable[[Ticket], str | None] = lambda ticket: None
     read_deferred: Callable[[Ticket], Any] | None = None
     width: int = 1
 
 
 def compile_dataset(node: Any) -> CompiledDataset:
-    """The chain of a `MapDataset`."""
-    return _compile(node, [])
+    """The chain of a `MapDataset`. A twin that returns None leaves the stage to grain."""
+    twin = row_of(node).twin
+    return (twin and globals()[f"_{twin}"](node)) or through_grain(node)
 
 
 def through_grain(node: Any) -> CompiledDataset:
-    """A chain that reads through grain's own stages, and only names the records itself."""
-    return _with_index(compile_dataset(node), lambda ticket: node[ticket[0]])
+    return CompiledDataset(_unchanged, functools.partial(operator.getitem, node))
 
 
 def compile_sampled(node: Any, lane: slice) -> CompiledDataset | None:
     """The chain of a slice of a `_SamplerMapDataset`, giving bare data instead of `Record`s."""
     if not _is_standard(node._sampler):
         return None
-    data = _reindexed(_compile(node._parent, []), _sampler_keys(node))
+    data = _reindexed(compile_dataset(node._parent), _sampler_keys(node))
     return _reindexed(data, _slice_indices(node.slice(lane)))
 
 
@@ -72,31 +66,9 @@ def sampler_index(node: Any, index: int) -> int:
     return int(index * shard.shard_count + shard.shard_index)
 
 
-def _compile(node: Any, sources: list[Any]) -> CompiledDataset:
-    kind = type(node)
-    if kind in _INDEX_MAPS:
-        return _reindexed(_compile(node._parent, sources), _INDEX_MAPS[kind](node))
-    if kind in _TRANSFORMS:
-        return _TRANSFORMS[kind](node, _compile(node._parent, sources))
-    if kind is source.SourceMapDataset:
-        return _source(node._source, sources)
-    if kind is source.RangeMapDataset:
-        return _range(node, sources)
-    if kind is data_loader._SamplerMapDataset and _is_standard(node._sampler):
-        return _records(node, _compile(node._parent, sources))
-    if kind in _MIXES and type(node._selection_map) in _SELECTIONS:
-        return _mix(node._selection_map, [_compile(parent, sources) for parent in node.parents])
-    sources.append(node)
-    return CompiledDataset(_unchanged, functools.partial(operator.getitem, node))
+def _source(node: Any) -> CompiledDataset:
+    data = node._source
 
-
-def _namer(origin: Any, sources: list[Any]) -> Callable[[Ticket], str]:
-    number = len(sources)
-    sources.append(origin)
-    return lambda key: f"{key} of source {number}" if len(sources) > 1 else str(key)
-
-
-def _source(data: Any, sources: list[Any]) -> CompiledDataset:
     def wrap(indices: Indices) -> Indices:
         try:
             length = len(data)
@@ -104,12 +76,10 @@ def _source(data: Any, sources: list[Any]) -> CompiledDataset:
             return indices
         return [index % length for index in indices]
 
-    if isinstance(data, dataset.MapDataset) and type(data).__module__.startswith("grain."):
-        return _reindexed(_compile(data, sources), wrap)
-    return CompiledDataset(wrap, functools.partial(operator.getitem, data), _namer(data, sources))
+    return _reindexed(compile_dataset(data), wrap)
 
 
-def _range(node: Any, sources: list[Any]) -> CompiledDataset:
+def _numbers(node: Any) -> CompiledDataset:
     start, length, step = node.start, len(node), node.step
     plain = type(start) is type(step) is int and (start, step) == (0, 1)
 
@@ -117,10 +87,14 @@ def _range(node: Any, sources: list[Any]) -> CompiledDataset:
         offsets = [index % length for index in indices]
         return offsets if plain else [start + offset * step for offset in offsets]
 
-    return CompiledDataset(values, _unchanged, _namer(node, sources))
+    return CompiledDataset(values, _unchanged)
 
 
-def _mix(selection: Any, parents: list[CompiledDataset]) -> CompiledDataset:
+def _mixed(node: Any) -> CompiledDataset | None:
+    if type(selection := node._selection_map) not in _SELECTIONS:
+        return None
+    parents = list(map(compile_dataset, node.parents))
+
     def locate(indices: Indices) -> list[Ticket]:
         choices = [selection[index] for index in indices]
         wanted: dict[int, list[int]] = {}
@@ -136,10 +110,7 @@ def _mix(selection: Any, parents: list[CompiledDataset]) -> CompiledDataset:
             error.add_note(f"It was raised in dataset {ticket[0]} of a mix.")
             raise
 
-    width = max(parent.width for parent in parents)
-    return CompiledDataset(
-        locate, read, lambda ticket: parents[ticket[0]].key(ticket[1]), width=width
-    )
+    return CompiledDataset(locate, read, width=max(parent.width for parent in parents))
 
 
 # Stages that only choose which element is read.
@@ -172,24 +143,32 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
-def _shard_indices(node: Any) -> IndexMap:
+def _passed(node: Any) -> CompiledDataset:
+    return compile_dataset(node._parent)
+
+
+def _sliced(node: Any) -> CompiledDataset:
+    return _reindexed(_passed(node), _slice_indices(node))
+
+
+def _shuffled(node: Any) -> CompiledDataset:
+    return _reindexed(_passed(node), Shuffle(len(node), node._seed))
+
+
+def _sharded(node: Any) -> CompiledDataset:
     start, length, epoch = node._start, len(node), len(node._parent)
-    return lambda indices: [start + i % length + i // length * epoch for i in indices]
+    return _reindexed(
+        _passed(node), lambda ids: [start + i % length + i // length * epoch for i in ids]
+    )
 
 
-def _repeat_indices(node: Any) -> IndexMap:
+def _repeated(node: Any) -> CompiledDataset:
+    if node._reseed_each_epoch:
+        return _passed(node)
     length = node._parent_length
-    return _unchanged if node._reseed_each_epoch else lambda indices: [i % length for i in indices]
+    return _reindexed(_passed(node), lambda indices: [i % length for i in indices])
 
 
-_INDEX_MAPS: dict[type, Callable[[Any], IndexMap]] = {
-    slicing.SliceMapDataset: _slice_indices,
-    samplers._ShardMapDataset: _shard_indices,
-    repeat.RepeatMapDataset: _repeat_indices,
-    shuffle.ShuffleMapDataset: lambda node: Shuffle(len(node), node._seed),
-    dataset._WithSeedMapDataset: lambda node: _unchanged,
-}
-_MIXES = (mix.MixedMapDataset, mix.ConcatenateMapDataset)
 _SELECTIONS = (mix.SelectionWithProportionsMap, mix._ConcatSelectionMap)
 
 
@@ -205,12 +184,12 @@ def _with_index(parent: CompiledDataset, read: Callable[[Ticket], Any]) -> Compi
     return CompiledDataset(
         lambda indices: list(zip(indices, parent.locate(indices), strict=True)),
         read,
-        lambda ticket: parent.key(ticket[1]),
         width=parent.width,
     )
 
 
-def _map(node: Any, parent: CompiledDataset) -> CompiledDataset:
+def _mapped(node: Any) -> CompiledDataset:
+    parent = _passed(node)
     fetch, function = parent.read, node._map_fn
 
     def read(ticket: Ticket) -> Any:
@@ -220,7 +199,8 @@ def _map(node: Any, parent: CompiledDataset) -> CompiledDataset:
     return _with_read(parent, read)
 
 
-def _filter(node: Any, parent: CompiledDataset) -> CompiledDataset:
+def _filtered(node: Any) -> CompiledDataset:
+    parent = _passed(node)
     fetch, keep = parent.read, node._filter_fn
 
     def read(ticket: Ticket) -> Any:
@@ -230,7 +210,8 @@ def _filter(node: Any, parent: CompiledDataset) -> CompiledDataset:
     return _with_read(parent, read)
 
 
-def _map_with_index(node: Any, parent: CompiledDataset) -> CompiledDataset:
+def _mapped_with_index(node: Any) -> CompiledDataset:
+    parent = _passed(node)
     fetch, function = parent.read, node._map_fn
 
     def read(ticket: Ticket) -> Any:
@@ -240,7 +221,8 @@ def _map_with_index(node: Any, parent: CompiledDataset) -> CompiledDataset:
     return _with_index(parent, read)
 
 
-def _random_map(node: Any, parent: CompiledDataset) -> CompiledDataset:
+def _mapped_at_random(node: Any) -> CompiledDataset:
+    parent = _passed(node)
     fetch, function, seed = parent.read, node._map_fn, node._rng_pool._seed
     idle: list[Resettable] = []  # grain, too, hands these generators out again.
 
@@ -260,7 +242,8 @@ def _random_map(node: Any, parent: CompiledDataset) -> CompiledDataset:
     return _with_index(parent, read)
 
 
-def _batch(node: Any, parent: CompiledDataset) -> CompiledDataset:
+def _batched(node: Any) -> CompiledDataset:
+    parent = _passed(node)
     fetch, function = parent.read, node._batch_fn
     size, length, records = node._batch_size, len(node), len(node._parent)
 
@@ -282,7 +265,7 @@ def _batch(node: Any, parent: CompiledDataset) -> CompiledDataset:
                 for ticket in tickets:
                     rows.append(fetch(ticket))
             except BaseException as error:
-                blame.tag(error, parent.key(ticket))
+                blame(error, len(rows))
                 raise
             return combine(rows)
 
@@ -292,15 +275,6 @@ def _batch(node: Any, parent: CompiledDataset) -> CompiledDataset:
     return CompiledDataset(
         locate, read_with(function), read_deferred=deferred, width=size * parent.width
     )
-
-
-_TRANSFORMS: dict[type, Callable[[Any, CompiledDataset], CompiledDataset]] = {
-    mapping.MapMapDataset: _map,
-    mapping.MapWithIndexMapDataset: _map_with_index,
-    random_mapping.RandomMapMapDataset: _random_map,
-    filtering.FilterMapDataset: _filter,
-    batch.BatchMapDataset: _batch,
-}
 
 
 # A DataLoader's sampler.
@@ -313,7 +287,10 @@ def _is_standard(sampler: Any) -> bool:
     return seed is None or (type(seed) is int and 0 <= seed < 1 << 64)
 
 
-def _records(node: Any, data: CompiledDataset) -> CompiledDataset:
+def _sampled(node: Any) -> CompiledDataset | None:
+    if not _is_standard(node._sampler):
+        return None
+    data = _passed(node)
     fetch, seed, generators = data.read, node._sampler._seed, KeyedGenerators()
     record_keys = _sampler_keys(node)
 
@@ -327,7 +304,7 @@ def _records(node: Any, data: CompiledDataset) -> CompiledDataset:
         rng = None if seed is None else generators.get(seed + index)
         return record.Record(record.RecordMetadata(index, key, rng), fetch(inner))
 
-    return CompiledDataset(locate, read, lambda ticket: data.key(ticket[2]), width=data.width)
+    return CompiledDataset(locate, read, width=data.width)
 
 
 def _sampler_keys(node: Any) -> IndexMap:

@@ -15,14 +15,13 @@ from grain._src.python.dataset.base import DatasetOptions
 from grain._src.python.dataset.transformations.batch import make_batch
 from grain._src.python.dataset.transformations.filter import FilterThresholdChecker
 
-from resilient_loader.core.reading import ReaderOptions, RecordObserver
-from resilient_loader.pipelines import blame
+from resilient_loader.core.reading import BLAMED, ReaderOptions, RecordObserver
 from resilient_loader.pipelines.fast.batching import deferred_batch
 from resilient_loader.pipelines.fast.compiled import compile_sampled, sampler_index
 from resilient_loader.pipelines.fast.generators import KeyedGenerators
-from resilient_loader.pipelines.fast.reader import Reader, can_read
+from resilient_loader.pipelines.fast.reader import Names, Reader, can_read
 from resilient_loader.pipelines.fast.stages import take_batch
-from resilient_loader.pipelines.internals import OPERATION_KINDS
+from resilient_loader.pipelines.stages.internals import OPERATION_KINDS
 
 _DIRECT = {transforms.Map, transforms.RandomMap, transforms.Filter, transforms.Batch}
 
@@ -50,7 +49,9 @@ class DirectIterator:
         self._reader.close()
 
 
-def direct(loader: Any, reading: ReaderOptions) -> DirectIterator | None:
+def direct(
+    loader: Any, reading: ReaderOptions, namer: Callable[[Any], Names]
+) -> DirectIterator | None:
     """An iterator over lane `reading.index` of `loader`, or None if it cannot be run directly.
 
     Its elements may have `Stack` leaves, as those of `accelerate` may.
@@ -67,9 +68,9 @@ def direct(loader: Any, reading: ReaderOptions) -> DirectIterator | None:
     compiled = compile_sampled(sampled, lane)
     if compiled is None:
         return None
-    options = loader._read_options
+    own, options = sampled.slice(lane), loader._read_options
     reader = Reader(
-        sampled.slice(lane), compiled, options=options, allow_nones=True, reading=reading
+        own, compiled, options=options, allow_nones=True, reading=reading, names=namer(own)
     )
     reader.skips_leave_none = False  # Here None is a record like any other.
     generators = _Generators(reader, sampled, reading)
@@ -105,7 +106,8 @@ def _blaming(reader: Reader, take: Callable[..., Any], *arguments: Any) -> Any:
     except StopIteration:
         raise
     except BaseException as error:
-        blame.tag(error, reader.key(reader.position - 1) if reader.position else None)
+        if reader.position and BLAMED not in vars(error):  # or the reader itself has failed
+            reader.blame(error, reader.position - 1)
         raise
 
 

@@ -10,22 +10,24 @@ import functools
 import operator
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from grain._src.python.dataset.transformations.prefetch import PrefetchDatasetIterator
 from grain._src.python.options import ReadOptions
 
-from resilient_loader.core.reading import ReaderOptions, RecordObserver
-from resilient_loader.pipelines import blame
+from resilient_loader.core.reading import ReaderOptions, RecordObserver, blame
 from resilient_loader.pipelines.fast.compiled import CompiledDataset, Ticket
 from resilient_loader.pipelines.fast.read_pool import MOST_THREADS, Read, ReadPool, ThreadCount
 from resilient_loader.pipelines.fast.threading_policy import SLOW_SECONDS, ThreadingPolicy
-from resilient_loader.pipelines.graph import thread_count
+from resilient_loader.pipelines.stages.internals import thread_count
 
 _FIRST_RUN, _LONGEST_RUN = 64, 4096  # In records. A short first run keeps a restore cheap.
 _RUN_SECONDS = 0.004
 _clock = time.perf_counter
+
+Names = Callable[[int], str]
+"""Gives the name of the record at an index, or "" if that is not one record."""
 
 
 def can_read(options: Any, reading: ReaderOptions) -> bool:
@@ -76,6 +78,7 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         options: Any,
         allow_nones: bool,
         reading: ReaderOptions,
+        names: Names,
         last: bool = False,
     ) -> None:
         # The reads of `position` and the indices after it; None for one that is skipped.
@@ -83,7 +86,7 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         self.position = 0
         self.skips_leave_none = allow_nones
         self._uncounted = 0
-        self._compiled = compiled
+        self._names = names
         self._read = (last and compiled.read_deferred) or compiled.read
         self._observer = reading.observer if reading.indexed else RecordObserver()
         self._threaded = thread_count(options) > 0
@@ -148,16 +151,9 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
 
     def _is_skipped(self, index: int) -> bool:
         keys = self._observer.skipped_keys
-        if keys and index >= keys.get(self.key(index) or "", index + 1):
+        if keys and index >= keys.get(self._names(index), index + 1):
             return True
         return index in self._observer.skipped
-
-    def key(self, index: int) -> str | None:
-        """The source's key of the record at `index`, if it is one record."""
-        tickets = self._tickets
-        if tickets.start <= index < tickets.stop:
-            return self._compiled.key(tickets.run[index - tickets.start])
-        return self._compiled.key(self._compiled.locate(range(index, index + 1))[0])
 
     def _read_with_care(self, index: int) -> Any:
         self._plain_until = 0
@@ -174,8 +170,7 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
             threading.current_thread().name = "grain-prefetch_0"
         ticket = self._tickets.get(index)
         if report := self._observer.report:
-            is_one_record = self._compiled.width == 1
-            report(index, self._compiled.key(ticket) or (f"index {index}" if is_one_record else ""))
+            report(index, self._names(index))
         if self._threading and self._threading.studying:
             return self._threading.study(self._read, ticket)
         if not self._ahead and (self._threading or not self._threaded):
@@ -190,8 +185,11 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         if self._threading and self._threading.saw_slow_read():
             self._plain_until = 0
 
+    def blame(self, error: BaseException, index: int) -> None:
+        blame(error, self._map_parent, index)
+
     def _failed(self, error: BaseException) -> None:
-        blame.tag(error, self.key(self.position))
+        self.blame(error, self.position)
         if self._threaded:
             self.position += 1
             self._uncounted += 1

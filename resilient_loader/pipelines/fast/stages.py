@@ -5,56 +5,44 @@ iterators inherit their state from grain's, and replace only `__next__`.
 """
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
-from grain._src.python.dataset import dataset
 from grain._src.python.dataset.transformations import (
     batch,
-    packing,
-    packing_concat_then_split,
     prefetch,
 )
 from grain._src.python.dataset.transformations import filter as filtering
 from grain._src.python.dataset.transformations import map as mapping
 
 from resilient_loader.core.reading import ReaderOptions
-from resilient_loader.pipelines import graph
-from resilient_loader.pipelines.fast.anchored import AnchoredStage
 from resilient_loader.pipelines.fast.batching import deferred_batch
 from resilient_loader.pipelines.fast.bins import use_quicker_bins
 from resilient_loader.pipelines.fast.compiled import compile_dataset, through_grain
 from resilient_loader.pipelines.fast.concatenating import ConcatThenSplitStage
 from resilient_loader.pipelines.fast.generators import Resettable
-from resilient_loader.pipelines.fast.reader import Reader, can_read
-from resilient_loader.pipelines.graph import thread_count
-from resilient_loader.pipelines.internals import random_mapping
-from resilient_loader.pipelines.streams import keyed
+from resilient_loader.pipelines.fast.reader import Names, Reader, can_read
+from resilient_loader.pipelines.stages.internals import random_mapping
+from resilient_loader.pipelines.stages.plan import Stage
 
 
-def accelerate(lane: Any, reading: ReaderOptions) -> Any:
-    """Change a worker's own, sliced `IterDataset` into a quicker one, and return it.
+def swap(stage: Stage, *, is_last: bool) -> None:
+    """Put the twin of its row in a stage's place.
 
-    If its last stage is a default batch, its elements may have `Stack` leaves, which must be
-    written before the next element is asked for.
+    A last stage that is a default batch then has `Stack` leaves, which must be written before the
+    next element is asked for.
     """
-    if not reading.needs_our_reader:
-        return lane
-    last = graph.below_annotations(lane)
-    for stage in list(_iter_stages(lane)):
-        kind = type(stage)
-        if kind is prefetch.PrefetchIterDataset and can_read(stage._read_options, reading):
-            stage.__class__ = _ReaderStage
-            stage.reading, stage.last = reading, stage is last
-        elif reading.fast and kind is keyed.Stage and not thread_count(stage._read_options):
-            stage.__class__, stage.reading = AnchoredStage, reading
-        elif reading.fast and kind in _STAGES:
-            stage.__class__ = _STAGES[kind]
-        elif reading.fast and kind in _BIN_PACKERS:
-            use_quicker_bins(stage)
-    if type(last) is _BatchStage and last._batch_fn is batch.make_batch:
-        last._batch_fn = deferred_batch
-    return lane
+    node = stage.node
+    if stage.row.twin == "bins":
+        use_quicker_bins(node)
+    else:
+        node.__class__ = _TWINS.get(stage.row.twin, type(node))
+    if is_last and type(node) is _BatchStage and node._batch_fn is batch.make_batch:
+        node._batch_fn = deferred_batch
+
+
+def swap_reader(node: Any, reading: ReaderOptions, names: Names, *, is_last: bool) -> None:
+    if type(node) is prefetch.PrefetchIterDataset and can_read(node._read_options, reading):
+        node.__class__, node.reading, node.names, node.last = ReaderStage, reading, names, is_last
 
 
 def take_batch(elements: Any, size: int, drop_remainder: bool) -> list[Any]:
@@ -65,25 +53,22 @@ def take_batch(elements: Any, size: int, drop_remainder: bool) -> list[Any]:
     return values
 
 
-def _iter_stages(stage: Any) -> Iterator[Any]:
-    if isinstance(stage, dataset.IterDataset):
-        yield stage
-        for parent in getattr(stage, "_parents", ()):
-            yield from _iter_stages(parent)
-
-
-class _ReaderStage(prefetch.PrefetchIterDataset):  # type: ignore[misc]
+class ReaderStage(prefetch.PrefetchIterDataset):  # type: ignore[misc]
     reading: ReaderOptions
+    names: Names
     last: bool
 
-    def __iter__(self) -> Reader:
-        compiled = (compile_dataset if self.reading.fast else through_grain)(self._parent)
-        return Reader(
+    def __iter__(self) -> Any:
+        return self.open(Reader)
+
+    def open(self, kind: Any) -> Any:
+        return kind(
             self._parent,
-            compiled,
+            (compile_dataset if self.reading.fast else through_grain)(self._parent),
             options=self._read_options,
             allow_nones=self._allow_nones,
             reading=self.reading,
+            names=self.names,
             last=self.last,
         )
 
@@ -145,11 +130,10 @@ class _BatchStage(batch.BatchIterDataset):  # type: ignore[misc]
         return _Batch(parent, self._batch_size, self._drop_remainder, self._batch_fn)
 
 
-_STAGES: dict[type, type] = {
-    mapping.MapIterDataset: _MapStage,
-    random_mapping.RandomMapIterDataset: _RandomMapStage,
-    filtering.FilterIterDataset: _FilterStage,
-    batch.BatchIterDataset: _BatchStage,
-    packing_concat_then_split.ConcatThenSplitIterDataset: ConcatThenSplitStage,
+_TWINS: dict[str, type] = {
+    "mapped": _MapStage,
+    "mapped_at_random": _RandomMapStage,
+    "filtered": _FilterStage,
+    "batched": _BatchStage,
+    "concatenated": ConcatThenSplitStage,
 }
-_BIN_PACKERS = (packing.FirstFitPackIterDataset, packing.BestFitPackIterDataset)

@@ -1,16 +1,17 @@
-"""One module for each kind of pipeline. Each defines an `Adapter`, and needs no registering."""
+"""Each kind of pipeline, taken apart, and its state formats."""
 
-import importlib
-import pkgutil
 from typing import Any
 
 from resilient_loader.errors import ConfigError
-from resilient_loader.pipelines.adapter import Adapter, Workers
+from resilient_loader.pipelines.kinds.adapter import BaseAdapter, Workers
+from resilient_loader.pipelines.kinds.data_loader import DataLoaderAdapter
+from resilient_loader.pipelines.kinds.elastic import ElasticAdapter
+from resilient_loader.pipelines.kinds.iter_dataset import IterDatasetAdapter
+from resilient_loader.pipelines.kinds.map_dataset import MapDatasetAdapter
 from resilient_loader.state.parsing import brief
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
-
+# In grain 0.2.18 an `ElasticIterator` is an `IterDataset` too, so it comes first.
+_KINDS = (DataLoaderAdapter, ElasticAdapter, MapDatasetAdapter, IterDatasetAdapter)
 _FROM_ELSEWHERE = {
     "torch": "; for a torch dataset, wrap grain.MapDataset.source(dataset).batch(size, "
     "batch_fn=...), where batch_fn does what collate_fn did",
@@ -19,18 +20,14 @@ _FROM_ELSEWHERE = {
 }
 
 
-def _adapter_class(pipeline: object) -> type[Adapter] | None:
-    adapters = {adapter.wraps: adapter for adapter in Adapter.__subclasses__()}
-    return next((adapters[cls] for cls in type(pipeline).__mro__ if cls in adapters), None)
-
-
 def is_pipeline(value: object) -> bool:
-    return _adapter_class(value) is not None
+    return any(isinstance(value, kind.wraps) for kind in _KINDS)
 
 
-def adapt(pipeline: Any, workers: Workers = None) -> Adapter:
-    if (adapter := _adapter_class(pipeline)) is not None:
-        return adapter(pipeline, workers)
+def adapt(pipeline: Any, workers: Workers = None) -> BaseAdapter:
+    for adapter in _KINDS:
+        if isinstance(pipeline, adapter.wraps):
+            return adapter(pipeline, workers)
     kind = type(pipeline)
     name = f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
     libraries = (cls.__module__.partition(".")[0] for cls in kind.__mro__)

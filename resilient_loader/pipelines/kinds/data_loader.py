@@ -9,11 +9,14 @@ import grain
 from resilient_loader.core.positions import LaneSpec
 from resilient_loader.core.reading import ReaderOptions
 from resilient_loader.errors import ConfigError, StateError
-from resilient_loader.pipelines import graph, identity, skippable, user_code
-from resilient_loader.pipelines import internals as g
-from resilient_loader.pipelines.adapter import Adapter, Workers, refuse_overrides
-from resilient_loader.pipelines.formats import Bare, Format, Interleave, Lanes, lane_length
-from resilient_loader.pipelines.recipe import Recipe
+from resilient_loader.pipelines.kinds.adapter import BaseAdapter, Workers, refuse_overrides
+from resilient_loader.pipelines.kinds.formats import Bare, Format, Interleave, Lanes, lane_length
+from resilient_loader.pipelines.lane import user_code
+from resilient_loader.pipelines.lane.recipe import Recipe
+from resilient_loader.pipelines.stages import identity
+from resilient_loader.pipelines.stages import internals as g
+from resilient_loader.pipelines.stages.plan import Plan
+from resilient_loader.pipelines.stages.workers import MpPrefetch
 from resilient_loader.replay.hidden_state import Findings
 from resilient_loader.state.equality import without_addresses
 from resilient_loader.state.parsing import brief, count, expect, field
@@ -22,7 +25,7 @@ from resilient_loader.state.records import MAX_WORKERS, State
 _VERSION = 2  # grain's own
 
 
-class DataLoaderAdapter(Adapter):
+class DataLoaderAdapter(BaseAdapter):
     wraps = grain.DataLoader
     state_is_bytes = True
 
@@ -36,29 +39,26 @@ class DataLoaderAdapter(Adapter):
             g.data_loader.CopyNumPyArrayToSharedMemory,
         )
         total = self.worker_count(options.num_workers, workers)
-        self._operations = [op for op in loader._operations if type(op) is not named_copy]
+        operations = [op for op in loader._operations if type(op) is not named_copy]
         arguments = {
             "data_source": loader._data_source,
             "sampler": loader._sampler,
-            "operations": self._operations,
+            "operations": operations,
             "shard_options": loader._shard_options,
             "read_options": loader._read_options,
         }
         self.recipe = _LoaderRecipe(
             arguments=arguments, parallel=total > 0, split_by_us=total > options.num_workers
         )
-        self.facts, self.lane = identity.of_loader(loader), _lane_of(loader)
-        _refuse_resized_sampler(loader, self.lane)
+        self.facts, self.plan = identity.of_loader(loader), Plan(_lane_of(loader))
+        _refuse_resized_sampler(loader, self.plan)
         self.buffer_size = options.per_worker_buffer_size
         if loader._use_native_dataset_checkpointing:
             self.spec = LaneSpec(Interleave.name if total else Bare.name, total)
             self.formats = self.dataset_formats()
         else:
             self.spec = LaneSpec(_LoaderFormat.name, total)
-            self.formats = (_LoaderFormat(loader, self.lane),)
-
-    def why_not_skippable(self) -> str | None:
-        return skippable.why_operations_not_skippable(self._operations)
+            self.formats = (_LoaderFormat(loader, self.plan),)
 
 
 def _lane_of(loader: Any) -> Any:
@@ -66,14 +66,14 @@ def _lane_of(loader: Any) -> Any:
     node = loader._dataset._parent
     if isinstance(node, g.data_loader._DataLoaderStateIterDataset):
         node = node._parent
-    inner = graph.below_annotations(node)
-    return graph.worker_dataset(inner) if graph.is_mp_prefetch(inner) else node
+    has_workers = loader.multiprocessing_options.num_workers
+    return found.lane.node if has_workers and (found := MpPrefetch.find(Plan(node))) else node
 
 
-def _refuse_resized_sampler(loader: Any, lane: Any) -> None:
+def _refuse_resized_sampler(loader: Any, plan: Plan) -> None:
     """grain keeps the length of when the `DataLoader` was built, and workers build theirs anew."""
     sampled = g.data_loader._SamplerMapDataset
-    built = len(next(node for node in graph.walk(lane) if type(node) is sampled))
+    built = len(next(stage.node for stage in plan.stages if type(stage.node) is sampled))
     now = len(sampled(loader._data_source, loader._sampler, loader._shard_options))
     if now != built:
         raise ConfigError(
@@ -92,7 +92,7 @@ class _LoaderRecipe(Recipe):
     def _loader(self) -> Any:
         return grain.DataLoader(**self.arguments, worker_count=0)
 
-    def stages(self) -> list[tuple[str, Any]]:
+    def parts(self) -> list[tuple[str, Any]]:
         parts = [
             ("the data source", self.arguments["data_source"]),
             ("the sampler", self.arguments["sampler"]),
@@ -100,26 +100,23 @@ class _LoaderRecipe(Recipe):
         ]
         return [(f"{role} ({type(part).__name__})", part) for role, part in parts]
 
-    @property
-    def root(self) -> Any:
+    def unsliced(self, spec: LaneSpec) -> Any:
         return _lane_of(self._loader)
 
-    def unsliced(self, spec: LaneSpec) -> Any:
-        return self.root
+    def guarded(self, spec: LaneSpec, findings: Findings) -> Plan:
+        loader = self._loader
+        if isinstance(loader._data_source, grain.MapDataset):
+            user_code.guard(Plan(loader._data_source), findings)
+        loader._operations = [user_code.guard_operation(op, findings) for op in loader._operations]
+        loader._dataset = loader._create_dataset()
+        return Plan(self.unsliced(spec))
 
-    def guarded(self, spec: LaneSpec, findings: Findings) -> Any:
-        return _lane_of(user_code.guard_loader(self._loader, findings))
-
-    def direct(self, reading: ReaderOptions) -> Any:
+    def direct(self, plan: Plan, reading: ReaderOptions) -> Any:
         if not reading.fast:
             return None
-        from resilient_loader.pipelines import fast
+        from resilient_loader.pipelines.lane import quicker
 
-        return fast.direct(self._loader, reading)
-
-    @property
-    def may_hold_records_back(self) -> bool:
-        return skippable.holding_back(self.arguments["operations"]) is not None
+        return quicker.direct(self._loader, plan, reading)
 
 
 class _LoaderFormat(Format):
@@ -127,8 +124,8 @@ class _LoaderFormat(Format):
 
     name = "loader"
 
-    def __init__(self, loader: Any, lane: Any) -> None:
-        self._loader, self._lane = loader, lane
+    def __init__(self, loader: Any, plan: Plan) -> None:
+        self._loader, self._plan = loader, plan
         self._shard = loader._shard_options.shard_index, loader._shard_options.shard_count
 
     @functools.cached_property
@@ -188,7 +185,7 @@ class _LoaderFormat(Format):
                 f"belongs to shard {index % shards} and worker {index // shards % total}, and "
                 f"this pipeline is shard {shard} of {shards}"
             )
-        most = lane_length(self._lane, spec, i) or 0
+        most = lane_length(self._plan, spec, i) or 0
         if not -1 <= rounds < most:
             raise StateError(
                 f"'last_seen_indices' of worker {i} in the state is {brief(index)}, which is "

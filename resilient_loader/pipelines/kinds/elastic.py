@@ -7,15 +7,17 @@ import grain
 
 from resilient_loader.core.positions import LaneSpec
 from resilient_loader.errors import ConfigError
-from resilient_loader.pipelines import graph, identity
-from resilient_loader.pipelines import internals as g
-from resilient_loader.pipelines.adapter import Adapter, Workers, refuse_overrides
-from resilient_loader.pipelines.formats import Index
-from resilient_loader.pipelines.recipe import Recipe
+from resilient_loader.pipelines.kinds.adapter import BaseAdapter, Workers, refuse_overrides
+from resilient_loader.pipelines.kinds.formats import Index
+from resilient_loader.pipelines.lane.recipe import Recipe
+from resilient_loader.pipelines.stages import identity
+from resilient_loader.pipelines.stages import internals as g
+from resilient_loader.pipelines.stages.plan import Plan
+from resilient_loader.pipelines.stages.workers import RUNNING_ITERATORS
 from resilient_loader.state.parsing import ELASTIC_KEY
 
 
-class ElasticAdapter(Adapter):
+class ElasticAdapter(BaseAdapter):
     wraps = g.elastic_iterator.ElasticIterator
     any_worker_count = True
 
@@ -37,7 +39,7 @@ class ElasticAdapter(Adapter):
         options = elastic._multiprocessing_options
         own = options.num_workers if options else 0
         total = self.worker_count(own, workers)
-        running = vars(elastic).get("base_iterator") or vars(elastic).get("_default_iterator")
+        running = next(filter(None, map(vars(elastic).get, RUNNING_ITERATORS)), None)
         self.spec = LaneSpec("elastic", total, base=running._global_next_index if running else 0)
         self.recipe = _ElasticRecipe(
             dataset=dataset,
@@ -47,23 +49,23 @@ class ElasticAdapter(Adapter):
             parallel=own > 0,
             split_by_us=total > own,
         )
-        self.facts = identity.of_dataset(graph.walk(dataset))
-        self.free_batch_sizes = identity.batch_sizes_that_may_change(dataset)
-        self.lane = self.recipe.unsliced(self.spec)
+        self.facts = identity.of_dataset(Plan(dataset))
+        self.free_batch_sizes = identity.batch_sizes_that_may_change(Plan(dataset))
+        self.plan = Plan(self.recipe.unsliced(self.spec))
         self.formats = (
             Index("elastic", ELASTIC_KEY, length=len(dataset), stride=stride, workers=total),
         )
         self.cut = f"{batch_size} rows of shard {shard.shard_index} of {shard.shard_count}"
         self.buffer_size = options.per_worker_buffer_size if options else 1
 
-    def for_pass(self, pipeline: Any, workers: Workers) -> Adapter:
+    def for_pass(self, pipeline: Any, workers: Workers) -> BaseAdapter:
         """Every pass starts where the iterator stood when it was wrapped."""
         adapter = super().for_pass(pipeline, workers)
         adapter.spec = adapter.spec._replace(base=self.spec.base)
-        adapter.lane = adapter.recipe.unsliced(adapter.spec)
+        adapter.plan = Plan(adapter.recipe.unsliced(adapter.spec))
         return adapter
 
-    def why_not_skippable(self) -> str | None:
+    def why_not_skippable(self) -> str:
         return "an ElasticIterator cannot drop a record; catch the error in your own transform"
 
 

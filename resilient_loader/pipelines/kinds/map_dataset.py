@@ -6,16 +6,17 @@ from typing import Any
 import grain
 
 from resilient_loader.core.positions import LaneSpec
-from resilient_loader.pipelines import graph, identity
-from resilient_loader.pipelines import internals as g
-from resilient_loader.pipelines.adapter import Adapter, Workers, refuse_overrides
-from resilient_loader.pipelines.formats import Bare, Index
-from resilient_loader.pipelines.recipe import Recipe
+from resilient_loader.pipelines.kinds.adapter import BaseAdapter, Workers, refuse_overrides
+from resilient_loader.pipelines.kinds.formats import Bare, Index
+from resilient_loader.pipelines.lane.recipe import Recipe
+from resilient_loader.pipelines.stages import identity
+from resilient_loader.pipelines.stages import internals as g
+from resilient_loader.pipelines.stages.plan import Plan
 
 _COUNTER = "counter"
 
 
-class MapDatasetAdapter(Adapter):
+class MapDatasetAdapter(BaseAdapter):
     wraps = grain.MapDataset
     any_worker_count = True
 
@@ -25,8 +26,8 @@ class MapDatasetAdapter(Adapter):
         refuse_overrides(dataset, grain.MapDataset, methods, "wrap the IterDataset that it makes")
         self.recipe = _MapRecipe(dataset=dataset, split_by_us=total > 0)
         self.spec = LaneSpec(_COUNTER if total else Bare.name, total)
-        self.facts, self.lane = identity.of_dataset(graph.walk(dataset)), dataset.to_iter_dataset()
-        self.free_batch_sizes = identity.batch_sizes_that_may_change(dataset)
+        self.facts, self.plan = identity.of_dataset(Plan(dataset)), Plan(dataset.to_iter_dataset())
+        self.free_batch_sizes = identity.batch_sizes_that_may_change(Plan(dataset))
         counter = Index(_COUNTER, "next_index", length=len(dataset), stride=1, workers=total)
         self.formats = (*self.dataset_formats(), counter)
 

@@ -4,8 +4,6 @@ from typing import Any
 
 import grain
 
-from resilient_loader.pipelines import graph
-from resilient_loader.pipelines import internals as g
 from resilient_loader.pipelines.kinds import adapt
 from resilient_loader.pipelines.self_test.samples import (
     INLINE,
@@ -18,6 +16,7 @@ from resilient_loader.pipelines.self_test.samples import (
     ragged,
 )
 from resilient_loader.pipelines.self_test.streams import expect, ours
+from resilient_loader.pipelines.stages import internals as g
 
 
 def check_shapes() -> None:
@@ -25,7 +24,9 @@ def check_shapes() -> None:
     expect("the workers of mp_prefetch", (adapter.spec.lanes, adapter.buffer_size), (2, 3))
     expect("its worker_init_fn", adapter.worker_init_fn and adapter.worker_init_fn(1, 2), 2)
     expect(
-        "its reader threads", graph.reader_threads(adapter.lane), grain.ReadOptions().num_threads
+        "its reader threads",
+        max(s.threads for s in adapter.plan.stages),
+        grain.ReadOptions().num_threads,
     )
     facts = {
         "shard": "1 of 2",

@@ -30,7 +30,7 @@ def expect(what: str, found: object, expected: object) -> None:
 
 def open_lane(adapter: Any, position: PipelinePosition, number: int, *, fast: bool) -> Any:
     recipe, count = pickle.loads(cloudpickle.dumps(adapter.recipe)), position.spec.lanes
-    indexed = recipe.known_source_kind == "indexed"
+    indexed = recipe.traits.source == "indexed"
     reading = ReaderOptions(
         index=number, count=count, fast=fast, indexed=indexed, observer=RecordObserver()
     )

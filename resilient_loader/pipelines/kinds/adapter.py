@@ -1,0 +1,205 @@
+"""The base of the adapters, which take the user's pipeline apart without changing it."""
+
+import dataclasses
+import logging
+import pickle
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Literal
+
+from resilient_loader.core.adapter import RunLanes
+from resilient_loader.core.feed import Feed
+from resilient_loader.core.hosts import this_process
+from resilient_loader.core.positions import LanePosition, LaneSpec, PipelinePosition
+from resilient_loader.errors import ConfigError
+from resilient_loader.options import HostOptions
+from resilient_loader.pipelines.kinds import restoring
+from resilient_loader.pipelines.kinds.formats import Bare, Format, Interleave, Lanes
+from resilient_loader.pipelines.lane.recipe import Recipe
+from resilient_loader.pipelines.sources.changes import Found
+from resilient_loader.pipelines.stages import mends
+from resilient_loader.pipelines.stages.counting import Regular
+from resilient_loader.pipelines.stages.plan import Plan
+from resilient_loader.pipelines.stages.workers import enter_worker
+from resilient_loader.state.merge import own_state
+from resilient_loader.state.records import SavedPipeline, Shard, State
+from resilient_loader.system import kernel
+
+Workers = int | Literal["auto"] | None
+
+_logger = logging.getLogger("resilient_loader")
+_MOST_AUTO_WORKERS = 16
+
+
+class BaseAdapter:
+    """Implements `core.adapter.Adapter`. Each module in `kinds` has a subclass.
+
+    Attributes:
+        wraps: The class of pipeline that the subclass is for.
+        any_worker_count: Whether the stream is the same with any number of workers.
+        recipe: What workers build their lanes from.
+        spec: The lanes of a run from the start.
+        facts: What a state must match.
+        first_facts: Those of when the loader was built, which are what format 1 records.
+        free_batch_sizes: Which numbers of the fact `batch_size` may change; None if all may.
+        plan: That of the `IterDataset` of which each lane is a slice.
+        formats: Those in which its state could have been saved, with any worker count.
+        cut: What the lanes depend on, and grain's part of a state does not.
+        worker_init_fn: As `mp_prefetch` takes it.
+    """
+
+    wraps: ClassVar[type]
+    any_worker_count = False
+    state_is_bytes = False
+    recipe: Recipe
+    spec: LaneSpec
+    facts: dict[str, str]
+    first_facts: dict[str, str] | None = None
+    free_batch_sizes: list[bool] | None = None
+    plan: Plan
+    formats: tuple[Format, ...]
+    cut = ""
+    buffer_size = 1
+    has_own_workers = False
+    worker_init_fn: Callable[[int, int], None] | None = None
+    later_stages: Any = None
+    _announced_lanes = 0
+    _has_announced_division = False
+
+    def __init__(self, pipeline: Any, workers: Workers) -> None:
+        raise NotImplementedError
+
+    def for_pass(self, pipeline: Any, workers: Workers) -> "BaseAdapter":
+        """Workers get the pipeline as it is now, as after `set_epoch`, so states must say that."""
+        adapter = type(self)(pipeline, workers)
+        adapter.first_facts = self.facts
+        return adapter
+
+    def worker_count(self, own: int, workers: Workers) -> int:
+        """The count as grain knows it, given the pipeline's own and the user's `workers=`."""
+        if workers == "auto":
+            if not self.any_worker_count:
+                raise ConfigError(
+                    'workers="auto" needs a MapDataset or an ElasticIterator. The stream of this '
+                    "pipeline depends on its worker count, so give a number"
+                )
+            workers = own or min(kernel.cores(), _MOST_AUTO_WORKERS)
+        if own and workers not in (None, own):
+            raise ConfigError(
+                f"workers={workers} was given for a pipeline that sets {own} workers itself, which "
+                "fixes its stream; leave workers= out, or change the pipeline"
+            )
+        self.has_own_workers = own > 0
+        return own or (int(workers) if workers and workers > 1 else 0)
+
+    def dataset_formats(self) -> tuple[Format, ...]:
+        bare = Bare(self.plan)
+        return bare, Interleave(bare, sequential=self.spec.sequential)
+
+    def format(self, name: str) -> Format | None:
+        return next((one for one in self.formats if one.name == name), None)
+
+    def recognise(self, state: State) -> str:
+        """The format of a state that plain grain saved."""
+        own, bare = self.spec.layout, self.formats[0]
+        if not isinstance(bare, Bare):
+            return own
+        if bare.is_of_workers(state, expected=own == Interleave.name):
+            return Interleave.name
+        return bare.name if own == Interleave.name else own
+
+    @property
+    def label(self) -> str:
+        shard = Shard.read(self.facts["shard"])
+        return f"shard {shard}" if shard and shard.total > 1 else ""
+
+    def parts(self) -> list[tuple[str, Any]]:
+        return [
+            ("grain's set-up", enter_worker),
+            ("worker_init_fn", self.worker_init_fn),
+            *self.recipe.parts(),
+            ("the pipeline", dataclasses.replace(self.recipe, found=Found.now(self.plan))),
+        ]
+
+    def drops_none(self, spec: LaneSpec) -> bool:
+        return False
+
+    def why_not_skippable(self) -> str:
+        return self.plan.why_not_skippable
+
+    def length(self) -> int | None:
+        """The batches in one pass, if that is known and finite."""
+        regular = Regular.of(self.plan)
+        if (
+            regular is None
+            or self.later_stages
+            or self.spec.sequential
+            or self.plan.seems_to_stream
+        ):
+            return None
+        return regular.batches(self.spec.lanes)
+
+    def has_stream_to_divide(self, lanes: int) -> bool:
+        return lanes > 1 and bool(self.plan.divided_streams)
+
+    def start(self, spec: LaneSpec | None = None) -> PipelinePosition:
+        spec = spec or self.spec
+        return PipelinePosition(self, spec, 0, (LanePosition(),) * spec.lanes, 0)
+
+    def write(self, position: PipelinePosition) -> State:
+        form, lanes = self.format(position.spec.layout), position.lanes
+        assert form is not None
+        states = [pickle.loads(lane.state) if lane.state else None for lane in lanes]
+        where = Lanes(position.spec, position.turn, states, [lane.ended for lane in lanes])
+        return SavedPipeline(
+            grain=form.write(where, sum(lane.batches for lane in lanes)),
+            spec=position.spec,
+            step=position.step,
+            turn=position.turn,
+            cut=self.cut,
+            facts=self.facts,
+            lanes=tuple(lane._replace(state=b"") for lane in lanes) if form.holds_lanes else lanes,
+        ).write()
+
+    def read(self, state: State, *, allow_changes: bool = False) -> PipelinePosition:
+        """The position that a parsed state stands for. Raises `StateError` if it does not fit."""
+        position = restoring.restore(self, state, allow_changes=allow_changes)
+        saved, configured = position.spec.lanes, self.spec.lanes
+        if saved not in (configured, self._announced_lanes):
+            self._announced_lanes = saved
+            _logger.warning(
+                f"the state was saved with {saved} workers, and the pipeline has {configured}; "
+                f"using {saved}, since the state holds a position for each."
+            )
+        is_grains = self.has_stream_to_divide(saved) and not position.spec.divides_a_stream
+        if is_grains and not self._has_announced_division:
+            self._has_announced_division = True
+            _logger.warning(
+                "the state was saved while grain divided the HFIterDataset between workers, which "
+                "leaves rows out or repeats them. Its positions hold only for that division, so it "
+                "is kept. A pass that starts with no state gets every row once."
+            )
+        return position
+
+    def open_feed(
+        self, state: State | None, run: RunLanes, *, skip: int, options: HostOptions
+    ) -> Feed:
+        if state is not None:
+            state = own_state(state, this_process, Shard.read(self.facts["shard"]))
+            mends.mend_state(state)
+        return self.own_feed(state, run, skip, options)
+
+    def own_feed(self, state: State | None, run: RunLanes, skip: int, options: HostOptions) -> Feed:
+        """As `open_feed`, from this host's own part of the state."""
+        allowed = options.allow_changed_pipeline
+        origin = self.start() if state is None else self.read(state, allow_changes=allowed)
+        return run(origin, skip)
+
+
+def refuse_overrides(pipeline: Any, base: type, methods: Iterable[str], fix: str) -> None:
+    """Workers run the parts of the pipeline, so its own versions of `methods` would be ignored."""
+    for name in methods:
+        if not getattr(getattr(pipeline, name, None), "__module__", "grain.").startswith("grain."):
+            raise ConfigError(
+                f"{type(pipeline).__name__} overrides {base.__name__}.{name}, which workers would "
+                f"not call; {fix}"
+            )

@@ -1,0 +1,288 @@
+"""Runs the stages that follow an `mp_prefetch` in the middle: in the trainer, as grain does."""
+
+import contextlib
+import copy
+import functools
+import json
+import logging
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import grain
+
+from resilient_loader.core.adapter import RunLanes
+from resilient_loader.core.feed import END, Item
+from resilient_loader.core.positions import Skip
+from resilient_loader.core.prefetch import Prefetcher
+from resilient_loader.errors import ClosedError, LoaderError, StateError
+from resilient_loader.options import HostOptions
+from resilient_loader.pipelines.kinds.adapter import BaseAdapter
+from resilient_loader.pipelines.lane import user_code
+from resilient_loader.pipelines.stages import mends
+from resilient_loader.pipelines.stages.plan import Plan, Stage
+from resilient_loader.pipelines.stages.workers import MpPrefetch
+from resilient_loader.replay.approach import Approach
+from resilient_loader.replay.hidden_state import Findings
+from resilient_loader.replay.probe import representatives
+from resilient_loader.replay.table import Mode
+from resilient_loader.replay.trial import Trial
+from resilient_loader.state import records
+from resilient_loader.state.equality import difference
+from resilient_loader.state.parsing import CYCLE_KEY, expect, nodes, our_node, to_json
+from resilient_loader.state.shapes import check_shape, comparable
+
+_logger = logging.getLogger("resilient_loader")
+_DEPTH = 2
+
+
+class _Lanes(grain.IterDataset):  # type: ignore[misc]
+    """Stands in the pipeline where `mp_prefetch` stood."""
+
+    def __init__(self, adapter: BaseAdapter, run: RunLanes, allow_changes: bool) -> None:
+        super().__init__()
+        self.adapter, self.run, self.allow_changes = adapter, run, allow_changes
+        self.iterators: weakref.WeakSet[_LanesIterator] = weakref.WeakSet()
+        self.spec, self.closed = adapter.spec, False
+
+    def __iter__(self) -> "_LanesIterator":
+        iterator = _LanesIterator(self)
+        self.iterators.add(iterator)
+        return iterator
+
+    def close(self) -> None:
+        self.closed = True
+        for iterator in list(self.iterators):
+            iterator.close()
+
+
+class _LanesIterator(grain.DatasetIterator):  # type: ignore[misc]
+    def __init__(self, lanes: _Lanes) -> None:
+        super().__init__()
+        self._lanes = lanes
+        self.position: Any = lanes.adapter.start(lanes.spec)
+        self._feed = lanes.run(self.position, 0)
+        self._was_set = False
+        self._must_warn_of_new_workers = lanes.adapter.worker_init_fn is not None
+
+    def __next__(self) -> Any:
+        if self._lanes.closed:
+            raise ClosedError
+        item = self._feed.peek()
+        self._feed.advance(item)
+        self.position = item.position
+        if item.batch is END:
+            raise StopIteration
+        return item.batch
+
+    def get_state(self) -> Any:
+        return self.position.state()
+
+    def set_state(self, state: Any) -> None:
+        node, adapter = expect("the state of mp_prefetch", state, dict), self._lanes.adapter
+        position = adapter.read(node, allow_changes=self._lanes.allow_changes)
+        if all(lane.ended for lane in self.position.lanes) and self._must_warn_of_new_workers:
+            self._must_warn_of_new_workers = False
+            _logger.warning(
+                "a stage after mp_prefetch has rewound it, and each epoch has new workers, which "
+                "run worker_init_fn again; grain keeps its workers. If that function seeds a "
+                "generator, every epoch draws the same numbers: repeat before mp_prefetch instead."
+            )
+        # The saved step is the trainer's, and this node counts its own elements.
+        position = position._replace(step=sum(lane.batches for lane in position.lanes))
+        if self._was_set and not any(lane.state or lane.ended for lane in position.lanes):
+            # A rewind for the next epoch keeps the lanes that a checkpoint has set.
+            position = adapter.start(self.position.spec)
+        self._was_set = True
+        old, self._feed, self.position = self._feed, self._lanes.run(position, 0), position
+        old.close()
+
+    def start_prefetch(self) -> None:
+        self._feed.start()
+
+    def close(self) -> None:
+        self._feed.close()
+
+
+class _WholePosition(NamedTuple):
+    saved: dict[str, Any]
+    step: int
+    skips: tuple[Skip, ...]
+    doubt: str
+
+    def state(self) -> dict[str, Any]:
+        state = copy.deepcopy(self.saved)
+        records.set_whole(state, self.step, self.doubt)
+        return state
+
+
+class _Producer:
+    def __init__(self, iterator: Any, lanes: _Lanes, step: int, check: Callable[[], str]) -> None:
+        """`check` is called after each batch, and gives the doubt that a state is to record."""
+        self._iterator = iterator
+        self._lanes = lanes
+        self._step = step
+        self._check = check
+
+    def position(self, doubt: str) -> _WholePosition:
+        skips = sum((iterator.position.skips for iterator in list(self._lanes.iterators)), ())
+        return _WholePosition(copy.deepcopy(self._iterator.get_state()), self._step, skips, doubt)
+
+    def __call__(self) -> Item:
+        batch = next(self._iterator, END)
+        self._step += batch is not END
+        return Item(batch, self.position(self._check()))
+
+
+class LaterStages:
+    """The stages above the `mp_prefetch` of a pipeline.
+
+    Their transforms and sources are the user's own objects, and no fresh process resets them. So
+    if one keeps something, a state can be restored only before they have run.
+    """
+
+    def __init__(self, plan: Plan, mp_prefetch: MpPrefetch) -> None:
+        self._plan, self._mp_prefetch = plan, mp_prefetch
+        self._of_maps, self._of_others = Findings(), Findings()
+        self._trial: str | None = None
+        self._has_run = self._has_said_why = False
+
+    @property
+    def _kept(self) -> str:
+        """A map's generator is left as it is, as in grain, since it chooses no record."""
+        doubt = self._of_maps.doubt
+        doubt = self._of_others.doubt or (None if doubt and doubt.is_generator else doubt)
+        return doubt.reason if doubt else ""
+
+    def _guard(self, stage: Stage) -> None:
+        user_code.guard_stage(stage, self._of_maps if stage.row.keys == "map" else self._of_others)
+
+    def _check(self, is_unvouched: bool) -> str:
+        self._has_run = True
+        if self._kept and is_unvouched:
+            raise StateError(
+                f"the state does not say what a stage after mp_prefetch had kept: {self._kept} "
+                "Otherwise call skip(step) on a new iterator, of a pipeline that is built anew"
+            )
+        return self._kept
+
+    def open(
+        self,
+        adapter: BaseAdapter,
+        state: dict[str, Any] | None,
+        run: RunLanes,
+        *,
+        skip: int,
+        options: HostOptions,
+    ) -> Prefetcher:
+        """A feed of the whole pipeline."""
+        lanes = _Lanes(adapter, run, options.allow_changed_pipeline)
+        dataset = self._mp_prefetch.replaced(self._plan, lanes, on_copy=self._guard)
+        replay = options.recovery.replay
+        is_unvouched = (
+            state is not None and replay != "state" and records.later_doubt(state) is None
+        )
+        try:
+            if state is None:
+                iterator = mends.mend_iterator(dataset.__iter__())
+            else:
+                iterator = self._at(dataset, lanes, state, replay)
+            step = records.step_of(state or {}) or 0
+            step += sum(1 for _ in zip(range(skip), iterator, strict=False))
+            self._has_run |= skip > 0
+            producer = _Producer(
+                iterator, lanes, step, functools.partial(self._check, is_unvouched)
+            )
+            origin = producer.position(self._kept)
+            return Prefetcher(producer, origin=origin, depth=_DEPTH, on_close=lanes.close)
+        except BaseException:
+            lanes.close()
+            raise
+
+    def _at(self, dataset: Any, lanes: _Lanes, state: dict[str, Any], replay: Mode) -> Any:
+        iterator = mends.mend_iterator(dataset.__iter__())
+        check_shape(state, iterator.get_state())
+        reason = "" if replay == "state" else self._why_not_restored(Plan(dataset), state)
+        if not reason:
+            _restore(iterator, state)
+            return iterator
+        # The lanes check their part of the state, and take their count from it.
+        lanes.spec = lanes.adapter.read(_part_of(state, iterator), allow_changes=False).spec
+        if not self._has_said_why:
+            self._has_said_why = True
+            _logger.warning(f"The stages after mp_prefetch fast-forward from the start. {reason}")
+        self._has_run = True
+        return _forwarded(mends.mend_iterator(dataset.__iter__()), state)
+
+    def _why_not_restored(self, plan: Plan, state: dict[str, Any]) -> str:
+        kept = self._kept or records.later_doubt(state)
+        for source in plan.keyless:
+            kept = f"{type(source).__name__} ignores its key."
+        if kept and self._has_run:
+            raise StateError(
+                f"a stage after mp_prefetch has run in this process, and cannot be set back: "
+                f"{kept} Otherwise move it before mp_prefetch, or build the pipeline anew"
+            )
+        if reason := kept or plan.why_not_restorable:
+            return reason
+        if self._trial is None:
+            stages = [stage for stage in plan.unknown_stages if type(stage) is not _Lanes]
+            self._trial = next(filter(None, map(_why_not_exact, representatives(stages))), "")
+        return self._trial
+
+
+def _why_not_exact(stage: Any) -> str:
+    """An iterator that raises on a state from JSON would do so in a real restore too."""
+    for saved in (_through_json, copy.deepcopy):
+        try:
+            return Trial(stage, saved=saved, before_read=int).why_not_exact()
+        except (LookupError, TypeError, ValueError, AttributeError, NotImplementedError) as error:
+            reason = f"Saving and restoring {type(stage).__name__} raised {error!r}."
+    return reason
+
+
+def _through_json(state: Any) -> Any:
+    """As users keep the state of these stages, if they can."""
+    with contextlib.suppress(TypeError):
+        state = json.loads(to_json(state))
+        mends.mend_state(state)
+    return copy.deepcopy(state)
+
+
+def _part_of(state: Any, iterator: Any) -> dict[str, Any]:
+    """The part of a state that is `mp_prefetch`'s."""
+    found = our_node(state) or next((node for node in nodes(state) if CYCLE_KEY in node), None)
+    return found or our_node(iterator.get_state()) or {}
+
+
+def _forwarded(iterator: Any, state: dict[str, Any]) -> Any:
+    """By the count of batches, unless the state is plain grain's or counts from one."""
+    lanes = records.SavedPipeline.read(node).lanes if (node := our_node(state)) else None
+    if lanes is None or any(lane.origin for lane in lanes):
+        approach = Approach(state)
+        while not approach.has_arrived(iterator.get_state()):
+            if next(iterator, END) is END and not approach.has_arrived_at_the_end(
+                iterator.get_state()
+            ):
+                raise approach.missed()
+        return iterator
+    step = records.step_of(state) or 0
+    for _ in zip(range(step), iterator, strict=False):
+        pass
+    if found := difference(*map(comparable, (iterator.get_state(), state))):
+        raise StateError(
+            f"making {step} batches again did not lead to the state (at {found}), so to go on "
+            "would repeat or lose records. Restore it into the pipeline that saved it, built anew"
+        )
+    return iterator
+
+
+def _restore(iterator: Any, state: dict[str, Any]) -> None:
+    try:
+        iterator.set_state(state)
+    except LoaderError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise StateError(
+            f"a stage after mp_prefetch refused the state ({type(error).__name__}: {error})"
+        ) from error

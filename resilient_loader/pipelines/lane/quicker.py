@@ -1,0 +1,95 @@
+"""Puts a lane on the fast path, and gives its readers their bookmarks and the names of records."""
+
+import functools
+from typing import Any
+
+from resilient_loader.core.reading import ReaderOptions
+from resilient_loader.pipelines.fast import data_loader, stages
+from resilient_loader.pipelines.fast.compiled import compile_dataset
+from resilient_loader.pipelines.fast.reader import Names, Reader
+from resilient_loader.pipelines.records import keys
+from resilient_loader.pipelines.sources import keyed
+from resilient_loader.pipelines.stages.plan import Plan
+from resilient_loader.pipelines.stages.table import READER
+from resilient_loader.pipelines.stages.workers import below_annotations
+
+_NAMED_AT_ONCE = 256
+
+
+def accelerate(plan: Plan, reading: ReaderOptions) -> Any:
+    """Change a worker's own, sliced `IterDataset` into a quicker one, and return it."""
+    last = below_annotations(plan.top)
+    for stage in plan.top.below(sliced_only=True) if reading.needs_our_reader else ():
+        node = stage.node
+        if stage.row is READER:
+            names = _names(plan, reading, node.parents[0])
+            stages.swap_reader(node, reading, names, is_last=stage is last)
+            if reading.fast and type(node) is keyed.AnchoredStage and not stage.threads:
+                node.__class__, node.reading, node.names, node.last = (
+                    _QuickStage,
+                    reading,
+                    names,
+                    False,
+                )
+        elif reading.fast and not stage.is_indexed:
+            stages.swap(stage, is_last=stage is last)
+    return plan.top.node
+
+
+def direct(loader: Any, plan: Plan, reading: ReaderOptions) -> Any:
+    """An iterator over a lane of a `DataLoader` that bypasses its dataset, or None."""
+    return data_loader.direct(loader, reading, functools.partial(_names, plan, reading))
+
+
+def _names(plan: Plan, reading: ReaderOptions, dataset: Any) -> Names:
+    """They are worked out in runs, since a lane that skips records asks for every one."""
+
+    @functools.lru_cache(4)
+    def run(start: int) -> list[Any]:
+        found = keys.of_elements(dataset, plan)
+        indices = range(start, min(start + _NAMED_AT_ONCE, len(dataset)))
+        if not reading.fast:
+            return [found[index] for index in indices]
+        compiled = compile_dataset(found)
+        return list(map(compiled.read, compiled.locate(indices)))
+
+    def name(index: int) -> str:
+        key = run(index - index % _NAMED_AT_ONCE)[index % _NAMED_AT_ONCE]
+        return "" if isinstance(key, list) else keys.as_text(key) or f"index {index}"
+
+    return name
+
+
+class _QuickStage(keyed.AnchoredStage, stages.ReaderStage):
+    """For a stream with bookmarks that is read without threads."""
+
+    def __iter__(self) -> Any:
+        return self.open(_AnchoredReader).anchored(self)
+
+
+class _AnchoredReader(keyed.Anchoring, Reader):
+    """Leaves the reader's plain loop only where an anchor is due, so other records cost no more."""
+
+    def _returned(self) -> int:
+        return self.position
+
+    def _skips(self, index: int) -> bool:
+        if index >= self._due:
+            self._drop_anchor(index)
+        try:
+            return super()._skips(index)
+        except StopIteration:
+            self._note_stop()
+            raise
+
+    def _read_with_care(self, index: int) -> Any:
+        element = super()._read_with_care(index)
+        self._plain_until = min(self._plain_until, self._due)
+        if self._stopped:
+            self._note_read_after_stop()
+        return element
+
+    def _failed(self, error: BaseException) -> None:
+        super()._failed(error)
+        self._plain_until = 0
+        self._note_stop()

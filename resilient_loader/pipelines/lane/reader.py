@@ -1,0 +1,70 @@
+"""One lane's iterator, as a worker uses it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from resilient_loader.core.positions import Doubt
+from resilient_loader.pipelines.lane import user_code
+from resilient_loader.pipelines.lane.timing import StageTimer
+from resilient_loader.pipelines.sources.bookmarks import Bookmarks
+from resilient_loader.pipelines.stages.counting import Regular
+from resilient_loader.pipelines.stages.plan import Plan
+from resilient_loader.replay.hidden_state import Findings
+
+
+class LaneReader:
+    """Implements `core.adapter.LaneIterator`."""
+
+    def __init__(self, plan: Plan, iterator: Any, bookmarks: Bookmarks, findings: Findings) -> None:
+        self._plan, self._iterator, self._bookmarks = plan, iterator, bookmarks
+        self._findings, self._regular = findings, Regular.of(plan)
+        self._timer = StageTimer(plan, iterator)
+
+    @property
+    def has_bookmarks(self) -> bool:
+        return self._bookmarks.available
+
+    @functools.cached_property
+    def can_seek(self) -> bool:
+        if self._regular is None or self.has_bookmarks:
+            return False
+        return not user_code.may_drop_records(self._plan)
+
+    @property
+    def doubt(self) -> Doubt | None:
+        return self._findings.doubt
+
+    @property
+    def why_no_bookmark(self) -> str:
+        return self._bookmarks.why_not
+
+    def __next__(self) -> Any:
+        return next(self._iterator)
+
+    def set_state(self, state: Any) -> None:
+        self._iterator.set_state(state)
+
+    def take(self) -> tuple[Any, str]:
+        state, bookmark = self._bookmarks.take(self._iterator)
+        return state, bookmark or ""
+
+    def resume(self, state: Any, bookmark: str, progress: Callable[[], None]) -> None:
+        self._bookmarks.resume(self._iterator, state, bookmark, progress=progress)
+
+    def is_regular(self, batches: int, origin: Any, state: Any) -> bool:
+        assert self._regular is not None
+        return self._regular.has_dropped_none(batches, origin, state)
+
+    def seek(self, batches: int, before: Any, state: Any) -> int:
+        assert self._regular is not None
+        batches, state = self._regular.ahead(batches, before, state)
+        if batches:
+            self._iterator.set_state(state)
+        return batches
+
+    def begin_batch(self) -> dict[str, float]:
+        return self._timer.begin_batch()
+
+    def end_batch(self) -> None:
+        self._timer.end_batch()

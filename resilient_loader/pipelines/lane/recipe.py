@@ -1,0 +1,155 @@
+"""What is sent to workers, from which each builds its own lane."""
+
+import contextlib
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from resilient_loader.core.adapter import Traits
+from resilient_loader.core.positions import LaneSpec, SourceKind
+from resilient_loader.core.reading import ReaderOptions
+from resilient_loader.pipelines.lane import user_code
+from resilient_loader.pipelines.lane.reader import LaneReader
+from resilient_loader.pipelines.records import blame, keys
+from resilient_loader.pipelines.sources import coverage, division
+from resilient_loader.pipelines.sources.changes import Found
+from resilient_loader.pipelines.stages import internals as g
+from resilient_loader.pipelines.stages import workers
+from resilient_loader.pipelines.stages.plan import Plan, sources_of
+from resilient_loader.replay.hidden_state import Findings
+from resilient_loader.transport.stack import is_flat
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The `LaneRecipe` of a dataset. Other kinds of pipeline say how they become one.
+
+    Attributes:
+        dataset: What the user gave, not yet sliced.
+        options: The `DatasetOptions` of the whole pipeline.
+        parallel: Whether batches come as they do from grain's worker processes.
+        split_by_us: Whether it has several lanes only because of `workers=`.
+        found: The sources as they were when it was sent.
+    """
+
+    dataset: Any = None
+    options: Any = None
+    parallel: bool = False
+    split_by_us: bool = False
+    found: Found | None = None
+
+    def parts(self) -> list[tuple[str, Any]]:
+        """By name, each after those that it holds, to find one that does not pickle."""
+        return [(_stage_name(stage.node), stage.node) for stage in Plan(self.dataset).stages]
+
+    def unsliced(self, spec: LaneSpec) -> Any:
+        """The `IterDataset` of which each lane is a slice."""
+        return self.dataset
+
+    def guarded(self, spec: LaneSpec, findings: Findings) -> Plan:
+        """The plan of the same, made ready for a worker in place."""
+        plan = Plan(self.unsliced(spec))
+        for stage in plan.stages:
+            workers.stop_using_named_memory(stage.node)
+        user_code.guard(plan, findings)
+        return plan
+
+    def direct(self, plan: Plan, reading: ReaderOptions) -> Any:
+        """A quicker iterator that bypasses the dataset altogether, if there is one."""
+        return None
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        return Plan(self.unsliced(LaneSpec("", 0)))
+
+    @functools.cached_property
+    def traits(self) -> Traits:
+        plan = self._plan
+        kind: SourceKind = ""
+        if not plan.makes_datasets and all(s.verdict == "indexed" for s in plan.sources):
+            kind = "indexed" if plan.sources else "opaque"
+        readers = [stage for stage in plan.stages if stage.threads]
+        racing = [r.threads for r in readers if any(s.verdict != "indexed" for s in sources_of(r))]
+        sliced = plan.top.below(sliced_only=True)
+        return Traits(
+            source=kind,
+            makes_datasets=plan.makes_datasets,
+            # A dataset that is made on demand is never taken for indexed. And a probe uses up the
+            # records of a queue, so speed is no reason to read what may be one.
+            gains_from_probe=bool(readers) and not (plan.makes_datasets or plan.seems_to_stream),
+            divides_sources=self.split_by_us and any(stage.is_indexed for stage in sliced),
+            seems_to_stream=plan.seems_to_stream,
+            has_keyless_source=bool(plan.keyless),
+            racing_threads=max(racing, default=0),
+            holds_records_back=plan.holds_records_back,
+            needs_trial=plan.makes_datasets or bool(plan.unknown_stages),
+            why_not_restorable=plan.why_not_restorable,
+        )
+
+    def doubtful_sources(self) -> list[Any]:
+        sources = (source for plan in self._plan.with_samples for source in plan.sources)
+        return [source.reader for source in sources if source.verdict != "indexed"]
+
+    def unknown_stages(self) -> list[Any]:
+        return [stage for plan in self._plan.with_samples for stage in plan.unknown_stages]
+
+    def check_data(self) -> None:
+        if self.found is not None:
+            self.found.check(self._plan)
+
+    def as_delivered(self, batch: Any) -> Any:
+        """grain's workers sort the keys of dicts, and copy an array for each place that it has."""
+        if not self.parallel or is_flat(batch):
+            return batch
+        return jax.tree_util.tree_map(_distinct, batch)
+
+    def record_of(self, error: BaseException) -> str:
+        return blame.record_of(error, self._plan)
+
+    def open(self, spec: LaneSpec, reading: ReaderOptions) -> LaneReader:
+        findings = Findings()
+        plan = self.guarded(spec, findings)
+        dataset = plan.top.node
+        if reading.observer.alone:
+            user_code.before_varying_stage = reading.observer.before_varying_stage
+        if reading.count > 1:
+            if spec.divides_a_stream:
+                division.divide(plan, reading.index, reading.count)
+            g.set_slice(dataset, slice(reading.index, None, reading.count), spec.sequential)
+        bookmarks, iterator = coverage.attach(plan, indexed=reading.indexed or reading.traced), None
+        if reading.traced:
+            dataset = keys.trace(plan, reading.observer)
+        elif bookmarks.available or (iterator := self.direct(plan, reading)) is None:
+            _prepare(plan, reading)
+        if iterator is None:
+            iterator = workers.lane_iterator(dataset, reading.index, reading.count, self.options)
+        return LaneReader(plan, iterator, bookmarks, findings)
+
+
+def _prepare(plan: Plan, reading: ReaderOptions) -> None:
+    if reading.needs_our_reader:
+        from resilient_loader.pipelines.lane import quicker
+
+        quicker.accelerate(plan, reading)
+    for stage in plan.stages:
+        if stage.row.gives == "batches" and not stage.is_indexed:
+            own, name = vars(stage.node), stage.row.function
+            own[name] = reading.observer.before_batching(own[name])
+
+
+def _distinct(leaf: Any) -> Any:
+    return leaf.view() if type(leaf) is np.ndarray else leaf
+
+
+def _stage_name(node: Any) -> str:
+    if any("__str__" in vars(cls) for cls in type(node).__mro__[:-1]):
+        # Of a copy, since naming a stage caches the name on it.
+        twin = object.__new__(type(node))
+        vars(twin).update(vars(node))
+        # grain parses a function's source file to name it, and that may have been edited since.
+        with contextlib.suppress(Exception):
+            return f"the stage {twin}"
+    return f"the stage {type(node).__name__}"

@@ -1,0 +1,180 @@
+"""Times a lane's stages in a sample of its batches. The other batches pay next to nothing.
+
+During a timed batch, the classes of the sources and iterators have timing methods in place of their
+own. Each stage is charged the CPU time that it uses itself. Of the rest of the batch's time, what
+the kernel reports as waiting for a core has its own row, and the remainder is shared out by how
+long each stage was blocked. So a reader thread that only waits for the GIL is charged nothing.
+"""
+
+import collections
+import contextlib
+import functools
+import inspect
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from resilient_loader.pipelines.stages.plan import Plan
+from resilient_loader.stats import NO_CORE, OVERHEAD
+from resilient_loader.system import kernel
+
+_DUTY = 0.005  # of a worker's time goes on timing
+_SETUP_SECONDS = 300e-6
+_PLUMBING = (
+    *("Prefetch", "Reader", "Map", "Filter", "Batch", "Options", "Context", "Seed"),
+    *("Anchoring", "Renewing", "Direct"),
+)
+
+
+class _Sample:
+    def __init__(self) -> None:
+        self.computing: dict[str, float] = collections.defaultdict(float)
+        self.blocked: dict[str, float] = collections.defaultdict(float)
+        self.calls = 0
+
+
+class _Nested(threading.local):
+    """The time of the timed calls within the current one."""
+
+    wall = cpu = 0.0
+
+
+sample: _Sample | None = None
+_nested = _Nested()
+
+
+def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    into, nested = sample or _Sample(), _nested
+    outer_wall, outer_cpu, nested.wall, nested.cpu = nested.wall, nested.cpu, 0.0, 0.0
+    wall, cpu = time.perf_counter(), time.thread_time()
+    try:
+        return function(*arguments)
+    finally:
+        cpu, wall = time.thread_time() - cpu, time.perf_counter() - wall
+        into.computing[name] += cpu - nested.cpu
+        into.blocked[name] += (wall - nested.wall) - (cpu - nested.cpu)
+        into.calls += 1
+        nested.wall, nested.cpu = outer_wall + wall, outer_cpu + cpu
+
+
+def _clocks() -> tuple[float, float, float]:
+    return time.perf_counter(), time.process_time(), kernel.seconds_without_a_core()
+
+
+class StageTimer:
+    def __init__(self, plan: Plan, iterator: Any) -> None:
+        self._plan, self._iterator = plan, iterator
+        self._undo = contextlib.ExitStack()
+        self._began = self._ended = (0.0, 0.0, 0.0)
+        self._setup_seconds = self._outside_call = self._inside_call = 0.0
+        self._batches = self._samples = 0
+        self._started = self._spent = 0.0
+        self._draw = random.Random().random
+
+    def begin_batch(self) -> dict[str, float]:
+        """Return the seconds of each stage in the batch before, if that one was timed."""
+        global sample
+        seconds = {}
+        if sample is not None:  # only now, since reader threads go on between batches
+            taken, sample = sample, None
+            self._undo.close()
+            seconds = self._shares(taken)
+            self._spent += self._setup_seconds
+            self._spent += taken.calls * (self._outside_call + self._inside_call)
+            self._samples += 1
+        if self._is_chosen():
+            self._calibrate()
+            began = time.thread_time()
+            self._install()
+            self._setup_seconds = _SETUP_SECONDS + 2 * (time.thread_time() - began)
+            sample, self._began = _Sample(), _clocks()
+        return seconds
+
+    def _is_chosen(self) -> bool:
+        """By lot: choosing by the clock would miss the rare batch in which a packer refills."""
+        self._batches += 1
+        if self._batches == 1:  # it pays for opening files and filling buffers
+            return False
+        if not self._samples:
+            self._started = time.perf_counter()
+            return True
+        pace = (time.perf_counter() - self._started) / (self._batches - 2)
+        return self._draw() * self._spent / self._samples < _DUTY * pace
+
+    def end_batch(self) -> None:
+        if sample is not None:
+            self._ended = _clocks()
+
+    def _calibrate(self) -> None:
+        global sample
+        if not self._outside_call:
+            sample, began = (empty := _Sample()), time.thread_time()
+            for _ in range(100):
+                call("", int)
+            self._inside_call = empty.computing[""] / 100
+            self._outside_call = (time.thread_time() - began) / 100 - self._inside_call
+
+    def _shares(self, taken: _Sample) -> dict[str, float]:
+        wall, cpu, no_core = (b - a for a, b in zip(self._began, self._ended, strict=True))
+        seconds = {
+            name: max(s, 0.0) for name, s in list(taken.computing.items()) if name != OVERHEAD
+        }
+        blocked = {name: max(taken.blocked[name], 0.0) for name in seconds}
+        idle, all_blocked = max(wall - cpu - no_core, 0.0), sum(blocked.values())
+        overhead = max(cpu - sum(seconds.values()) - taken.calls * self._outside_call, 0.0)
+        for name in seconds if all_blocked else ():
+            seconds[name] += min(idle, all_blocked) * blocked[name] / all_blocked
+        return {**seconds, OVERHEAD: overhead, NO_CORE: min(no_core, max(wall - cpu, 0.0))}
+
+    @functools.cached_property
+    def _readers(self) -> dict[tuple[type, str], str]:
+        names: dict[tuple[type, str], str] = {}
+        for stage in self._plan.stages:
+            if stage.is_indexed and not stage.kind:
+                names[type(stage.node), "__getitem__"] = stage.name
+        for source in self._plan.sources:
+            for method in ("__getitem__", "__getitems__"):
+                names[type(source.reader), method] = f"source ({source.name})"
+        return names
+
+    def _install(self) -> None:
+        names, iterators = dict(self._readers), [self._iterator]
+        for iterator in iterators:  # it grows
+            iterators += getattr(iterator, "_parents", ())
+            names[type(iterator), "__next__"] = _iterator_name(iterator)
+        for (cls, method), name in names.items():
+            with contextlib.suppress(AttributeError):
+                self._time_method(cls, method, name)
+
+    def _time_method(self, cls: type, method: str, name: str) -> None:
+        function, own = inspect.getattr_static(cls, method), vars(cls).get(method)
+        if not inspect.isfunction(function):  # another kind of method would be bound wrongly
+            return
+
+        def timed(*arguments: Any, **named: Any) -> Any:
+            return call(
+                name, functools.partial(function, **named) if named else function, *arguments
+            )
+
+        setattr(cls, method, timed)
+        if own is None:
+            self._undo.callback(delattr, cls, method)
+        else:
+            self._undo.callback(setattr, cls, method, own)
+
+
+def _iterator_name(iterator: Any) -> str:
+    for attribute in ("operation", "_operation"):  # a legacy one of a `DataLoader`
+        if attribute in vars(iterator):
+            return type(vars(iterator)[attribute]).__name__
+    kind = type(iterator)
+    if any(base.__name__ == "HFDatasetIterator" for base in kind.__mro__):
+        return "source (HFIterDataset)"
+    name, library = kind.__name__.lstrip("_"), kind.__module__.partition(".")[0]
+    if library not in ("grain", "resilient_loader"):
+        return name
+    if any(word in name for word in _PLUMBING):
+        return OVERHEAD
+    return name.removesuffix("Iterator").removesuffix("Dataset")

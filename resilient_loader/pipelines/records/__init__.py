@@ -1,0 +1,1 @@
+"""Which records an element was made from, and which one an exception came from."""

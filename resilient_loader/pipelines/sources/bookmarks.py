@@ -1,0 +1,95 @@
+"""Takes the anchors out of a lane's state as a bookmark, and puts them back to resume."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from resilient_loader.pipelines.sources import places
+from resilient_loader.pipelines.sources.places import Anchor, Mismatch, Path, Place, Progress
+from resilient_loader.state import lossless
+
+_VERSION = 2
+_LIMIT_BYTES = 100_000
+
+
+class Bookmarks:
+    """The bookmarks of one lane. `attach` makes it.
+
+    Attributes:
+        available: Whether the lane was given bookmarks. It never changes.
+        why_not: A sentence if it was not, or if the latest `take` gave none; otherwise "".
+        streams: How many places a state of the lane has.
+    """
+
+    def __init__(self, why_not: str = "") -> None:
+        self.available, self.why_not = not why_not, why_not
+        self.streams, self._given_up = 0, ""
+        self._anchors: dict[Path, Anchor] | None = None
+        self._text = ""
+
+    def give_up(self, why_not: str) -> None:
+        """Offer no bookmark from now on, not even for states that stages have kept."""
+        self._given_up = why_not
+
+    def take(self, iterator: Any) -> tuple[Any, str | None]:
+        """grain's state of `iterator`, and the bookmark that belongs with that state, if any."""
+        if not self.available:
+            return iterator.get_state(), None
+        anchors: dict[Path, Anchor] = {}
+
+        def number(path: Path, place: Place) -> int:
+            anchors[path] = place.anchor
+            return int(place)
+
+        state = places.replaced(iterator.get_state(), number)
+        if anchors != self._anchors or self._given_up:
+            self._anchors = anchors
+            streams = [
+                [lossless.encode(list(path)), *anchor[:-1]] for path, anchor in anchors.items()
+            ]
+            self._text = json.dumps([_VERSION, streams], separators=(",", ":"))
+            reasons = [self._given_up, *(anchor.why_not for anchor in anchors.values())]
+            if len(anchors) != self.streams:
+                reasons.append("A stage still holds the state that set_state gave it.")
+            if len(self._text) >= _LIMIT_BYTES:
+                reasons.append(f"The position of the stream takes over {_LIMIT_BYTES:,} bytes.")
+            self.why_not = next(filter(None, reasons), "")
+        return state, None if self.why_not else self._text
+
+    def resume(
+        self, iterator: Any, state: Any, bookmark: str, progress: Callable[[], None] | None = None
+    ) -> None:
+        """Bring a fresh iterator to where `take` gave `state` and `bookmark`.
+
+        `progress` may be called on any thread, but on one at a time, and never after the return.
+        After an exception, neither the iterator nor the lane can be used again.
+
+        Raises:
+            CutShort: The stream ended before that position.
+            Mismatch: The bookmark does not fit this lane or this state.
+        """
+        if not self.available:
+            raise Mismatch(self.why_not)
+        pulse = Progress(progress)
+        try:
+            version, streams = json.loads(bookmark)
+            if version != _VERSION or len(streams) != self.streams:
+                raise ValueError(f"it has version {version} and {len(streams)} streams")
+            for path, *fields in streams:
+                state = _with_anchor(state, lossless.decode(path), Anchor(*fields), pulse)
+        except (ValueError, LookupError, TypeError) as error:
+            raise Mismatch(f"The bookmark does not fit the state: {error!r}.") from error
+        try:
+            iterator.set_state(state)
+        finally:
+            pulse.close()
+
+
+def _with_anchor(state: Any, path: Path, anchor: Anchor, progress: Progress) -> Any:
+    if not path:
+        if state < anchor.start:
+            raise ValueError(f"record {state} lies before record {anchor.start}")
+        return places.place(state, anchor, progress)
+    copy: Any = dict(state) if isinstance(state, dict) else list(state)
+    copy[path[0]] = _with_anchor(state[path[0]], path[1:], anchor, progress)
+    return tuple(copy) if isinstance(state, tuple) else copy

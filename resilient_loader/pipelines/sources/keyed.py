@@ -1,0 +1,173 @@
+"""Bookmarks for sources that are read by key and have `state_dict` and `load_state_dict`.
+
+The records between an anchor and a position are read through the pipeline, so a source sees the
+keys that it saw before, on the same thread. It does not matter whether it uses them.
+"""
+
+import collections
+import inspect
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Self
+
+from grain._src.python.dataset.transformations import prefetch
+
+from resilient_loader.core.adapter import CutShort
+from resilient_loader.pipelines.sources import places
+from resilient_loader.pipelines.sources.bookmarks import Bookmarks
+from resilient_loader.pipelines.sources.places import Anchor, Mismatch, Place, Progress
+from resilient_loader.pipelines.stages.internals import thread_count
+from resilient_loader.state import lossless
+
+# Without grain's profiling wrappers, which cost about as much for each record as anchors do.
+_next = inspect.unwrap(prefetch.PrefetchDatasetIterator.__next__)
+# A resume has to read from its anchor with no error, and one error is often followed by more. So
+# for this many intervals after a resume, anchors lie ten times closer.
+_WARY_INTERVALS = 20
+
+
+class SourcePosition:
+    """Saves and loads the position of one source, as a JSON value."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+
+    def install(self) -> None:
+        """Change the source, if that is needed to know its position."""
+
+    def save(self) -> Any:
+        return lossless.encode(self.source.state_dict())
+
+    def load(self, saved: Any, progress: Progress) -> None:
+        self.source.load_state_dict(lossless.decode(saved))
+
+
+def install(
+    reader: Any, positions: list[SourcePosition], batch_size: int, marks: Bookmarks
+) -> None:
+    """`batch_size` is the number of records in one of the reader's elements."""
+    for position in positions:
+        position.install()
+    reader.__class__, reader.positions, reader.marks = AnchoredStage, positions, marks
+    reader.interval = max(1, places.INTERVAL_RECORDS // batch_size)
+
+
+class AnchoredStage(prefetch.PrefetchIterDataset):  # type: ignore[misc]
+    def __iter__(self) -> "Anchoring":
+        return _AnchoringIterator(self._parent, self._read_options, self._allow_nones).anchored(
+            self
+        )
+
+
+class Anchoring(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
+    """Keeps the anchors of a reader. A subclass says when it is about to read, and how it went."""
+
+    def anchored(self, stage: AnchoredStage) -> Self:
+        self._stage, self._wary_until = stage, 0
+        self._begin(Anchor())
+        return self
+
+    def _returned(self) -> int:
+        """The index after the last element that was returned or filtered out."""
+        raise NotImplementedError
+
+    def _begin(self, anchor: Anchor) -> None:
+        # Anchors that reading ahead has reached, and this iterator has not passed yet.
+        self._ahead_anchors: collections.deque[tuple[int, Future[Anchor]]] = collections.deque()
+        # The first one comes early, so that a position that cannot be saved shows at once.
+        self._due = self._after(anchor.start) if anchor.entry else anchor.start + 1
+        self._anchor, self._stopped = anchor, False
+
+    def _after(self, index: int) -> int:
+        interval: int = self._stage.interval
+        return index + (-(-interval // 10) if index < self._wary_until else interval)
+
+    def _drop_anchor(self, index: int) -> None:
+        self._due = self._after(index)
+        self._ahead_anchors.append((index, self._between_reads(self._save, index)))
+
+    def _note_stop(self) -> None:
+        self._stopped = True
+        self._anchor = self._newest()._replace(stops=self._anchor.stops + 1)
+
+    def _note_read_after_stop(self) -> None:
+        # grain does not count a read that raised, so its index is now wrong.
+        self._stage.marks.give_up("The source was read on after it had raised an exception.")
+
+    def _between_reads(self, function: Callable[..., Any], *arguments: Any) -> "Future[Any]":
+        """Run `function` where records are read, after the reads that were asked for so far."""
+        future: Future[Any] = Future()
+        if thread_count(self._read_options):
+            future = self._executor.submit(function, *arguments)
+        else:
+            future.set_result(function(*arguments))
+        return future
+
+    def _save(self, index: int) -> Anchor:
+        entry = []
+        for position in self._stage.positions:
+            try:
+                entry.append(position.save())
+            except Exception as error:
+                name = type(position.source).__name__
+                return Anchor(why_not=f"The position of {name} could not be saved: {error!r}.")
+        return Anchor(index, entry)
+
+    def _newest(self) -> Anchor:
+        # Strictly before the next record, so that a packer can go back by one.
+        while self._ahead_anchors and self._ahead_anchors[0][0] < self._returned():
+            self._anchor = self._ahead_anchors.popleft()[1].result()
+        return self._anchor
+
+    def get_state(self) -> dict[str, Any]:
+        return {"next_index": places.place(self._returned(), self._newest())}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        target = state["next_index"]
+        if isinstance(target, Place) and target.progress:
+            self._enter(int(target), target.anchor, target.progress)
+        else:  # grain moves its index, and leaves the source where it is.
+            super().set_state({"next_index": int(target)})
+            self._begin(self._between_reads(self._save, int(target)).result())
+            if isinstance(target, Place):
+                target.anchor = self._anchor
+
+    def _enter(self, target: int, anchor: Anchor, progress: Progress) -> None:
+        if target > self._dataset_length:
+            raise CutShort(f"The stream ends at record {self._dataset_length}, before {target}.")
+        super().set_state({"next_index": anchor.start})
+        if anchor.entry is not None:
+            if not isinstance(anchor.entry, list) or len(anchor.entry) != len(
+                self._stage.positions
+            ):
+                raise Mismatch("The bookmark is of a pipeline with other sources.")
+            for position, saved in zip(self._stage.positions, anchor.entry, strict=True):
+                self._between_reads(position.load, saved, progress).result()
+        self._wary_until = target + _WARY_INTERVALS * self._stage.interval
+        self._begin(Anchor(anchor.start, anchor.entry))
+        while self._returned() < target and not self._stopped:
+            next(self, None)
+            progress()
+        if (index := self._returned()) < target:
+            raise CutShort(f"The stream ended at record {index}, before record {target}.")
+        for _ in range(anchor.stops - self._anchor.stops):
+            next(self, None)
+        if self._returned() != target:
+            raise Mismatch(f"The stream no longer pauses or ends at record {target}.")
+
+
+class _AnchoringIterator(Anchoring):
+    def _returned(self) -> int:
+        return self._next_returned_index  # type: ignore[no-any-return]
+
+    def __next__(self) -> Any:
+        if (index := self._next_buffered_index) >= self._due:
+            self._drop_anchor(index)
+        try:
+            element = _next(self)
+        except BaseException:
+            self._note_stop()
+            raise
+        if self._stopped:
+            self._note_read_after_stop()
+        return element

@@ -1,0 +1,56 @@
+"""The files that a pipeline's sources name."""
+
+import collections
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import grain
+
+from resilient_loader.pipelines.stages import hugging_face
+from resilient_loader.pipelines.stages.plan import Plan, Stage
+from resilient_loader.pipelines.stages.workers import is_mp_prefetch
+
+_HF_FILE_LISTS = ("base_files", "files", "original_files", "tar_paths", "filepaths")
+
+
+def hugging_face_rows(stage: Stage) -> Any:
+    """The Hugging Face stream that a stage reads, or None."""
+    if stage.is_hugging_face:
+        return stage.contents
+    return stage.reader.dataset if hugging_face.is_maxtexts(stage.reader) else None
+
+
+def of_streams(plan: Plan) -> list[list[str]]:
+    """The paths of each stream that reads files. The datasets of an interleave are one stream."""
+    interleaves = (one for one in plan.stages if one.is_interleave and not is_mp_prefetch(one))
+    owners = {stage: one for one in interleaves for stage in one.below()}
+    found: dict[object, list[str]] = collections.defaultdict(list)
+    for stage in plan.stages:
+        for number, paths in enumerate(filter(None, _own_files(stage))):
+            found[owners.get(stage, (stage, number))] += paths
+    return list(found.values())
+
+
+def _own_files(stage: Stage) -> Iterator[list[str]]:
+    for inner in hugging_face.walk(hugging_face_rows(stage)):
+        arguments = vars(inner).get("kwargs", {})
+        yield next(filter(None, (paths_in(arguments.get(name)) for name in _HF_FILE_LISTS)), [])
+    if stage.kind and not stage.is_indexed:
+        yield paths_in(vars(stage.node).get("_paths", vars(stage.node).get("_path")))
+    if stage.makes_datasets:
+        yield from (paths_in(source.reader) for source in Plan(stage.contents).sources)
+
+
+def of_records(plan: Plan) -> list[list[str]]:
+    """The paths of each ArrayRecord source."""
+    readers = (stage.reader for stage in plan.stages)
+    return [
+        paths_in(r._paths) for r in readers if isinstance(r, grain.sources.ArrayRecordDataSource)
+    ]
+
+
+def paths_in(value: Any) -> list[str]:
+    values = value if type(value) in (list, tuple) else [value]
+    is_paths = all(isinstance(one, str | os.PathLike) for one in values)
+    return list(map(os.fspath, values)) if is_paths else []

@@ -1,0 +1,43 @@
+"""Finds the stages within a Hugging Face stream, without importing `datasets`."""
+
+import sys
+from typing import Any
+
+# All that its `HFDataSource` has in MaxText 0.2.7. Any other might be part of its position.
+_MAXTEXTS_ATTRIBUTES = {
+    *("_split_dataset_by_node", "dataset", "datasets", "dataset_shards", "data_iters", "n_shards"),
+    *("dataloading_host_count", "dataloading_host_index", "num_threads"),
+    *("data_column_names", "max_target_lenth"),
+}
+
+
+def is_maxtexts(source: Any) -> bool:
+    return type(source).__name__ == "HFDataSource" and vars(source).keys() == _MAXTEXTS_ATTRIBUTES
+
+
+def is_dataset(rows: Any) -> bool:
+    return isinstance(rows, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
+def walk(dataset: Any) -> list[Any]:
+    """Its stages, or none if it is not exactly a Hugging Face `IterableDataset`."""
+    if type(dataset) is not getattr(sys.modules.get("datasets"), "IterableDataset", None):
+        return []
+    stages = [dataset._ex_iterable]
+    for stage in stages:  # it grows
+        stages += inputs(stage)
+    return stages
+
+
+def inputs(stage: Any) -> list[Any]:
+    if hasattr(stage, "ex_iterable"):
+        return [stage.ex_iterable]
+    return list(getattr(stage, "ex_iterables", ()))
+
+
+def randomness(dataset: Any) -> list[Any]:
+    """The first states of its generators, which a bookmark overwrites, and an epoch that is set."""
+    if not (stages := walk(dataset)):
+        return []
+    states = [s.generator.bit_generator.state for s in stages if "generator" in vars(s)]
+    return states + [dataset.epoch] * bool(dataset.epoch)

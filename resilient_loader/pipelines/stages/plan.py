@@ -1,0 +1,265 @@
+"""The one walk over a pipeline's stages, and what it shows that the pipeline can do.
+
+A plan runs no user code but `len`. It is made before the pipeline is sliced, so a source has one
+number in every lane. Each `why_` is a reason, or "" if there is nothing in the way.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import grain
+import numpy as np
+
+from resilient_loader.pipelines.stages import hugging_face, table
+from resilient_loader.pipelines.stages import internals as g
+from resilient_loader.replay.bytecode import ignores_key
+from resilient_loader.replay.probe import spread
+
+_PLACEHOLDER_LENGTH = 10**9  # streaming sources claim a length like this
+_DATASETS_SAMPLED = 4
+_INDEXED_TYPES = (
+    *(list, tuple, range, np.ndarray, np.memmap, g.source.RangeMapDataset),
+    grain.sources.RangeDataSource,
+    grain.sources.ArrayRecordDataSource,
+    grain.sources.SharedMemoryDataSource,
+)
+_READER = "to_iter_dataset()"
+_CATCH = "catch the error in your own code instead"
+
+
+@dataclasses.dataclass(eq=False)
+class Stage:
+    """A dataset, with its row and the stages that it reads, as far as they exist yet.
+
+    Attributes:
+        name: That of its class, or of its legacy operation's.
+        kind: The same, if the class has a row; otherwise "".
+    """
+
+    node: Any
+    inputs: list["Stage"]
+
+    def __post_init__(self) -> None:
+        self.row, self.is_operation = table.row_of(self.node), table.is_operation(self.node)
+        self.name = type(self.node.operation if self.is_operation else self.node).__name__
+        self.kind = "" if self.row is table.UNKNOWN else self.name
+        self.is_indexed = isinstance(self.node, grain.MapDataset)
+        self.is_interleave = isinstance(self.node, g.interleave.InterleaveIterDataset)
+        self.makes_datasets = self.is_interleave and not self.inputs
+        self.is_hugging_face = isinstance(
+            self.node, getattr(grain.experimental, "HFIterDataset", ())
+        )
+
+    def below(self, *, sliced_only: bool = False) -> Iterator["Stage"]:
+        """Its inputs and then itself, each as often as it is read.
+
+        `sliced_only` leaves out the datasets of an interleave, each of which goes whole to a lane.
+        """
+        for one in () if sliced_only and self.is_interleave else self.inputs:
+            yield from one.below(sliced_only=sliced_only)
+        yield self
+
+    @property
+    def reader(self) -> Any:
+        """What is asked for a key: the source that it wraps, or else itself."""
+        is_wrapper = type(self.node) is g.source.SourceMapDataset and not self.inputs
+        return self.node._source if is_wrapper else self.node
+
+    @property
+    def read_options(self) -> Any:
+        """Those of a `to_iter_dataset`; otherwise None."""
+        return vars(self.node).get("_read_options")
+
+    @property
+    def threads(self) -> int:
+        return g.thread_count(self.read_options) if self.read_options else 0
+
+    @property
+    def batch_size(self) -> int:
+        return int(self.node._batch_size)
+
+    @property
+    def contents(self) -> Any:
+        """The datasets of an interleave, or the rows of an `HFIterDataset`."""
+        return self.node._datasets if self.is_interleave else self.node._hf_ds
+
+    @contents.setter
+    def contents(self, value: Any) -> None:
+        setattr(self.node, "_datasets" if self.is_interleave else "_hf_ds", value)
+
+
+class Source(NamedTuple):
+    """Something that is read by key. `verdict` is what is clear of it without reading a record."""
+
+    reader: Any
+    verdict: Literal["indexed", "streams", "unknown"]
+
+    @property
+    def name(self) -> str:
+        return type(self.reader).__name__
+
+
+def offers_position(source: Any) -> bool:
+    """Whether a source has `state_dict` and `load_state_dict`, or is MaxText's `HFDataSource`."""
+    methods = (getattr(source, name, None) for name in ("state_dict", "load_state_dict"))
+    return hugging_face.is_maxtexts(source) or all(map(callable, methods))
+
+
+def sources_of(stage: Stage) -> list[Source]:
+    found = {id(s.reader): s.reader for s in stage.below() if s.is_indexed and not s.inputs}
+    return [Source(reader, _verdict(reader)) for reader in found.values()]
+
+
+def _verdict(reader: Any) -> Literal["indexed", "streams", "unknown"]:
+    if type(reader) in _INDEXED_TYPES:
+        return "indexed"
+    records = length(reader)
+    is_stream = records is None or records >= _PLACEHOLDER_LENGTH or offers_position(reader)
+    return "streams" if is_stream else "unknown"
+
+
+def length(source: Any) -> int | None:
+    try:
+        return len(source)
+    except (TypeError, OverflowError, NotImplementedError):
+        return None
+
+
+class Plan:
+    """`stages` has each stage once, after its inputs, and `top` is the last of them."""
+
+    def __init__(self, root: Any) -> None:
+        found: dict[int, Stage] = {}
+
+        def visit(node: Any) -> Stage:
+            if id(node) not in found:
+                inputs = list(map(visit, _inputs(node)))
+                found[id(node)] = Stage(node, inputs)
+            return found[id(node)]
+
+        self.top = visit(root)
+        self.stages = list(found.values())
+        self.makes_datasets = any(stage.makes_datasets for stage in self.stages)
+        leaves = [stage for stage in self.top.below() if not stage.inputs]
+        self._numbers: dict[int, int] = {}
+        for number, leaf in enumerate(leaves if len(leaves) > 1 else ()):
+            self._numbers.setdefault(id(leaf.node), number)
+            # Slicing in sequence puts a new dataset around the source itself.
+            self._numbers.setdefault(id(leaf.reader), number)
+
+    def number_of(self, leaf: Stage) -> int | None:
+        """Of a source, if the pipeline has several."""
+        return self._numbers.get(id(leaf.node), self._numbers.get(id(leaf.reader)))
+
+    @functools.cached_property
+    def sources(self) -> list[Source]:
+        return sources_of(self.top)
+
+    @property
+    def seems_to_stream(self) -> bool:
+        return any(source.verdict == "streams" for source in self.sources)
+
+    @property
+    def divided_streams(self) -> list[Stage]:
+        """The `HFIterDataset`s that lanes divide between them."""
+        return [s for s in dict.fromkeys(self.top.below(sliced_only=True)) if s.is_hugging_face]
+
+    @property
+    def keyless(self) -> list[Any]:
+        """The sources, and the user's stages above them, that never look at their key."""
+        return [s.reader for s in self.stages if s.is_indexed and ignores_key(s.reader)]
+
+    @property
+    def holds_records_back(self) -> bool:
+        """Whether a legacy operation may buffer records, which grain's state leaves out."""
+        return any(stage.is_operation and not stage.row.restores for stage in self.stages)
+
+    @property
+    def unknown_stages(self) -> list[Any]:
+        """The `IterDataset`s that only a trial can vouch for."""
+        return [
+            stage.node
+            for stage in self.stages
+            if not (stage.is_indexed or stage.is_operation)
+            and (not stage.row.restores or (stage.is_hugging_face and not _streams_files(stage)))
+        ]
+
+    @functools.cached_property
+    def with_samples(self) -> list["Plan"]:
+        """This, and the plans of a few datasets that its interleaves make, which runs user code."""
+        found = [self]
+        for stage in (stage for stage in self.stages if stage.makes_datasets):
+            made = (one for one in spread(stage.contents, _DATASETS_SAMPLED) if one is not None)
+            found += [plan for one in made for plan in Plan(one).with_samples]
+        return found
+
+    @property
+    def why_not_restorable(self) -> str:
+        for source in self.keyless:
+            return f"{type(source).__name__} ignores its key, so grain's state starts it again."
+        if any(map(_streams_files, self.stages)):
+            return "The state that a Hugging Face stream keeps itself leaves out its buffers."
+        return ""
+
+    @property
+    def why_no_keys(self) -> str:
+        for stage in self.stages:
+            if stage.row is table.READER or (stage.is_indexed and not stage.inputs):
+                continue
+            reads_its_kind = all(one.is_indexed == stage.is_indexed for one in stage.inputs)
+            is_unnamed = stage.row.keys == "pack" and not isinstance(
+                stage.node._length_struct, dict
+            )
+            if is_unnamed or not (stage.row.keys and stage.inputs and reads_its_kind):
+                return f"record_keys cannot tell which records the stage {stage.name} reads"
+        return ""
+
+    @property
+    def why_not_skippable(self) -> str:
+        """Why a failure cannot be pinned on one record."""
+        stage = self.top
+        while stage.row.keeps_order and not stage.is_indexed:
+            (stage,) = stage.inputs
+        if stage.row is table.READER:
+            return _why_not_one_record(stage)
+        if stage.is_operation:
+            return f"the operation {stage.name} may hold records back; {_CATCH}"
+        if stage.is_indexed:
+            return f"{stage.name} is iterated without to_iter_dataset(); call that first"
+        if stage.is_interleave or not stage.inputs:
+            return f"{stage.name} does not read its records by index; {_CATCH}"
+        if len(stage.inputs) > 1:
+            return f"{stage.name} draws on several datasets after {_READER}; mix them before it"
+        return f"{stage.name} may reorder, repeat or hold back records; do that before {_READER}"
+
+
+def _inputs(node: Any) -> list[Any]:
+    found = list(getattr(node, "_parents", ()))
+    if isinstance(node, g.interleave.InterleaveIterDataset):
+        if isinstance(node._datasets, list | tuple):
+            found += node._datasets
+    elif isinstance(node, g.source.SourceMapDataset) and isinstance(node._source, grain.MapDataset):
+        found.append(node._source)
+    return found
+
+
+def _streams_files(stage: Stage) -> bool:
+    return stage.is_hugging_face and hugging_face.is_dataset(stage.contents)
+
+
+def _why_not_one_record(stage: Stage) -> str:
+    if stage.row.gives == "batches":
+        return (
+            "batch() comes before to_iter_dataset(), so an index stands for several records; "
+            "write .to_iter_dataset().batch(...)"
+        )
+    if stage.row.gives == "more":
+        return (
+            "a flat map comes before to_iter_dataset(), so a record has several indices; "
+            "use FlatMapIterDataset after it"
+        )
+    # Whatever a sampler is given counts as its records.
+    below = () if stage.row.keys == "sample" else stage.inputs
+    return next(filter(None, map(_why_not_one_record, below)), "")

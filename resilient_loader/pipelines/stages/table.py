@@ -1,0 +1,119 @@
+"""What each of grain's stages does. No other module lists them.
+
+A row is for one exact class, by name, since not every version of grain has every class. Any other
+class, a subclass included, gets `UNKNOWN`, which promises nothing.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+from resilient_loader.pipelines.stages import internals as g
+
+
+class Row(NamedTuple):
+    """One class of stage, or of a `DataLoader`'s legacy operation.
+
+    Attributes:
+        gives: How many elements it gives for those that it takes. A `MapDataset` that only chooses
+            among them gives the "same", since each of its indices has an element.
+        keeps_order: Whether it takes an element only when it needs it, and keeps their order.
+        holds_back: Whether it may hold, or leave unread, some of its input when that ends.
+        restores: Whether its state restores exactly, if those of its inputs do.
+        passes_bookmarks: Whether it also hands its inputs' states on as they are.
+        is_stateless: Whether its state is its input's, with nothing added.
+        keys: How the keys of its elements follow from its inputs'; "" if that is not known.
+        function: The attribute that holds the user's function.
+        twin: The name of what stands in for it on the fast path: in `fast/compiled.py` for a
+            `MapDataset`, and in `fast/stages.py` for an `IterDataset`.
+    """
+
+    gives: Literal["same", "fewer", "more", "batches", "other"] = "other"
+    keeps_order: bool = False
+    holds_back: bool = True
+    restores: bool = True
+    passes_bookmarks: bool = True
+    is_stateless: bool = False
+    keys: Literal["", "pass", "map", "filter", "flat map", "batch", "pack", "zip", "sample"] = ""
+    function: str = ""
+    twin: str = ""
+
+
+UNKNOWN = Row(restores=False, passes_bookmarks=False)
+READER = Row("same")
+"""`to_iter_dataset`, where a lane's `MapDataset`s end and its `IterDataset`s begin."""
+
+_PASSES = Row("same", keeps_order=True, holds_back=False, keys="pass")
+_MAPS = _PASSES._replace(keys="map", function="_map_fn")
+_FILTERS = _PASSES._replace(gives="fewer", keys="filter", function="_filter_fn")
+_SPLITS = Row("more", keeps_order=True, keys="flat map", function="_transform")
+_BATCHES = _PASSES._replace(gives="batches", keys="batch", function="_batch_fn")
+_PACKS = Row(keeps_order=True, keys="pack", twin="bins")
+_CHOOSES = Row("same", keys="pass")
+_OPERATES = Row("same", keeps_order=True, holds_back=False, is_stateless=True)
+
+ROWS: dict[str, Row] = {
+    # Of a `MapDataset`
+    "SourceMapDataset": _CHOOSES._replace(twin="source"),
+    "RangeMapDataset": _CHOOSES._replace(twin="numbers"),
+    "SliceMapDataset": _CHOOSES._replace(twin="sliced"),
+    "_ShardMapDataset": _CHOOSES._replace(twin="sharded"),
+    "RepeatMapDataset": _CHOOSES._replace(twin="repeated"),
+    "ShuffleMapDataset": _CHOOSES._replace(twin="shuffled"),
+    "WindowShuffleMapDataset": _CHOOSES,
+    "ReindexMapDataset": _CHOOSES,
+    "MixedMapDataset": _CHOOSES._replace(twin="mixed"),
+    "ConcatenateMapDataset": _CHOOSES._replace(twin="mixed"),
+    "ZipMapDataset": Row("same", keys="zip"),
+    "_SamplerMapDataset": Row("same", keys="sample", twin="sampled"),
+    "_WithSeedMapDataset": _PASSES._replace(twin="passed"),
+    "MapMapDataset": _MAPS._replace(twin="mapped"),
+    "MapWithIndexMapDataset": _MAPS._replace(twin="mapped_with_index"),
+    "RandomMapMapDataset": _MAPS._replace(twin="mapped_at_random"),
+    "FilterMapDataset": _FILTERS._replace(twin="filtered"),
+    "FlatMapMapDataset": _SPLITS,
+    "BatchMapDataset": _BATCHES._replace(twin="batched"),
+    # Of an `IterDataset`
+    "PrefetchIterDataset": READER,
+    "ParquetIterDataset": Row(),
+    "TFRecordIterDataset": Row(),
+    "HFIterDataset": Row(),
+    "WithOptionsIterDataset": _PASSES,
+    "_WithSeedIterDataset": _PASSES,
+    "ThreadPrefetchIterDataset": Row("same", keys="pass"),
+    "MapIterDataset": _MAPS._replace(is_stateless=True, twin="mapped"),
+    "MapWithIndexIterDataset": _MAPS,
+    "RandomMapIterDataset": _MAPS._replace(twin="mapped_at_random"),
+    "FilterIterDataset": _FILTERS._replace(is_stateless=True, twin="filtered"),
+    "FlatMapIterDataset": _SPLITS,
+    "BatchIterDataset": _BATCHES._replace(twin="batched"),
+    "RebatchIterDataset": Row(passes_bookmarks=False),
+    "FirstFitPackIterDataset": _PACKS,
+    "BestFitPackIterDataset": _PACKS,
+    "ConcatThenSplitIterDataset": Row(keeps_order=True, twin="concatenated"),
+    "LimitIterDataset": Row(keeps_order=True, keys="pass"),
+    "RepeatIterDataset": Row(keys="pass"),
+    "WindowShuffleIterDataset": Row(keys="pass"),
+    "CacheIterDataset": Row(passes_bookmarks=False),
+    "MixedIterDataset": Row(keys="pass"),
+    "InterleaveIterDataset": Row(passes_bookmarks=False, keys="pass"),
+    "ZipIterDataset": Row(),
+    # Legacy operations. One that holds records back leaves them out of grain's state.
+    "MapOperation": _OPERATES._replace(function="map_function"),
+    "RandomMapOperation": _OPERATES._replace(function="random_map_function"),
+    "FilterOperation": _OPERATES._replace(gives="fewer", function="condition_function"),
+    "BatchOperation": Row(restores=False),
+    "PackAndBatchOperation": Row(restores=False),
+}
+
+
+def is_operation(node: Any) -> bool:
+    return type(node) is g.data_loader._OperationIterDataset
+
+
+def is_grains(value: Any) -> bool:
+    return type(value).__module__.startswith("grain.")
+
+
+def row_of(value: Any) -> Row:
+    """Of a stage, or of a legacy operation."""
+    value = value.operation if is_operation(value) else value
+    return ROWS.get(type(value).__name__, UNKNOWN) if is_grains(value) else UNKNOWN

@@ -1,0 +1,168 @@
+"""grain's own workers: how a pipeline asks for them, and what they do to it."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import grain
+
+from resilient_loader.errors import ConfigError
+from resilient_loader.pipelines.stages import internals as g
+from resilient_loader.pipelines.stages import mends
+from resilient_loader.pipelines.stages.plan import Plan, Stage
+
+_Options = grain.multiprocessing.MultiprocessingOptions
+RUNNING_ITERATORS = ("base_iterator", "_default_iterator")
+"""Where an `ElasticIterator` that has begun keeps its own, in each version of grain."""
+
+_HOLD_OPTIONS = (grain.DataLoader, g.elastic_iterator.ElasticIterator)
+
+
+def is_mp_prefetch(stage: Stage) -> bool:
+    """Whether this is the interleaving of worker processes that `mp_prefetch` builds."""
+    return (
+        stage.kind == "InterleaveIterDataset"
+        and bool(stage.inputs)
+        and all(
+            type(worker.node) is g.process_prefetch.ProcessPrefetchIterDataset
+            and hasattr(worker.node._parent, "_mp_context")
+            for worker in stage.inputs
+        )
+    )
+
+
+class MpPrefetch(NamedTuple):
+    """An `mp_prefetch` stage, with the `lane` on which it was called and its arguments."""
+
+    stage: Stage
+    lane: Stage
+    workers: int
+    buffer_size: int
+    sequential: bool
+    worker_init_fn: Callable[[int, int], None] | None
+
+    @classmethod
+    def find(cls, plan: Plan) -> "MpPrefetch | None":
+        found = list(filter(is_mp_prefetch, plan.stages))
+        if len(found) > 1:
+            raise ConfigError(
+                f"the pipeline has {len(found)} mp_prefetch stages, and only one can be "
+                "supervised; mix or join the datasets first, and call mp_prefetch once on the "
+                "result"
+            )
+        return cls.of(found[0]) if found else None
+
+    @classmethod
+    def of(cls, stage: Stage) -> "MpPrefetch":
+        worker = stage.inputs[0]
+        lane, sequential = worker.inputs[0].inputs[0], False
+        if isinstance(lane.node, g.process_prefetch._LazyWorkerSliceIterDataset):
+            lane, sequential = lane.inputs[0], lane.node._sequential_slice
+        # grain lists its own set-up first, then the user's, bound to the worker's index and count.
+        _, *bound = worker.node._worker_init_fn.args[0]
+        # Nested partials are flattened, so any arguments before the last two are the user's own.
+        init = (functools.partial(one.func, *one.args[:-2], **one.keywords) for one in bound)
+        size = worker.node._buffer_size
+        return cls(stage, lane, len(stage.inputs), size, sequential, next(init, None))
+
+    def replaced(self, plan: Plan, new: Any, on_copy: Callable[[Stage], None] | None = None) -> Any:
+        """Copy the stages above and beside it, with `new` in its place. Nothing is changed."""
+        copies, below = {id(self.stage.node): new}, set(self.stage.below())
+
+        def swapped(value: Any) -> Any:
+            if type(value) in (list, tuple) and any(id(item) in copies for item in value):
+                return type(value)(copies.get(id(item), item) for item in value)
+            if type(value) is dict and any(id(item) in copies for item in value.values()):
+                return {name: copies.get(id(item), item) for name, item in value.items()}
+            return copies.get(id(value), value)
+
+        for stage in plan.stages:
+            is_above = any(id(one.node) in copies for one in stage.inputs)
+            if stage not in below and (is_above or (stage.kind and stage.inputs)):
+                twin = copies[id(stage.node)] = copy.copy(stage.node)
+                # Every attribute, since a user's stage may keep its parent under a name of its own.
+                vars(twin).update({name: swapped(value) for name, value in vars(twin).items()})
+                if on_copy is not None:
+                    on_copy(Stage(twin, stage.inputs))
+        return copies[id(plan.top.node)]
+
+
+def below_annotations(stage: Stage) -> Stage:
+    """The first stage that does more than attach options or a seed."""
+    while stage.row.keys == "pass" and not (stage.row.holds_back or stage.is_indexed):
+        (stage,) = stage.inputs
+    return stage
+
+
+def worker_count(pipeline: Any) -> int:
+    """How many processes plain grain starts for it."""
+    if isinstance(pipeline, _HOLD_OPTIONS):
+        return int((pipeline._multiprocessing_options or _Options()).num_workers)
+    return found.workers if (found := MpPrefetch.find(Plan(pipeline))) else 0
+
+
+def with_workers(pipeline: Any, count: int) -> Any:
+    """A copy on `count` workers. A dataset without `mp_prefetch` gains one at its end."""
+    if isinstance(pipeline, _HOLD_OPTIONS):
+        resized, options = copy.copy(pipeline), pipeline._multiprocessing_options or _Options()
+        resized._multiprocessing_options = dataclasses.replace(options, num_workers=count)
+        for cached in ("_local_num_workers", "_global_num_workers", *RUNNING_ITERATORS):
+            vars(resized).pop(cached, None)
+        if isinstance(resized, grain.DataLoader):
+            resized._dataset = resized._create_dataset()
+        return resized
+    if old := MpPrefetch.find(plan := Plan(pipeline)):
+        new = old.lane.node.mp_prefetch(
+            _Options(num_workers=count, per_worker_buffer_size=old.buffer_size),
+            worker_init_fn=old.worker_init_fn,
+            sequential_slice=old.sequential,
+        )
+        return old.replaced(plan, new)
+    rows = pipeline.to_iter_dataset() if plan.top.is_indexed else pipeline
+    return rows.mp_prefetch(_Options(num_workers=count))
+
+
+def enter_worker(number: int, total: int) -> None:
+    """Tell grain what its own worker processes would."""
+    mends.mend_process()
+    g.process_prefetch._is_in_worker_process = True
+    g.grain_logging.set_process_identifier_prefix(f" {number}" if total > 1 else "")
+    g.process_prefetch._parse_debug_flags(
+        {
+            "grain_py_debug_mode": False,
+            "grain_py_dataset_visualization_output_dir": None,
+            "grain_py_traceback_filtering": "off",
+        }
+    )
+    start_process = g.process_prefetch.ProcessPrefetchIterDataset.__iter__
+
+    def unless_nested(worker: Any) -> Any:
+        # This process passes for one of grain's workers, so grain would slice the data twice.
+        context = getattr(worker._parent, "_mp_context", None)
+        if context is not None and context.process_count > 1:
+            raise ConfigError(
+                "an mp_prefetch, or a DataLoader with workers, is hidden inside another stage or "
+                "made on demand, and would start workers within a worker; remove it, and call "
+                "mp_prefetch once, on the whole pipeline"
+            )
+        return start_process(worker)
+
+    g.process_prefetch.ProcessPrefetchIterDataset.__iter__ = unless_nested
+
+
+def lane_iterator(dataset: Any, index: int, count: int, options: Any) -> Any:
+    """`options` are the `DatasetOptions` of the whole pipeline, or None."""
+    context = g.base.MultiprocessingContext(process_index=index, process_count=count)
+    dataset = g.prefetch._MpContextIterDataset(dataset, context)
+    return g.dataset.WithOptionsIterDataset(dataset, options or g.base.DatasetOptions()).__iter__()
+
+
+def stop_using_named_memory(node: Any) -> None:
+    """`mp_prefetch` switches the last stage to grain's named segments when it is built."""
+    stack = getattr(node, "_batch_fn", None)
+    if isinstance(stack, functools.partial) and stack.func is g.batch.make_batch:
+        node._batch_fn = g.batch.make_batch
+    elif isinstance(stack, g.batch._MakeBatchParallel):
+        stack._output_to_shared_memory = False
