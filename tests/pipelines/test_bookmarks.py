@@ -22,7 +22,7 @@ from support import TESTS, assert_same, take
 from resilient_loader.core.adapter import CutShort
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.pipelines.sources import coverage, keyed, places
-from resilient_loader.pipelines.stages.plan import Plan
+from resilient_loader.pipelines.stages.plan import Plan, offers_position
 from resilient_loader.state.lossless import dumps, loads
 
 x = grain.experimental
@@ -392,7 +392,7 @@ def test_a_lane_that_is_not_covered_says_why_and_is_left_alone(reason):
 def test_only_a_source_with_both_methods_offers_a_position():
     half = Stream(1)
     half.state_dict = dict
-    offers = map(streams.offers_position, [PositionedStream(1), Stream(1), half, [1]])
+    offers = map(offers_position, [PositionedStream(1), Stream(1), half, [1]])
     assert list(offers) == [True, False, False, False]
 
 
@@ -602,7 +602,7 @@ def test_a_window_beneath_repeat_resumes_in_the_epochs_that_grain_slices_twice(d
 )
 def test_maxtexts_source_resumes(data, dense, name, host, hosts):
     source = streamed.HFDataSource(hf(data, DATASETS[name]), host, hosts)
-    assert streams.offers_position(source)
+    assert offers_position(source)
     operations = [Tokenize(), x.PackAndBatchOperation({"tokens": LENGTH}, 2)]
     Lane(data_loader(source, operations, ahead=16)).check(points=5)
 

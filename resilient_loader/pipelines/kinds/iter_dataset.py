@@ -1,6 +1,5 @@
 """An `IterDataset`. Workers run what lies beneath any `mp_prefetch` or `device_put`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import grain
@@ -17,8 +16,13 @@ from resilient_loader.pipelines.kinds.later_stages import LaterStages
 from resilient_loader.pipelines.lane.recipe import Recipe
 from resilient_loader.pipelines.stages import identity
 from resilient_loader.pipelines.stages import internals as g
-from resilient_loader.pipelines.stages.plan import Plan, Stage
-from resilient_loader.pipelines.stages.workers import MpPrefetch, below_annotations
+from resilient_loader.pipelines.stages.plan import Plan
+from resilient_loader.pipelines.stages.workers import (
+    MpPrefetch,
+    below_annotations,
+    placing_function,
+    without_device_put,
+)
 from resilient_loader.state.records import State
 
 
@@ -27,22 +31,17 @@ class IterDatasetAdapter(BaseAdapter):
     later_stages: LaterStages | None
 
     def __init__(self, pipeline: Any, workers: Workers) -> None:
-        self._placing: tuple[Callable[[Any], Any], int] | None = None
         whole = Plan(pipeline)
         self.facts = identity.of_dataset(whole)
         self.free_batch_sizes = identity.batch_sizes_that_may_change(whole)
-        is_prefetched = whole.top.kind == "ThreadPrefetchIterDataset"
-        last = whole.top.inputs[0] if is_prefetched else whole.top
-        if place := _placing_function(last):
-            self._placing = place, pipeline._prefetch_buffer_size if is_prefetched else 1
-            whole = Plan(last.inputs[0].inputs[0].node)
+        whole, self._placing = without_device_put(whole)
         if found := MpPrefetch.find(whole):
             self._take_apart(whole, found, workers)
         else:
             total = self.worker_count(0, workers)
             self.plan, self.spec = whole, LaneSpec(Interleave.name if total else Bare.name, total)
             self.recipe = Recipe(dataset=whole.top.node, split_by_us=total > 0)
-        if any(map(_placing_function, self.plan.stages)):
+        if any(map(placing_function, self.plan.stages)):
             raise ConfigError(
                 "workers have no devices, so device_put cannot run in them; make it the last "
                 "stage, or call mp_prefetch before it"
@@ -77,10 +76,3 @@ class IterDatasetAdapter(BaseAdapter):
             return item if item.batch is END else Item(place(item.batch), item.position)
 
         return Prefetcher(produce, origin=feed.origin, depth=depth, on_close=feed.close)
-
-
-def _placing_function(stage: Stage) -> Any:
-    """That of the map within grain's `device_put`, which lies between two prefetches; or None."""
-    function = vars(stage.node).get(stage.row.function)
-    module = getattr(function, "__module__", "") or ""
-    return function if module.startswith("grain.") and module.endswith(".device_put") else None

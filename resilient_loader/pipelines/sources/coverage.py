@@ -50,7 +50,7 @@ def _changes(plan: Plan, indexed: bool, marks: Bookmarks) -> list[Callable[[], N
             if positions := _positions(stage):
                 _check_repeats(stage, repeats)
                 used += [position.source for position in positions]
-                size = math.prod(s.batch_size for s in stage.below() if s.row.gives == "batches")
+                size = math.prod(s.batching[0] for s in stage.below() if s.row.gives == "batches")
                 changes.append(functools.partial(keyed.install, stage.node, positions, size, marks))
                 placed.add(stage)
         elif stage.is_hugging_face and _keeps_its_own_position(stage.contents):

@@ -27,7 +27,7 @@ class Regular(NamedTuple):
             if stage.is_indexed or stage.is_operation or stage.row.gives not in _PREDICTABLE:
                 return None
             if stage.row.gives == "batches":
-                batching.append((stage.batch_size, stage.node._drop_remainder))
+                batching.append(stage.batching)
             (stage,) = stage.inputs
         if any(one.inputs and one.row.gives not in _PREDICTABLE for one in stage.below()):
             return None

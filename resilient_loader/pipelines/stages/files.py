@@ -5,8 +5,6 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import grain
-
 from resilient_loader.pipelines.stages import hugging_face
 from resilient_loader.pipelines.stages.plan import Plan, Stage
 from resilient_loader.pipelines.stages.workers import is_mp_prefetch
@@ -36,18 +34,15 @@ def _own_files(stage: Stage) -> Iterator[list[str]]:
     for inner in hugging_face.walk(hugging_face_rows(stage)):
         arguments = vars(inner).get("kwargs", {})
         yield next(filter(None, (paths_in(arguments.get(name)) for name in _HF_FILE_LISTS)), [])
-    if stage.kind and not stage.is_indexed:
-        yield paths_in(vars(stage.node).get("_paths", vars(stage.node).get("_path")))
+    if not stage.is_indexed:
+        yield paths_in(stage.paths)
     if stage.makes_datasets:
         yield from (paths_in(source.reader) for source in Plan(stage.contents).sources)
 
 
 def of_records(plan: Plan) -> list[list[str]]:
     """The paths of each ArrayRecord source."""
-    readers = (stage.reader for stage in plan.stages)
-    return [
-        paths_in(r._paths) for r in readers if isinstance(r, grain.sources.ArrayRecordDataSource)
-    ]
+    return [paths_in(stage.paths) for stage in plan.stages if stage.is_indexed and stage.paths]
 
 
 def paths_in(value: Any) -> list[str]:

@@ -25,6 +25,11 @@ _INDEXED_TYPES = (
     grain.sources.ArrayRecordDataSource,
     grain.sources.SharedMemoryDataSource,
 )
+_FILE_READERS = (
+    grain.sources.ArrayRecordDataSource,
+    grain.experimental.ParquetIterDataset,
+    grain.experimental.TFRecordIterDataset,
+)
 _READER = "to_iter_dataset()"
 _CATCH = "catch the error in your own code instead"
 
@@ -77,8 +82,15 @@ class Stage:
         return g.thread_count(self.read_options) if self.read_options else 0
 
     @property
-    def batch_size(self) -> int:
-        return int(self.node._batch_size)
+    def batching(self) -> tuple[int, bool]:
+        """The size of its batches, and whether it drops a short last one."""
+        return self.node._batch_size, self.node._drop_remainder
+
+    @property
+    def paths(self) -> Any:
+        """The path or the paths that one of grain's own sources reads; otherwise None."""
+        own = vars(self.reader) if isinstance(self.reader, _FILE_READERS) else {}
+        return own.get("_paths", own.get("_path"))
 
     @property
     def contents(self) -> Any:

@@ -100,7 +100,6 @@ ROWS: dict[str, Row] = {
     "MapOperation": _OPERATES._replace(function="map_function"),
     "RandomMapOperation": _OPERATES._replace(function="random_map_function"),
     "FilterOperation": _OPERATES._replace(gives="fewer", function="condition_function"),
-    "BatchOperation": Row(restores=False),
     "PackAndBatchOperation": Row(restores=False),
 }
 

@@ -96,6 +96,23 @@ def below_annotations(stage: Stage) -> Stage:
     return stage
 
 
+def placing_function(stage: Stage) -> Any:
+    """That of the map within grain's `device_put`, which lies between two prefetches; or None."""
+    function = vars(stage.node).get(stage.row.function)
+    module = getattr(function, "__module__", "") or ""
+    return function if module.startswith("grain.") and module.endswith(".device_put") else None
+
+
+def without_device_put(plan: Plan) -> tuple[Plan, tuple[Callable[[Any], Any], int] | None]:
+    """The plan beneath a last `device_put`, with its function and how far it runs ahead."""
+    is_prefetched = plan.top.kind == "ThreadPrefetchIterDataset"
+    last = plan.top.inputs[0] if is_prefetched else plan.top
+    if (place := placing_function(last)) is None:
+        return plan, None
+    depth = plan.top.node._prefetch_buffer_size if is_prefetched else 1
+    return Plan(last.inputs[0].inputs[0].node), (place, depth)
+
+
 def worker_count(pipeline: Any) -> int:
     """How many processes plain grain starts for it."""
     if isinstance(pipeline, _HOLD_OPTIONS):
