@@ -151,7 +151,8 @@ class Job(NamedTuple):
         options: The supervisor's.
         strategy: How to replay, if an earlier try has settled that.
         waypoint: How far an earlier fast-forward to this position came.
-        probe: What an earlier probe read, to compare with. None forbids probing.
+        may_probe: False once probing at this position is over, or has been given up.
+        probe_reads: What an earlier probe read, if a second is to compare with it.
         careful: The last try failed: say which record is being read.
         suspects: Deliver nothing; only find out whether a batch can be made without these.
     """
@@ -161,7 +162,8 @@ class Job(NamedTuple):
     options: SupervisorOptions
     strategy: Strategy | None
     waypoint: Waypoint | None
-    probe: bytes | None
+    may_probe: bool
+    probe_reads: bytes
     careful: bool
     suspects: tuple[int, ...]
 

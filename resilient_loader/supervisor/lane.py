@@ -3,8 +3,10 @@
 - `position` is that of the last batch passed to the trainer, and every new worker starts from it.
 - A lane has one worker at a time, and nothing that an earlier one says is heard.
 - Only a worker that has work to do has a deadline, so a trainer that pauses causes no stall.
+- The `Attempt` is replaced with the worker, and the `Outage` at every batch.
 """
 
+import dataclasses
 import enum
 import math
 from collections.abc import Callable, Iterator
@@ -34,6 +36,41 @@ class Phase(enum.Enum):
     DONE = enum.auto()
 
 
+@dataclasses.dataclass(slots=True)
+class Attempt:
+    """What is known of one process. Between tries there is a blank one."""
+
+    worker: int | None = None
+    indexed: bool = False
+    replaying_since: float = 0.0
+    replay_has_read: bool = False
+    record: p.Reading | None = None
+    stall: str = ""  # why we ended it ourselves
+    ended_in: Phase | None = None
+    was_idle: bool = False
+    last_message: object = None
+
+
+@dataclasses.dataclass(slots=True)
+class Outage:
+    """What the attempts since the last progress have met and learnt."""
+
+    retries: Retries
+    waypoint: p.Waypoint | None = None
+    strategy: p.Strategy | None = None
+    furthest_forward: int = 0
+    may_probe: bool = True
+    probe_reads: bytes = b""
+    probe_failures: int = 0
+    idle_deaths: int = 0
+    last_failure: p.Failed | None = None
+    down_since: float | None = None
+
+    def begin(self, now: float) -> None:
+        if self.down_since is None:
+            self.down_since = now
+
+
 class Lane:
     def __init__(
         self,
@@ -47,7 +84,7 @@ class Lane:
         self.id = request.lane
         self.phase = Phase.WAITING
         self.deadline = -math.inf
-        self.worker: int | None = None
+        self.attempt = Attempt()
         self._request = request
         self._options = options
         self._spawn = spawn
@@ -55,51 +92,34 @@ class Lane:
         self._position = request.position
         self._credit = request.credit  # batches that may still be made, granted ones included
         self._pool = SegmentPool(segment_ids, out, enabled=not request.inline)
-        self._proven = request.proven
-        self._retries = self._new_retries()
-        self._indexed = self._at_a_record = False
-        self._careful = False
-        self._strategy: p.Strategy | None = None
-        self._waypoint = request.waypoint
-        self._probe: bytes | None = b""
-        self._probe_failures = 0
-        self._replaying_since = 0.0
-        self._replay_has_read = False
-        self._last_message: object = None
-        self._record: p.Reading | None = None
-        self._stall = ""  # why we ended the worker ourselves
-        self._was_idle = self._was_probing = False
-        self._idle_deaths = 0
-        self._furthest_forward = 0
-        self._last_failure: p.Failed | None = None
-        self._down_since: float | None = None
+        self._outage = Outage(self._new_retries(proven=request.proven), request.waypoint)
 
     def tick(self, now: float) -> None:
         """The deadline has passed."""
         if self.phase is Phase.WAITING:
-            if self._down_since is None and self._position.state:
-                self._down_since = now
+            if self._position.state:
+                self._outage.begin(now)
             self.start(now)
             return
-        assert self.worker is not None
+        assert self.attempt.worker is not None
         if self.phase is Phase.LEAVING:
             self._left(now)
             return
         if self.phase is Phase.DYING:
             self.deadline = math.inf
-            self._out.append(a.Abandon(self.worker))
+            self._out.append(a.Abandon(self.attempt.worker))
             return
         if self.phase is Phase.LOADING:
-            self._stall = f"stalled for {self._options.startup_timeout:g} s at start-up"
+            self.attempt.stall = f"stalled for {self._options.startup_timeout:g} s at start-up"
         else:
-            self._stall = f"stalled for {self._retries.stall_timeout:g} s"
-        self._out.append(a.Interrupt(self.worker))
+            self.attempt.stall = f"stalled for {self._retries.stall_timeout:g} s"
+        self._out.append(a.Interrupt(self.attempt.worker))
         self.hung_up(now)
 
     def start(self, now: float) -> None:
         self._dismiss()
         self.phase, self.deadline = Phase.FORKING, math.inf  # the template has the deadline
-        self.worker = self._spawn(now)
+        self.attempt = Attempt(self._spawn(now))
 
     def forked(self, message: p.Forked, now: float) -> None:
         if self.phase is not Phase.FORKING:
@@ -109,10 +129,11 @@ class Lane:
             self._request.assignment,
             self._position,
             self._options,
-            strategy=self._strategy,
-            waypoint=self._waypoint,
-            probe=self._probe,
-            careful=self._careful,
+            strategy=self._outage.strategy,
+            waypoint=self._outage.waypoint,
+            may_probe=self._outage.may_probe,
+            probe_reads=self._outage.probe_reads,
+            careful=self._outage.last_failure is not None,
             suspects=self._retries.suspects,
         )
         self._out.append(a.Assign(message.worker, self.id, job))
@@ -134,7 +155,8 @@ class Lane:
         """The worker has said something."""
         if self.phase in (Phase.DYING, Phase.LEAVING):
             return
-        assert self.worker is not None
+        attempt = self.attempt
+        assert attempt.worker is not None
         match message:
             case p.BatchReady():
                 self._pool.deliver(message.segment, message.nbytes)
@@ -143,44 +165,44 @@ class Lane:
             case p.Passed():
                 self._progressed(message, now)
             case p.NeedSegment():
-                self._pool.resize(self.worker, message.nbytes)
+                self._pool.resize(attempt.worker, message.nbytes)
                 self._expect_progress(now)
             case p.Probing():
                 self.phase = Phase.PROBING
                 self._expect_progress(now)
             case p.Loaded():
-                self.phase, self._indexed = Phase.REPLAYING, message.source == "indexed"
-                self._replaying_since = now
+                self.phase = Phase.REPLAYING
+                attempt.indexed, attempt.replaying_since = message.source == "indexed", now
                 self._expect_progress(now)
             case p.Alive() | p.Forwarding():
                 self._replaying(message, now)
             case p.Resumed():
                 self._resumed(message, now)
             case p.Reading():
-                self._record = message if message.key else None
+                attempt.record = message if message.key else None
                 if self._options.skipping:  # records are then read one by one, which is slower
                     self._expect_progress(now)
             case p.Running() | p.FaultReport() | p.Notice() | p.StageTimes():
                 self._tell(message)
             case _:
-                self._last_message = message
+                attempt.last_message, attempt.ended_in = message, self.phase
                 self.phase, self.deadline = Phase.LEAVING, now + p.CLEAN_UP_SECONDS
 
     def _left(self, now: float) -> None:
         """The worker has gone, with its memory and its locks, so its last message takes effect."""
-        match message := self._last_message:
+        match message := self.attempt.last_message:
             case p.Ended():
                 self.finish(message)
             case p.Probed():
                 self._position = self._position._replace(source=message.source, trial=message.trial)
-                self._probe = message.reads or None
+                self._outage.may_probe = bool(message.reads)
+                self._outage.probe_reads = message.reads
                 if message.problem:
                     self._tell_of_probe(message.problem)
                 self.start(now)
             case p.Rerouted():
-                self._position, self._strategy = message
-                if self._down_since is None:
-                    self._down_since = now
+                self._position, self._outage.strategy = message
+                self._outage.begin(now)
                 self.start(now)
             case p.Neighbours():
                 assert isinstance(self._retries, BadRecordSearch)
@@ -196,32 +218,31 @@ class Lane:
         if self.phase is Phase.LEAVING:
             self._left(now)
         elif self.phase is not Phase.DYING:
-            self._was_idle, self._was_probing = self._idle, self.phase is Phase.PROBING
+            self.attempt.was_idle, self.attempt.ended_in = self._idle, self.phase
             self.phase, self.deadline = Phase.DYING, now + _DYING_SECONDS
 
     def exited(self, message: p.Exited, now: float) -> None:
         self.hung_up(now)
         if self.phase is not Phase.DYING:
             return
-        kind, cause = (
-            FaultKind.STALLED if self._stall else FaultKind.DIED,
-            self._stall or message.cause,
-        )
+        attempt, outage = self.attempt, self._outage
+        kind = FaultKind.STALLED if attempt.stall else FaultKind.DIED
+        cause = attempt.stall or message.cause
         fault = p.FaultReport(kind, cause, self._position.batches, stack=message.stack)
         # A worker that was making nothing says nothing against the position.
-        if self._was_probing:
-            self._probe_failures += 2 if self._stall else 1
+        if attempt.ended_in is Phase.PROBING:
+            outage.probe_failures += 2 if attempt.stall else 1
             self._tell(fault._replace(cause=f"{cause} while probing its source"))
-            if self._probe_failures >= _PROBE_TRIES:
-                self._probe = None
+            if outage.probe_failures >= _PROBE_TRIES:
+                outage.may_probe = False
                 self._tell_of_probe(f"it {cause}")
             self._retry(0.0, now)
-        elif self._was_idle:
-            self._idle_deaths += 1
+        elif attempt.was_idle:
+            outage.idle_deaths += 1
             self._tell(fault)
-            self._retry(backoff(self._idle_deaths), now)
+            self._retry(backoff(outage.idle_deaths), now)
         else:
-            failure = Failure(kind, self._record, retryable=not message.started)
+            failure = Failure(kind, attempt.record, retryable=not message.started)
             self._failed(p.Failed(fault), failure, now)
 
     def close(self) -> None:
@@ -242,10 +263,13 @@ class Lane:
         passing = self._position.batches < self._request.assignment.skip_to
         return self.phase is Phase.WORKING and not self._pool.grants and not passing
 
-    def _new_retries(self) -> Retries:
-        return (BadRecordSearch if self._options.skipping else Retries)(
-            self._options, proven=self._proven
-        )
+    @property
+    def _retries(self) -> Retries:
+        return self._outage.retries
+
+    def _new_retries(self, *, proven: bool) -> Retries:
+        kind = BadRecordSearch if self._options.skipping else Retries
+        return kind(self._options, proven=proven)
 
     def _tell_of_probe(self, problem: str) -> None:
         text = (
@@ -258,9 +282,9 @@ class Lane:
         self._out.append(p.LaneMessage(self.id, report))
 
     def _grant(self) -> None:
-        assert self.worker is not None
+        assert self.attempt.worker is not None
         while self._pool.grants < self._credit:
-            self._pool.grant(self.worker)
+            self._pool.grant(self.attempt.worker)
 
     def _expect_progress(self, now: float) -> None:
         self.deadline = math.inf if self._idle else now + self._retries.stall_timeout
@@ -268,40 +292,37 @@ class Lane:
     def _progressed(self, message: p.BatchReady | p.Passed, now: float) -> None:
         self._position = message.position.with_skips_of(self._position)
         self._tell(message)
-        if self._careful or not self._proven:
-            self._careful, self._proven = False, True
-            self._retries = self._new_retries()
-        self._strategy = self._waypoint = self._record = None
-        self._probe = b""
-        self._idle_deaths = self._furthest_forward = self._probe_failures = 0
+        self.attempt.record = None
+        self._outage = Outage(self._new_retries(proven=True))
         self._expect_progress(now)
 
     def _replaying(self, message: p.Alive | p.Forwarding, now: float) -> None:
-        self._replay_has_read = True
+        self.attempt.replay_has_read = True
         if isinstance(message, p.Forwarding):
-            if message.done > self._furthest_forward:
-                self._furthest_forward = message.done
+            if message.done > self._outage.furthest_forward:
+                self._outage.furthest_forward = message.done
                 self._retries.forgive()
-            self._waypoint = message.waypoint or self._waypoint
+            self._outage.waypoint = message.waypoint or self._outage.waypoint
             self._tell(message)
         self._expect_progress(now + self._options.progress_interval)
 
     def _credit_replay(self, now: float) -> None:
-        if self._replay_has_read:
-            self._proven, self._replay_has_read = True, False
-            self._retries.replayed(now - self._replaying_since)
+        if self.attempt.replay_has_read:
+            self.attempt.replay_has_read = False
+            self._retries.replayed(now - self.attempt.replaying_since)
 
     def _resumed(self, message: p.Resumed, now: float) -> None:
-        self._replay_has_read |= bool(self._position.fingerprint) and message.exact
+        self.attempt.replay_has_read |= bool(self._position.fingerprint) and message.exact
         self._credit_replay(now)
-        if not self._retries.suspects:
-            if self._down_since is not None:
-                seconds, self._down_since = now - self._down_since, None
+        outage = self._outage
+        if not outage.retries.suspects:
+            if outage.down_since is not None:
+                seconds, outage.down_since = now - outage.down_since, None
                 self._tell(p.Replayed(self._position.batches, seconds, *message))
-            self.phase, self._at_a_record = Phase.WORKING, self._indexed
+            self.phase = Phase.WORKING
             self._grant()
             if self._idle:  # it has done all that it can, and may now wait for hours
-                self._retries = self._new_retries()
+                outage.retries = self._new_retries(proven=outage.retries.proven)
         self._expect_progress(now)
 
     def _raised(self, message: p.Raised, now: float) -> None:
@@ -310,47 +331,45 @@ class Lane:
         if message.final:
             self.finish(failed)
         else:
-            self._failed(failed, Failure(kind, self._record, message.retryable, message.short), now)
+            failure = Failure(kind, self.attempt.record, message.retryable, message.short)
+            self._failed(failed, failure, now)
 
     def _failed(self, failed: p.Failed, failure: Failure, now: float) -> None:
-        on_trial = bool(self._retries.suspects) and self._record is not None
+        on_trial = bool(self._retries.suspects) and failure.record is not None
         self._credit_replay(now)
         retry = self._retries.failed(failure, now)
-        self._careful = True
         if not on_trial:
             fault = failed.fault._replace(
                 batches=self._position.batches, attempt=self._retries.attempts
             )
-            if self._record and not failed.error:  # an exception knows its own record
-                fault = fault._replace(record=self._record.key)
-            self._last_failure = p.Failed(fault, failed.error, self._at_a_record)
+            if failure.record and not failed.error:  # an exception knows its own record
+                fault = fault._replace(record=failure.record.key)
+            at_a_record = self.attempt.indexed and self.attempt.ended_in is Phase.WORKING
+            self._outage.last_failure = p.Failed(fault, failed.error, at_a_record)
             if retry is not None and retry.skip is None:
                 self._tell(fault)
         self._follow(retry, now)
 
     def _follow(self, retry: Retry | None, now: float) -> None:
-        assert self._last_failure is not None
+        failed = self._outage.last_failure
+        assert failed is not None
         if retry is None:
-            self.finish(self._last_failure)
+            self.finish(failed)
             return
         if retry.skip is not None and retry.skip.place is not None:
-            skip = Skip(
-                retry.skip.place, retry.skip.key, self._last_failure.fault.cause, retry.skip.lasting
-            )
+            skip = Skip(retry.skip.place, retry.skip.key, failed.fault.cause, retry.skip.lasting)
             self._position = self._position._replace(skipped=(*self._position.skipped, skip))
-            self._retries = self._new_retries()
+            self._outage.retries = self._new_retries(proven=self._retries.proven)
         self._retry(retry.delay_seconds, now)
 
     def _retry(self, delay_seconds: float, now: float) -> None:
-        if self._down_since is None:
-            self._down_since = now
+        self._outage.begin(now)
         self._dismiss()
         self.phase, self.deadline = Phase.WAITING, now + delay_seconds
 
     def _dismiss(self, *, healthy: bool = False) -> None:
-        if self.worker is not None:
-            self._out.append(a.Dismiss(self.worker, healthy))
+        if self.attempt.worker is not None:
+            self._out.append(a.Dismiss(self.attempt.worker, healthy))
             self._tell(p.Running(None))
-        self.worker, self._record, self._stall, self._was_idle = None, None, "", False
-        self._at_a_record = self._was_probing = self._replay_has_read = False
+        self.attempt = Attempt()
         self._pool.revoke()

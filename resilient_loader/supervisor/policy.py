@@ -125,7 +125,7 @@ class Policy:
 
     def _lane_of(self, worker: int) -> Lane | None:
         for lane in self._lanes.values():
-            if lane.worker == worker:
+            if lane.attempt.worker == worker:
                 return lane
         return None
 

@@ -33,7 +33,7 @@ class Retries:
 
     def __init__(self, options: SupervisorOptions, *, proven: bool) -> None:
         self._options = options
-        self._proven = proven
+        self.proven = proven
         self.attempts = 0
         self.suspects: tuple[int, ...] = ()
         self._stalls = 0
@@ -52,7 +52,7 @@ class Retries:
 
     def replayed(self, seconds: float) -> None:
         """A replay has read records. That proves the source, and uses up none of `retry_for`."""
-        self._proven = True
+        self.proven = True
         if self._first_error_at is not None:
             self._first_error_at += seconds
 
@@ -72,7 +72,7 @@ class Retries:
     def _within_limits(self, failure: Failure, now: float) -> Retry | None:
         options = self._options
         self._count(failure)
-        if failure.retryable and self._proven:
+        if failure.retryable and self.proven:
             if self._first_error_at is None:
                 self._first_error_at = now
             seconds = min(options.retry_for, _LONGEST_SHORT_SECONDS if failure.short else math.inf)
@@ -81,7 +81,7 @@ class Retries:
         if failure.kind is not FaultKind.RAISED:
             again = self._crashes < options.max_attempts
             return quick_retry(self._crashes) if again else None
-        if not failure.retryable or (self._proven and not options.retry_for):
+        if not failure.retryable or (self.proven and not options.retry_for):
             return None
         # Also when the time is up: one slow try may have taken all of it.
         again = self._errors < options.max_attempts

@@ -61,7 +61,7 @@ class Startup:
     def probe(self, recipe: LaneRecipe, link: Link) -> p.Probed | None:
         """Read from the pipeline to learn of it, which spoils this process, if that is of use."""
         position = self._job.position
-        if self._job.probe is None or position.bookmark:
+        if not self._job.may_probe or position.bookmark:
             return None
         probed = self._probe_sources(recipe, link)
         source = probed.source if probed else recipe.traits.source or position.source
@@ -100,17 +100,15 @@ class Startup:
         matters = bool(position.state or job.assignment.spec.base)
         matters |= job.options.skipping or job.assignment.traced or recipe.traits.divides_sources
         matters |= self.options.always_probe or (may_read and job.assignment.skip_to > 0)
-        helps = may_read and (
-            job.careful or (self.options.fast_path and recipe.traits.gains_from_probe)
-        )
-        if not (
-            job.probe or (matters and table.is_unsure(position)) or (helps and not position.source)
-        ):
+        gains = self.options.fast_path and recipe.traits.gains_from_probe
+        helps = may_read and (job.careful or gains)
+        wanted = (matters and table.is_unsure(position)) or (helps and not position.source)
+        if not (wanted or job.probe_reads):
             return None
         try:
             kind, reads = probe.probe(
                 recipe.doubtful_sources(),
-                earlier=job.probe or b"",
+                earlier=job.probe_reads,
                 seed=job.assignment.number + position.batches,
                 before_read=lambda: link.send(p.Probing()),
             )
