@@ -83,7 +83,7 @@ class Worker(Process):
             yield from self._fail("hang at start-up", "hangs")
         if self.world.strikes("error at start-up"):
             yield from self._fail("error at start-up", "raises OSError")
-        if job.probe is not None and job.position.state and not job.position.source:
+        if job.may_probe and job.position.state and not job.position.source:
             self.stage = "probing"
             self._send(p.Probing())
             yield self.world.moment()
