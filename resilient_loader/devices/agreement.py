@@ -157,12 +157,12 @@ class Together:
             self._propose(round_, decide({host: json.loads(v) for host, v in votes.items()}))
             if round_:
                 store.delete(str(round_ - 1))
-        watch = liveness.Watch(store, self._hosts, round_, request.step, first=arrived == 1)
+        lookout = liveness.Lookout(store, self._hosts, round_, request.step, first=arrived == 1)
         while (verdict := store.wait(f"{round_}/verdict", _WAIT_SECONDS)) is None:
             if self._reason is not None:
                 return {"error": self._reason}
             self._heart.beat_if_due()
-            if (gone := watch.look_if_due()) is not None:
+            if (gone := lookout.look_if_due()) is not None:
                 self._propose(round_, {"error": gone})
         self._round += 1
         return dict(json.loads(verdict))

@@ -47,7 +47,7 @@ class Heart:
             self._due = time.monotonic() + BEAT_SECONDS
 
 
-class Watch:
+class Lookout:
     """One host's wait for one round of votes."""
 
     def __init__(

@@ -82,24 +82,24 @@ class PipelineFile:
                     ) from error
             held = {name: os.dup(fd) for name, fd in pickler.named_segments.items()}
             opened.fds += held.values()
-            index = _Index(
+            contents = _Contents(
                 [name for name, _ in parts], file.tell(), writer.spans, os.getpid(), held
             )
             file.write(pickler.pickles.getbuffer())
-            span = file.tell(), file.write(pickle.dumps(index))
+            span = file.tell(), file.write(pickle.dumps(contents))
         self._classes += pickler.by_value
         classes.register({id(cls): cls for cls in pickler.by_value})
         return PickledPipeline(self, span)
 
 
 class PickledPipeline(NamedTuple):
-    """One pipeline. `span` is the offset and the size of its index."""
+    """One pipeline. `span` is the offset and the size of its `_Contents`."""
 
     file: PipelineFile
     span: _Span
 
 
-class _Index(NamedTuple):
+class _Contents(NamedTuple):
     names: list[str]
     pickles_offset: int
     arrays: list[_Span]
@@ -141,13 +141,13 @@ def unpack(fd: int, span: _Span) -> Iterator[Any]:
     def cut(span: _Span) -> memoryview:
         return data[span[0] : span[0] + span[1]]
 
-    index: _Index = pickle.loads(cut(span))
-    named_memory.open_through(index.trainer, index.named_segments)
+    contents: _Contents = pickle.loads(cut(span))
+    named_memory.open_through(contents.trainer, contents.named_segments)
     # A mapping of its own serves as the file, since `BytesIO` would copy the pickles.
     pickles = mmap.mmap(fd, 0, access=mmap.ACCESS_READ)
-    pickles.seek(index.pickles_offset)
-    unpickler = pickle.Unpickler(pickles, buffers=map(cut, index.arrays))
-    for name in index.names:
+    pickles.seek(contents.pickles_offset)
+    unpickler = pickle.Unpickler(pickles, buffers=map(cut, contents.arrays))
+    for name in contents.names:
         try:
             part = unpickler.load()
             for token, cls, registration in iter(unpickler.load, None):

@@ -8,7 +8,7 @@ from typing import Any
 
 from resilient_loader.errors import StateError
 from resilient_loader.state import merge
-from resilient_loader.state.parsing import ELASTIC_KEY, MAX_BYTES, Unreadable, count, parse
+from resilient_loader.state.parsing import ELASTIC_KEY, MAX_BYTES, UnreadState, count, parse
 from resilient_loader.state.records import SavedShards, State, read_joined, shard_of, step_of
 
 _NAME = re.compile(r"process_(0|[1-9][0-9]{0,8})-of-([1-9][0-9]{0,8})\.json")
@@ -109,7 +109,7 @@ def _merged(paths: list[Any], note: str = "") -> State:
         raise StateError(f"{paths[0].parent}{note}: {error}") from None
 
 
-def read_checkpoint(directory: Any, current: State, index: int, total: int) -> State | Unreadable:
+def read_checkpoint(directory: Any, current: State, index: int, total: int) -> State | UnreadState:
     """What host `index` of `total`, whose iterator has the state `current`, is to restore.
 
     A failure is returned for `set_state` to raise. The other hosts may not have met it, and a host
@@ -133,7 +133,7 @@ def read_checkpoint(directory: Any, current: State, index: int, total: int) -> S
             merge.count_shards(shards)
         return own
     except Exception as error:  # a remote file system raises its own kinds
-        return Unreadable(error)
+        return UnreadState(error)
 
 
 def _suffices(own: State, current: State) -> bool:

@@ -21,7 +21,7 @@ _NAMES = {int: "an integer", str: "a string", list: "a list", dict: "an object",
 
 
 @dataclasses.dataclass(frozen=True)
-class Unreadable:
+class UnreadState:
     """Stands for a state that this host could not read, so that `set_state` tells the others."""
 
     error: Exception
@@ -29,7 +29,7 @@ class Unreadable:
 
 def parse(state: object) -> dict[str, Any]:
     """Read bytes, text or parsed JSON into a dict that shares no container with `state`."""
-    if isinstance(state, Unreadable):
+    if isinstance(state, UnreadState):
         raise state.error
     if isinstance(state, bytes | bytearray | memoryview | str):
         state = _decode(state)

@@ -14,7 +14,7 @@ from resilient_loader.supervisor import actions as a
 from resilient_loader.supervisor.lane import Lane, Phase
 
 
-class _Template(enum.Enum):
+class _TemplatePhase(enum.Enum):
     STARTING = enum.auto()
     READY = enum.auto()
     WAITING = enum.auto()  # between tries
@@ -29,7 +29,7 @@ class Policy:
         self._segment_ids = itertools.count()
         self._worker_ids = itertools.count()
         self._template_restarts = Restarts(options)
-        self._template = _Template.DOWN
+        self._template = _TemplatePhase.DOWN
         self._start_template(now)
 
     @property
@@ -38,10 +38,10 @@ class Policy:
         return min([self._template_deadline, *[lane.deadline for lane in self._lanes.values()]])
 
     def tick(self, now: float) -> None:
-        if now >= self._template_deadline and self._template is _Template.WAITING:
+        if now >= self._template_deadline and self._template is _TemplatePhase.WAITING:
             self._restart_template(now)
         elif now >= self._template_deadline:
-            starting = self._template is _Template.STARTING
+            starting = self._template is _TemplatePhase.STARTING
             seconds = self._options.startup_timeout if starting else self._options.patience
             self.template_lost(f"stalled for {seconds:g} s{' at start-up' * starting}", now)
         for lane in self._lanes.values():
@@ -94,8 +94,8 @@ class Policy:
             return
         if isinstance(message, p.TemplateReady) and message.notice:
             self.actions.append(p.LaneMessage(None, message.notice))
-        if self._template is not _Template.WAITING:  # or these are its last words
-            self._template = _Template.READY
+        if self._template is not _TemplatePhase.WAITING:  # or these are its last words
+            self._template = _TemplatePhase.READY
         if isinstance(message, p.Forked) or not self._forking():
             self._template_restarts.worked()
         if isinstance(message, p.Forked) and (lane := self._lane_of(message.worker)):
@@ -104,17 +104,17 @@ class Policy:
 
     def template_lost(self, cause: str, now: float, *, started: bool = True) -> None:
         """Its workers live on, as the supervisor's own children."""
-        if self._template is _Template.DOWN:
+        if self._template is _TemplatePhase.DOWN:
             return
         restarts = self._template_restarts
-        was_idle = self._template is _Template.READY and not self._forking()
+        was_idle = self._template is _TemplatePhase.READY and not self._forking()
         delay = 0.0 if was_idle else restarts.failed(now, started=started)
         fault = p.FaultReport(FaultKind.TEMPLATE, cause, attempt=max(restarts.failures, 1))
         if delay is None:
             self._give_up_template(p.Failed(fault))
             return
         self.actions.append(p.LaneMessage(None, fault))
-        self._template, self._template_deadline = _Template.WAITING, now + delay
+        self._template, self._template_deadline = _TemplatePhase.WAITING, now + delay
         if not delay:
             self._restart_template(now)
 
@@ -133,25 +133,25 @@ class Policy:
         return [lane for lane in self._lanes.values() if lane.phase is Phase.FORKING]
 
     def _spawn(self, now: float) -> int:
-        if self._template is _Template.DOWN:
+        if self._template is _TemplatePhase.DOWN:
             self._start_template(now)
-        elif self._template is _Template.READY and self._template_deadline == math.inf:
+        elif self._template is _TemplatePhase.READY and self._template_deadline == math.inf:
             self._template_deadline = now + self._options.patience
         worker = next(self._worker_ids)
         self.actions.append(a.Spawn(worker))
         return worker
 
     def _start_template(self, now: float) -> None:
-        self._template = _Template.STARTING
+        self._template = _TemplatePhase.STARTING
         self._template_deadline = now + self._options.startup_timeout
         self.actions.append(a.StartTemplate())
 
     def _template_answered(self, now: float) -> None:
-        if self._template is _Template.READY:
+        if self._template is _TemplatePhase.READY:
             self._template_deadline = now + self._options.patience if self._forking() else math.inf
 
     def _give_up_template(self, failed: p.Failed) -> None:
-        self._template, self._template_deadline = _Template.DOWN, math.inf
+        self._template, self._template_deadline = _TemplatePhase.DOWN, math.inf
         self._template_restarts.failures = 0
         for lane in self._forking():
             lane.finish(failed)

@@ -19,7 +19,7 @@ from resilient_loader.cli.demo.faults import Saboteur
 _STALL_SECONDS = 2
 
 
-class _Run:
+class _Training:
     """A model in training, with its progress bar."""
 
     def __init__(self, steps: int) -> None:
@@ -43,14 +43,14 @@ def compare(records: Path, folder: Path, steps: int) -> int:
     """Trains twice and prints the verdict. Returns the exit status."""
     hang_switch = folder / "hang"
     print(f"\nRun 1 of 2: {steps} steps on plain grain, undisturbed", flush=True)
-    quiet = _Run(steps)
+    quiet = _Training(steps)
     with quiet.bar:
         quiet.train(iter(pipeline.build(records, hang_switch)), steps)
     gc.collect()  # grain's workers end when its iterator is collected.
 
     print(f"\nRun 2 of 2: {steps} steps on ResilientLoader, under faults", flush=True)
     saboteur = Saboteur(steps, hang_switch)
-    rough = _Run(steps)
+    rough = _Training(steps)
     with rough.bar, _warnings_above_the_bar():
         _train_under_faults(rough, lambda: pipeline.build(records, hang_switch), saboteur, steps)
 
@@ -72,7 +72,7 @@ def verdict(quiet: model.Model, rough: model.Model, missed: list[str]) -> int:
 
 
 def _train_under_faults(
-    run: _Run, build: Callable[[], Any], saboteur: Saboteur, steps: int
+    run: _Training, build: Callable[[], Any], saboteur: Saboteur, steps: int
 ) -> None:
     def new_loader() -> ResilientLoader:
         return ResilientLoader(
