@@ -34,7 +34,7 @@ from resilient_loader import (
 )
 from resilient_loader.state import files, merge
 from resilient_loader.state.checksum import seal
-from resilient_loader.state.parsing import KEY, Unreadable, parse
+from resilient_loader.state.parsing import KEY, UnreadState, parse
 from resilient_loader.state.records import SavedShards, read_joined
 
 pytestmark = [pytest.mark.xdist_group("checkpoints"), pytest.mark.keeps_sockets]
@@ -301,7 +301,7 @@ def test_among_many_hosts_one_at_another_step_or_missing_is_refused(many, tmp_pa
     late = state_of_host(5, factory=bool(read_joined(many[0])), step=8)
     (tmp_path / files.file_name(5, MANY)).write_text(json.dumps(late))
     results = [files.read_checkpoint(tmp_path, many[i], i, MANY) for i in range(MANY)]
-    assert [i for i, result in enumerate(results) if isinstance(result, Unreadable)] == [4, 5]
+    assert [i for i, result in enumerate(results) if isinstance(result, UnreadState)] == [4, 5]
     with pytest.raises(StateError, match=r"different steps: 7 in .*process_4.*8 in process_5"):
         parse(results[4])
     (tmp_path / files.file_name(5, MANY)).unlink()
