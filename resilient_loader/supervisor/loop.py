@@ -33,7 +33,7 @@ class Supervisor:
         self._policy = Policy(config.options, self._clock())
         self._poller = Poller()
         self._children = Children(self._policy, self._poller, self._clock, config)
-        self._segments = SegmentFiles()
+        self._segments = SegmentFiles(self._poller)
         self._pipeline_fds: dict[int, list[int]] = {}
         self._short_of_memory = False
         self._poller.connect(trainer, self.from_trainer, _leave)
@@ -95,7 +95,7 @@ class Supervisor:
             case a.Lend():
                 self._lend(action)
             case a.Drop():
-                self._poller.touch(self._segments.drop(action.segment))
+                self._segments.drop(action.segment)
             case a.StartTemplate():
                 children.start_template()
             case a.Spawn():

@@ -5,13 +5,15 @@ import os
 from resilient_loader.core.messages import Attach, Detach
 from resilient_loader.system import processes, segments
 from resilient_loader.transport.channel import Channel
+from resilient_loader.transport.poller import Poller
 
 # Segments can be done without; the sockets of new workers cannot.
 _SPARE_DESCRIPTORS = 32
 
 
 class SegmentFiles:
-    def __init__(self) -> None:
+    def __init__(self, poller: Poller) -> None:
+        self._poller = poller
         self._fds: dict[int, int] = {}
         self._holders: dict[int, set[Channel]] = {}
         processes.raise_descriptor_limit()
@@ -29,17 +31,13 @@ class SegmentFiles:
     def share(self, segment: int, channel: Channel) -> None:
         if channel not in self._holders[segment]:
             self._holders[segment].add(channel)
-            channel.post(Attach(segment), [self._fds[segment]])
+            self._poller.post(channel, Attach(segment), self._fds[segment])
 
-    def drop(self, segment: int) -> set[Channel]:
-        """Free the segment, and return the channels that now have a message to flush."""
-        if segment not in self._fds:
-            return set()
-        os.close(self._fds.pop(segment))
-        holders = self._holders.pop(segment)
-        for channel in holders:
-            channel.post(Detach(segment))
-        return holders
+    def drop(self, segment: int) -> None:
+        if segment in self._fds:
+            os.close(self._fds.pop(segment))
+            for channel in self._holders.pop(segment):
+                self._poller.post(channel, Detach(segment))
 
     def forget(self, channel: Channel) -> None:
         for holders in self._holders.values():
