@@ -14,7 +14,7 @@ import json
 import queue
 import threading
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from resilient_loader.core import exits
 from resilient_loader.devices import liveness
@@ -24,24 +24,6 @@ from resilient_loader.errors import HostError
 
 # The longest that a close waits behind a request; the coordinator cannot be asked to cancel one.
 _WAIT_SECONDS = 1.0
-
-
-class Agreement(Protocol):
-    def vote(self, step: int, vote: Vote) -> Verdict:
-        """Wait for the verdict of the next round."""
-
-    def leave(self, reason: str) -> None:
-        """Vote no more, and give the others `reason` as an error. Never waits."""
-
-    def on_failure(self, callback: Callable[[], None]) -> None:
-        """Have `callback` called once an error is decided, now if one is. It may run twice."""
-
-    def set_idle(self, idle: bool) -> None:
-        """Say whether this host waits to be asked for a first batch, and so is making none."""
-
-    @property
-    def failure(self) -> str | None:
-        """The error that was decided, if any."""
 
 
 class Alone:
@@ -71,7 +53,10 @@ class _Request(NamedTuple):
 
 
 class Together:
-    """This host's part in the votes under one name. It beats from now until it leaves."""
+    """This host's part in the votes under one name. It beats from now until it leaves.
+
+    `failure` is the error that was decided, if any.
+    """
 
     def __init__(self, name: str, host: int, hosts: tuple[int, ...]) -> None:
         self.failure: str | None = None
@@ -90,15 +75,18 @@ class Together:
         exits.register(self)
 
     def vote(self, step: int, vote: Vote) -> Verdict:
+        """Wait for the verdict of the next round."""
         self._requests.put(_Request(step, vote))
         return self._verdicts.get()
 
     def leave(self, reason: str) -> None:
+        """Vote no more, and give the others `reason` as an error. Never waits."""
         if self._reason is None:
             self._reason = reason
         self._requests.put(None)
 
     def on_failure(self, callback: Callable[[], None]) -> None:
+        """Have `callback` called once an error is decided, now if one is. It may run twice."""
         # `_run` writes the failure and then reads the callback, so one of the two sees both.
         self._on_failure = callback
         if self.failure is not None:
@@ -106,6 +94,7 @@ class Together:
             callback()
 
     def set_idle(self, idle: bool) -> None:
+        """Say whether this host waits to be asked for a first batch, and so is making none."""
         self._heart.idle = idle
 
     def stop(self) -> None:
@@ -169,3 +158,6 @@ class Together:
 
     def _propose(self, round_: int, verdict: Verdict) -> None:
         self._store.propose(f"{round_}/verdict", json.dumps(verdict))
+
+
+Agreement = Alone | Together
