@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from resilient_loader.events import Event
+from resilient_loader.shipping.modules import Journal
 from resilient_loader.trainer.client import SupervisorClient
 from resilient_loader.trainer.launch import Launch
 from resilient_loader.trainer.reporter import Reporter
@@ -27,6 +28,7 @@ class ProcessPool:
 
     def __init__(self, on_event: Callable[[Event], object] | None) -> None:
         self.reporter = Reporter(on_event)
+        self.journal = Journal()
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._clients: dict[Launch, SupervisorClient] = {}

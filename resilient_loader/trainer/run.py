@@ -3,7 +3,6 @@
 import contextlib
 import threading
 import time
-import weakref
 
 import psutil
 
@@ -22,8 +21,6 @@ from resilient_loader.trainer.lane_buffer import LaneBuffer, Tally
 from resilient_loader.trainer.launch import Launch
 from resilient_loader.trainer.pool import ProcessPool
 
-_journals: weakref.WeakKeyDictionary[ProcessPool, Journal] = weakref.WeakKeyDictionary()
-
 
 class Run:
     """Any thread may call its methods."""
@@ -38,8 +35,8 @@ class Run:
             )
         self.options, self.reporter, self.tally = options, pool.reporter, Tally()
         # After a reload, a new journal means a new template: the old one may hold the old module.
-        while not (journal := _journals.setdefault(pool, Journal())).update():
-            _journals.pop(pool, None)
+        while not (journal := pool.journal).update():
+            pool.journal = Journal()
         self.launch = Launch.now(options, journal)
         self._pool, self._file = pool, PipelineFile()
         self._worker_options = WorkerOptions(
