@@ -19,7 +19,7 @@ from resilient_loader.core.restarts import Restarts
 from resilient_loader.errors import LoaderError
 from resilient_loader.events import FaultKind
 from resilient_loader.system import kernel, processes, segments
-from resilient_loader.trainer import messages as messages
+from resilient_loader.trainer import messages
 from resilient_loader.trainer.lane_buffer import LaneBuffer
 from resilient_loader.trainer.launch import Launch, SupervisorProcess
 from resilient_loader.trainer.reporter import Reporter, logger

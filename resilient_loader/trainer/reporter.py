@@ -11,7 +11,7 @@ from resilient_loader.core import messages as p
 from resilient_loader.core.positions import Skip
 from resilient_loader.errors import LoaderError
 from resilient_loader.events import Event, FastForward, Fault, FaultKind, Recovered, Skipped
-from resilient_loader.trainer import messages as messages
+from resilient_loader.trainer import messages
 from resilient_loader.trainer.lane_buffer import LaneBuffer
 
 logger = logging.getLogger("resilient_loader")
@@ -101,21 +101,18 @@ class Reporter:
     def forwarding(self, report: p.Forwarding, buffer: LaneBuffer) -> None:
         of_total = f" of {report.total}" if report.total else ""
         message = f"{buffer.name} is fast-forwarding: {report.done}{of_total} batches made again."
-        self._log(logging.INFO, ("forwarding", buffer.name), 2, message, tally=False)
-        worker, step = buffer.assignment.number, buffer.step_of(buffer.position.batches)
-        self._emit(
-            FastForward(
-                message=message, worker=worker, step=step, done=report.done, total=report.total
-            )
-        )
+        self._progress("forwarding", buffer, message, report.done, report.total)
 
     def passed(self, buffer: LaneBuffer) -> None:
-        done, total = (
-            buffer.position.batches - buffer.opened_at,
-            buffer.assignment.skip_to - buffer.opened_at,
-        )
+        done = buffer.position.batches - buffer.opened_at
+        total = buffer.assignment.skip_to - buffer.opened_at
         message = f"{buffer.name} is skipping: {done} of {total} batches passed."
-        self._log(logging.INFO, ("passing", buffer.name), 2, message, tally=False)
+        self._progress("passing", buffer, message, done, total)
+
+    def _progress(
+        self, topic: str, buffer: LaneBuffer, message: str, done: int, total: int | None
+    ) -> None:
+        self._log(logging.INFO, (topic, buffer.name), 2, message, tally=False)
         worker, step = buffer.assignment.number, buffer.step_of(buffer.position.batches)
         self._emit(FastForward(message=message, worker=worker, step=step, done=done, total=total))
 
