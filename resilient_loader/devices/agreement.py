@@ -14,7 +14,6 @@ import json
 import queue
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
 
 from resilient_loader.core import exits
 from resilient_loader.devices import liveness
@@ -47,11 +46,6 @@ class Alone:
         pass
 
 
-class _Request(NamedTuple):
-    step: int
-    vote: Vote
-
-
 class Together:
     """This host's part in the votes under one name. It beats from now until it leaves.
 
@@ -68,7 +62,7 @@ class Together:
         self._reason: str | None = None
         self._on_failure: Callable[[], None] | None = None
         # Simple queues, because `leave` may run in a finalizer that interrupts any other code.
-        self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[tuple[int, Vote] | None] = queue.SimpleQueue()
         self._verdicts: queue.SimpleQueue[Verdict] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="resilient-loader-vote", daemon=True)
         self._thread.start()
@@ -76,7 +70,7 @@ class Together:
 
     def vote(self, step: int, vote: Vote) -> Verdict:
         """Wait for the verdict of the next round."""
-        self._requests.put(_Request(step, vote))
+        self._requests.put((step, vote))
         return self._verdicts.get()
 
     def leave(self, reason: str) -> None:
@@ -134,19 +128,19 @@ class Together:
                     return dict(json.loads(early))
                 continue
             if request is not None:
-                return self._vote(request)
+                return self._vote(*request)
         return {"error": self._reason}
 
-    def _vote(self, request: _Request) -> Verdict:
+    def _vote(self, step: int, vote: Vote) -> Verdict:
         store, round_ = self._store, self._round
-        store.put(f"{round_}/votes/{self._host}", json.dumps(request.vote))
+        store.put(f"{round_}/votes/{self._host}", json.dumps(vote))
         arrived = store.increment(f"{round_}/count")
         if arrived == len(self._hosts):
             votes = store.by_host(f"{round_}/votes")
             self._propose(round_, decide({host: json.loads(v) for host, v in votes.items()}))
             if round_:
                 store.delete(str(round_ - 1))
-        lookout = liveness.Lookout(store, self._hosts, round_, request.step, first=arrived == 1)
+        lookout = liveness.Lookout(store, self._hosts, round_, step, first=arrived == 1)
         while (verdict := store.wait(f"{round_}/verdict", _WAIT_SECONDS)) is None:
             if self._reason is not None:
                 return {"error": self._reason}

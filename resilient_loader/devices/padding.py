@@ -90,7 +90,7 @@ def _zeros(form: list[Any], rows: int) -> Any:
     return None
 
 
-def blank(form: list[Any], rows: int, mask_key: str, like: Any = None) -> dict[Any, Any]:
+def blank(form: list[Any], rows: int, mask_key: str, like: Any) -> dict[Any, Any]:
     """A batch of no valid rows. Leaves without rows come from the batch `like`, if there is one."""
     if like is None:
         batch = _zeros(form, rows)

@@ -18,15 +18,13 @@ _FEW_HOSTS = 16
 
 def as_path(directory: Any) -> Any:
     """An absolute path. Path objects of other libraries, as for `gs://`, keep their kind."""
-    if "://" in str(directory):
-        return directory if hasattr(directory, "iterdir") else _remote(directory)
-    return Path(os.path.abspath(os.fspath(directory)))
-
-
-def _remote(address: str) -> Any:
+    if "://" not in str(directory):
+        return Path(os.path.abspath(os.fspath(directory)))
+    if hasattr(directory, "iterdir"):
+        return directory
     from etils import epath  # one of grain's own requirements
 
-    return epath.Path(address)
+    return epath.Path(directory)
 
 
 def file_name(index: int, total: int) -> str:

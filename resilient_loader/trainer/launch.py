@@ -66,8 +66,7 @@ class SupervisorProcess:
                 start_new_session=True,  # beyond the terminal's Ctrl-C, and easy to sweep up
             )
             unless_started.pop_all()
-        self._files = contextlib.ExitStack()
-        self._files.callback(launch.journal.close, journal_fd)
+        self._journal, self._journal_fd = launch.journal, journal_fd
         self.pid = self._process.pid
         self.channel = Channel(ours, blocking=False)
 
@@ -78,7 +77,7 @@ class SupervisorProcess:
         self.channel.hang_up()
         if not processes.has_swept_up(self.pid, grace_seconds):
             processes.kill_session(self.pid)
-        self._files.close()
+        self._journal.close(self._journal_fd)
         try:
             return processes.describe_exit(self._process.wait(5.0))
         except subprocess.TimeoutExpired:

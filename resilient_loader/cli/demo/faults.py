@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import signal
-import time
 from pathlib import Path
 
 from tqdm import tqdm
@@ -20,7 +19,7 @@ class Strike:
     kind: FaultKind
     signal_number: signal.Signals | None = None
     worker: int | None = None
-    caused_at: float | None = None
+    caused: bool = False
     reported: Fault | None = None
     recovered: bool = False
 
@@ -46,7 +45,7 @@ class Saboteur:
 
     def before_step(self, step: int, batches: ResilientIterator) -> None:
         strike = self._current()
-        if strike is None or strike.caused_at is not None or step < strike.step:
+        if strike is None or strike.caused or step < strike.step:
             return
         if strike.signal_number is None:
             self._hang_switch.touch()
@@ -58,12 +57,12 @@ class Saboteur:
             if pid is None:
                 return
             os.kill(pid, strike.signal_number)
-        strike.caused_at = time.monotonic()
+        strike.caused = True
         tqdm.write(f"  step {step}: {strike.label}")
 
     def on_event(self, event: Event) -> None:
         strike = self._current()
-        if strike is None or strike.caused_at is None:
+        if strike is None or not strike.caused:
             return
         if isinstance(event, Fault) and event.kind is strike.kind:
             strike.reported = event
