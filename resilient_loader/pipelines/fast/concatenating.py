@@ -29,7 +29,7 @@ class _Rereading:
         return self._reads.popleft()[1] if self._reads else next(self._parent)
 
 
-class _ConcatThenSplit(grains._ConcatThenSplitDatasetIterator):  # type: ignore[misc]
+class ConcatThenSplit(grains._ConcatThenSplitDatasetIterator):  # type: ignore[misc]
     _remainder_element: Any
     _stop_iteration: bool
     _parents: Any
@@ -121,9 +121,6 @@ class _ConcatThenSplit(grains._ConcatThenSplitDatasetIterator):  # type: ignore[
         return row
 
 
-class ConcatThenSplitStage(grains.ConcatThenSplitIterDataset):  # type: ignore[misc]
-    def __iter__(self) -> Any:
-        config, lengths = self._config, self._config.length_struct
-        if not are_sizes(lengths) or len(set(lengths.values())) > 1 or config.meta_features:
-            return super().__iter__()
-        return _ConcatThenSplit(self._parent.__iter__(), config=config)
+def covers(config: Any) -> bool:
+    lengths = config.length_struct
+    return are_sizes(lengths) and len(set(lengths.values())) == 1 and not config.meta_features

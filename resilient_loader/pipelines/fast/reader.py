@@ -17,7 +17,12 @@ from grain._src.python.dataset.transformations.prefetch import PrefetchDatasetIt
 from grain._src.python.options import ReadOptions
 
 from resilient_loader.core.reading import ReaderOptions, RecordObserver, blame
-from resilient_loader.pipelines.fast.compiled import CompiledDataset, Ticket
+from resilient_loader.pipelines.fast.compiled import (
+    CompiledDataset,
+    Ticket,
+    compile_dataset,
+    through_grain,
+)
 from resilient_loader.pipelines.fast.read_pool import MOST_THREADS, Read, ReadPool, ThreadCount
 from resilient_loader.pipelines.fast.threading_policy import SLOW_SECONDS, ThreadingPolicy
 from resilient_loader.pipelines.stages.internals import thread_count
@@ -33,6 +38,13 @@ Names = Callable[[int], str]
 def can_read(options: Any, reading: ReaderOptions) -> bool:
     """Whether a `Reader` may stand in. A source that streams needs grain's own use of threads."""
     return reading.indexed or not thread_count(options)
+
+
+def of_stage(kind: Any, node: Any, reading: ReaderOptions, names: Names, *, last: bool) -> Any:
+    """A `Reader`, of the class `kind`, for a `to_iter_dataset`."""
+    compiled = (compile_dataset if reading.fast else through_grain)(node._parent)
+    options, nones = node._read_options, node._allow_nones
+    return kind(node._parent, compiled, options, nones, reading, names, last)
 
 
 class Tickets:
@@ -74,7 +86,6 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         self,
         parent: Any,
         compiled: CompiledDataset,
-        *,
         options: Any,
         allow_nones: bool,
         reading: ReaderOptions,

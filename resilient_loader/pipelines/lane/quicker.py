@@ -4,12 +4,13 @@ import functools
 from typing import Any
 
 from resilient_loader.core.reading import ReaderOptions
-from resilient_loader.pipelines.fast import data_loader, stages
+from resilient_loader.pipelines.fast import data_loader, reader, stages
 from resilient_loader.pipelines.fast.compiled import compile_dataset
 from resilient_loader.pipelines.fast.reader import Names, Reader
 from resilient_loader.pipelines.records import keys
 from resilient_loader.pipelines.sources import keyed
-from resilient_loader.pipelines.stages.plan import Plan
+from resilient_loader.pipelines.stages.internals import iterate_with
+from resilient_loader.pipelines.stages.plan import Plan, Stage
 from resilient_loader.pipelines.stages.table import READER
 from resilient_loader.pipelines.stages.workers import below_annotations
 
@@ -20,20 +21,24 @@ def accelerate(plan: Plan, reading: ReaderOptions) -> Any:
     """Change a worker's own, sliced `IterDataset` into a quicker one, and return it."""
     last = below_annotations(plan.top)
     for stage in plan.top.below(sliced_only=True) if reading.needs_our_reader else ():
-        node = stage.node
         if stage.row is READER:
-            names = _names(plan, reading, node.parents[0])
-            stages.swap_reader(node, reading, names, is_last=stage is last)
-            if reading.fast and type(node) is keyed.AnchoredStage and not stage.threads:
-                node.__class__, node.reading, node.names, node.last = (
-                    _QuickStage,
-                    reading,
-                    names,
-                    False,
-                )
+            _swap_reader(
+                stage, _names(plan, reading, stage.node.parents[0]), reading, stage is last
+            )
         elif reading.fast and not stage.is_indexed:
             stages.swap(stage, is_last=stage is last)
     return plan.top.node
+
+
+def _swap_reader(stage: Stage, names: Names, reading: ReaderOptions, is_last: bool) -> None:
+    def open_as(kind: Any, node: Any) -> Any:
+        return reader.of_stage(kind, node, reading, names, last=is_last and kind is Reader)
+
+    if not isinstance(stage.node, keyed.AnchoredStage):
+        if reader.can_read(stage.read_options, reading):
+            iterate_with(stage.node, lambda node: open_as(Reader, node))
+    elif reading.fast and not stage.threads:
+        iterate_with(stage.node, lambda node: open_as(_AnchoredReader, node).anchored(node))
 
 
 def direct(loader: Any, plan: Plan, reading: ReaderOptions) -> Any:
@@ -58,13 +63,6 @@ def _names(plan: Plan, reading: ReaderOptions, dataset: Any) -> Names:
         return "" if isinstance(key, list) else keys.as_text(key) or f"index {index}"
 
     return name
-
-
-class _QuickStage(keyed.AnchoredStage, stages.ReaderStage):
-    """For a stream with bookmarks that is read without threads."""
-
-    def __iter__(self) -> Any:
-        return self.open(_AnchoredReader).anchored(self)
 
 
 class _AnchoredReader(keyed.Anchoring, Reader):

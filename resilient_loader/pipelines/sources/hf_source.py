@@ -14,6 +14,7 @@ from grain._src.python.dataset.sources import hf_source
 from resilient_loader.core.adapter import CutShort
 from resilient_loader.pipelines.sources import hf_stages, places
 from resilient_loader.pipelines.sources.places import Anchor, Mismatch, Place, Progress
+from resilient_loader.pipelines.stages.internals import iterate_with
 from resilient_loader.state import lossless
 
 _plain_rows = hf_source.HFDatasetIterator._hf_iter.func
@@ -33,12 +34,7 @@ def check_unread(dataset: Any) -> None:
 
 
 def install(stage: Any) -> None:
-    stage.__class__ = _FollowedStage
-
-
-class _FollowedStage(hf_source.HFIterDataset):  # type: ignore[misc]
-    def __iter__(self) -> "_FollowingIterator":
-        return _FollowingIterator(self._hf_ds)
+    iterate_with(stage, lambda node: _FollowingIterator(node._hf_ds))
 
 
 class _FollowingIterator(hf_source.HFDatasetIterator):  # type: ignore[misc]

@@ -10,17 +10,13 @@ from typing import Any
 from grain._src.python import data_loader
 
 from resilient_loader.pipelines.sources.places import Anchor, Place, place
+from resilient_loader.pipelines.stages.internals import iterate_with
 
 _MOVED = Anchor(why_not="The packer holds a record from before the last set_state.")
 
 
 def install(stage: Any) -> None:
-    stage.__class__ = _PackerStage
-
-
-class _PackerStage(data_loader._OperationIterDataset):  # type: ignore[misc]
-    def __iter__(self) -> "_PackerIterator":
-        return _PackerIterator(self._parent.__iter__(), self.operation)
+    iterate_with(stage, lambda node: _PackerIterator(node._parent.__iter__(), node.operation))
 
 
 class _PackerIterator(data_loader._OperationDatasetIterator):  # type: ignore[misc]

@@ -1,5 +1,6 @@
 """grain's private classes under one set of names, for every version that is tested."""
 
+from collections.abc import Callable
 from typing import Any
 
 from grain._src.python import data_loader, grain_logging, operations
@@ -27,6 +28,7 @@ __all__ = [
     "elastic_iterator",
     "grain_logging",
     "interleave",
+    "iterate_with",
     "operations",
     "prefetch",
     "process_prefetch",
@@ -56,3 +58,11 @@ def thread_count(options: Any) -> int:
     A small buffer is no limit: with one place in it, two reads still run at once.
     """
     return int(options.num_threads) if options.prefetch_buffer_size > 0 else 0
+
+
+def iterate_with(node: Any, make: Callable[[Any], Any]) -> None:
+    """Have a worker's own dataset get its iterators from `make(node)`.
+
+    Its class is changed, since the stage above may hold it under any name.
+    """
+    node.__class__ = type(type(node).__name__, (type(node),), {"__iter__": make})
