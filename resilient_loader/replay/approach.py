@@ -1,8 +1,9 @@
 """Follows a fast-forward to a state that has no count of batches, so that it always ends."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from resilient_loader.core.adapter import CutShort
 from resilient_loader.errors import StateError
 from resilient_loader.state.equality import difference, same
 from resilient_loader.state.shapes import comparable, is_past
@@ -10,46 +11,34 @@ from resilient_loader.state.shapes import comparable, is_past
 _PATIENCE_BATCHES = 1000
 
 
-class Approach:
-    def __init__(self, target: Any) -> None:
-        self._target = comparable(target)
-        self._goals = dict(_numbers(self._target))
-        self._highest: dict[tuple[str, ...], int] = {}
-        self._last: Any = ...
-        self._nearest: Any = None
-        self._batches = self._nearer_at = 0
-        self._is_ambiguous = False
+def go_to(target: Any, get_state: Callable[[], Any], make_batch: Callable[[], bool]) -> None:
+    """Make batches until the state is `target`. `make_batch` returns False at the end of the data.
 
-    def lies_ahead_of(self, state: Any) -> bool:
-        return is_past(self._target, comparable(state))
-
-    def has_arrived(self, state: Any) -> bool:
-        """Call it before each batch. Raises `StateError` once the target is out of reach."""
-        state = comparable(state)
-        self._is_ambiguous |= same(state, self._last)
-        self._last, self._batches = state, self._batches + 1
-        if self.lies_ahead_of(state):
-            self._nearer_at, self._nearest = self._batches, state
-            return False
-        if same(state, self._target):
-            if self._is_ambiguous:
-                raise _refusal("its stages have one state for several batches")
-            return True
-        for path, number in _numbers(state):
-            if self._highest.get(path, number) < number <= self._goals.get(path, -1):
-                self._nearer_at, self._nearest = self._batches, state
-            self._highest[path] = max(number, self._highest.get(path, number))
-        if is_past(state, self._target) or self._batches > 2 * self._nearer_at + _PATIENCE_BATCHES:
-            raise self.missed()
-        return False
-
-    def has_arrived_at_the_end(self, state: Any) -> bool:
-        """Finding that the data has ended may change a state too."""
-        return same(comparable(state), self._target)
-
-    def missed(self) -> StateError:
-        found = difference(self._nearest or self._last, self._target)
-        return _refusal(f"no batch ends at that state (the nearest differs in {found})")
+    Raises:
+        CutShort: The data has ended before the target.
+        StateError: The target is out of reach.
+    """
+    target, has_more, is_ambiguous = comparable(target), True, False
+    goals, highest = dict(_numbers(target)), dict[tuple[str, ...], int]()
+    nearest = state = comparable(get_state())
+    batches = nearest_at = 0
+    while (is_behind := is_past(target, state)) or not same(state, target):
+        if is_behind and not has_more:
+            raise CutShort
+        # In a state of the user's own, a number that rises toward its goal is the only sign.
+        for path, number in () if is_behind else _numbers(state):
+            is_behind |= highest.get(path, number) < number <= goals.get(path, -1)
+            highest[path] = max(number, highest.get(path, number))
+        if is_behind:
+            nearest, nearest_at = state, batches
+        elif not has_more or is_past(state, target) or batches > 2 * nearest_at + _PATIENCE_BATCHES:
+            found = difference(nearest, target)
+            raise _refusal(f"no batch ends at that state (the nearest differs in {found})")
+        has_more, batches, before = make_batch(), batches + 1, state
+        state = comparable(get_state())  # finding the end of the data may change it too
+        is_ambiguous |= has_more and same(state, before)
+    if is_ambiguous:
+        raise _refusal("its stages have one state for several batches")
 
 
 def _refusal(cause: str) -> StateError:

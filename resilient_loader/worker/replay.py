@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import CutShort, LaneIterator, LaneRecipe
+from resilient_loader.core.feed import END
 from resilient_loader.core.messages import Strategy
 from resilient_loader.core.positions import STREAMS, UNKNOWN_STATE, LanePosition, is_milestone
 from resilient_loader.errors import DivergenceError, WorkerFailedError
 from resilient_loader.options import Recovery
-from resilient_loader.replay import table
-from resilient_loader.replay.approach import Approach
+from resilient_loader.replay import approach, table
 from resilient_loader.replay.table import Outcome
 from resilient_loader.state.equality import same
 from resilient_loader.state.shapes import check_shape, comparable
@@ -198,20 +198,18 @@ class Replay:
         return self._judge(made)
 
     def _to_state(self, done: int) -> Outcome:
-        approach, made = Approach(pickle.loads(self._position.state)), ""
-        while not approach.has_arrived(self._lane.take()[0]):
+        made: str | None = ""
+
+        def make_batch() -> bool:
+            nonlocal done, made
             self._note_waypoint(done)
-            try:
-                made = self._next_fingerprint()
-            except CutShort:
-                if approach.lies_ahead_of(state := self._lane.take()[0]):
-                    raise
-                if approach.has_arrived_at_the_end(state):
-                    return Outcome.EXACT
-                raise approach.missed() from None
-            done += 1
+            batch, done = next(self._lane, END), done + 1
+            made = None if batch is END else fingerprint(batch)
             self._report(done, None, now=done == 1)
-        return self._judge(made)
+            return batch is not END
+
+        approach.go_to(pickle.loads(self._position.state), lambda: self._lane.take()[0], make_batch)
+        return Outcome.EXACT if made is None else self._judge(made)
 
     def _note_waypoint(self, done: int) -> None:
         position = self._position

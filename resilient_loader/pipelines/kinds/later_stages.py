@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import grain
 
-from resilient_loader.core.adapter import RunLanes
+from resilient_loader.core.adapter import CutShort, RunLanes
 from resilient_loader.core.feed import END, Item
 from resilient_loader.core.positions import Skip
 from resilient_loader.core.prefetch import Prefetcher
@@ -22,7 +22,7 @@ from resilient_loader.pipelines.lane import user_code
 from resilient_loader.pipelines.stages import mends
 from resilient_loader.pipelines.stages.plan import Plan, Stage
 from resilient_loader.pipelines.stages.workers import MpPrefetch
-from resilient_loader.replay.approach import Approach
+from resilient_loader.replay import approach
 from resilient_loader.replay.hidden_state import Findings
 from resilient_loader.replay.probe import representatives
 from resilient_loader.replay.table import Mode
@@ -259,12 +259,10 @@ def _forwarded(iterator: Any, state: dict[str, Any]) -> Any:
     """By the count of batches, unless the state is plain grain's or counts from one."""
     lanes = records.SavedPipeline.read(node).lanes if (node := our_node(state)) else None
     if lanes is None or any(lane.origin for lane in lanes):
-        approach = Approach(state)
-        while not approach.has_arrived(iterator.get_state()):
-            if next(iterator, END) is END and not approach.has_arrived_at_the_end(
-                iterator.get_state()
-            ):
-                raise approach.missed()
+        try:
+            approach.go_to(state, iterator.get_state, lambda: next(iterator, END) is not END)
+        except CutShort:
+            raise StateError("the data ends before the state; it is of another pipeline") from None
         return iterator
     step = records.step_of(state) or 0
     for _ in zip(range(step), iterator, strict=False):
