@@ -62,8 +62,7 @@ class BaseAdapter:
     has_own_workers = False
     worker_init_fn: Callable[[int, int], None] | None = None
     later_stages: Any = None
-    _announced_lanes = 0
-    _has_announced_division = False
+    _warnings: frozenset[str] = frozenset()
 
     def __init__(self, pipeline: Any, workers: Workers) -> None:
         raise NotImplementedError
@@ -164,21 +163,23 @@ class BaseAdapter:
         """The position that a parsed state stands for. Raises `StateError` if it does not fit."""
         position = restoring.restore(self, state, allow_changes=allow_changes)
         saved, configured = position.spec.lanes, self.spec.lanes
-        if saved not in (configured, self._announced_lanes):
-            self._announced_lanes = saved
-            _logger.warning(
+        if saved != configured:
+            self.warn_once(
                 f"the state was saved with {saved} workers, and the pipeline has {configured}; "
                 f"using {saved}, since the state holds a position for each."
             )
-        is_grains = self.has_stream_to_divide(saved) and not position.spec.divides_a_stream
-        if is_grains and not self._has_announced_division:
-            self._has_announced_division = True
-            _logger.warning(
+        if self.has_stream_to_divide(saved) and not position.spec.divides_a_stream:
+            self.warn_once(
                 "the state was saved while grain divided the HFIterDataset between workers, which "
                 "leaves rows out or repeats them. Its positions hold only for that division, so it "
                 "is kept. A pass that starts with no state gets every row once."
             )
         return position
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings |= {text}
+            _logger.warning(text)
 
     def open_feed(
         self, state: State | None, run: RunLanes, *, skip: int, options: HostOptions

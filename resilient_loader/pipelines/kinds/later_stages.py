@@ -2,11 +2,8 @@
 
 import contextlib
 import copy
-import functools
 import json
-import logging
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import grain
@@ -32,7 +29,6 @@ from resilient_loader.state.equality import difference
 from resilient_loader.state.parsing import CYCLE_KEY, expect, nodes, our_node, to_json
 from resilient_loader.state.shapes import check_shape, comparable
 
-_logger = logging.getLogger("resilient_loader")
 _DEPTH = 2
 
 
@@ -63,7 +59,6 @@ class _LanesIterator(grain.DatasetIterator):  # type: ignore[misc]
         self.position: Any = lanes.adapter.start(lanes.spec)
         self._feed = lanes.run(self.position, 0)
         self._was_set = False
-        self._must_warn_of_new_workers = lanes.adapter.worker_init_fn is not None
 
     def __next__(self) -> Any:
         if self._lanes.closed:
@@ -81,9 +76,8 @@ class _LanesIterator(grain.DatasetIterator):  # type: ignore[misc]
     def set_state(self, state: Any) -> None:
         node, adapter = expect("the state of mp_prefetch", state, dict), self._lanes.adapter
         position = adapter.read(node, allow_changes=self._lanes.allow_changes)
-        if all(lane.ended for lane in self.position.lanes) and self._must_warn_of_new_workers:
-            self._must_warn_of_new_workers = False
-            _logger.warning(
+        if all(lane.ended for lane in self.position.lanes) and adapter.worker_init_fn:
+            adapter.warn_once(
                 "a stage after mp_prefetch has rewound it, and each epoch has new workers, which "
                 "run worker_init_fn again; grain keeps its workers. If that function seeds a "
                 "generator, every epoch draws the same numbers: repeat before mp_prefetch instead."
@@ -116,24 +110,6 @@ class _WholePosition(NamedTuple):
         return state
 
 
-class _Producer:
-    def __init__(self, iterator: Any, lanes: _Lanes, step: int, check: Callable[[], str]) -> None:
-        """`check` is called after each batch, and gives the doubt that a state is to record."""
-        self._iterator = iterator
-        self._lanes = lanes
-        self._step = step
-        self._check = check
-
-    def position(self, doubt: str) -> _WholePosition:
-        skips = sum((iterator.position.skips for iterator in list(self._lanes.iterators)), ())
-        return _WholePosition(copy.deepcopy(self._iterator.get_state()), self._step, skips, doubt)
-
-    def __call__(self) -> Item:
-        batch = next(self._iterator, END)
-        self._step += batch is not END
-        return Item(batch, self.position(self._check()))
-
-
 class LaterStages:
     """The stages above the `mp_prefetch` of a pipeline.
 
@@ -145,7 +121,7 @@ class LaterStages:
         self._plan, self._mp_prefetch = plan, mp_prefetch
         self._of_maps, self._of_others = Findings(), Findings()
         self._trial: str | None = None
-        self._has_run = self._has_said_why = False
+        self._has_run = False
 
     @property
     def _kept(self) -> str:
@@ -156,15 +132,6 @@ class LaterStages:
 
     def _guard(self, stage: Stage) -> None:
         user_code.guard_stage(stage, self._of_maps if stage.row.keys == "map" else self._of_others)
-
-    def _check(self, is_unvouched: bool) -> str:
-        self._has_run = True
-        if self._kept and is_unvouched:
-            raise StateError(
-                f"the state does not say what a stage after mp_prefetch had kept: {self._kept} "
-                "Otherwise call skip(step) on a new iterator, of a pipeline that is built anew"
-            )
-        return self._kept
 
     def open(
         self,
@@ -182,6 +149,23 @@ class LaterStages:
         is_unvouched = (
             state is not None and replay != "state" and records.later_doubt(state) is None
         )
+
+        def position(step: int) -> _WholePosition:
+            skips = sum((one.position.skips for one in list(lanes.iterators)), ())
+            return _WholePosition(copy.deepcopy(iterator.get_state()), step, skips, self._kept)
+
+        def produce() -> Item:
+            nonlocal step
+            self._has_run = True
+            batch = next(iterator, END)
+            if self._kept and is_unvouched:
+                raise StateError(
+                    f"the state does not say what a stage after mp_prefetch had kept: {self._kept} "
+                    "Otherwise call skip(step) on a new iterator, of a pipeline that is built anew"
+                )
+            step += batch is not END
+            return Item(batch, position(step))
+
         try:
             if state is None:
                 iterator = mends.mend_iterator(dataset.__iter__())
@@ -190,11 +174,8 @@ class LaterStages:
             step = records.step_of(state or {}) or 0
             step += sum(1 for _ in zip(range(skip), iterator, strict=False))
             self._has_run |= skip > 0
-            producer = _Producer(
-                iterator, lanes, step, functools.partial(self._check, is_unvouched)
-            )
-            origin = producer.position(self._kept)
-            return Prefetcher(producer, origin=origin, depth=_DEPTH, on_close=lanes.close)
+            origin = position(step)
+            return Prefetcher(produce, origin=origin, depth=_DEPTH, on_close=lanes.close)
         except BaseException:
             lanes.close()
             raise
@@ -208,9 +189,7 @@ class LaterStages:
             return iterator
         # The lanes check their part of the state, and take their count from it.
         lanes.spec = lanes.adapter.read(_part_of(state, iterator), allow_changes=False).spec
-        if not self._has_said_why:
-            self._has_said_why = True
-            _logger.warning(f"The stages after mp_prefetch fast-forward from the start. {reason}")
+        lanes.adapter.warn_once(f"The stages after mp_prefetch fast-forward. {reason}")
         self._has_run = True
         return _forwarded(mends.mend_iterator(dataset.__iter__()), state)
 
