@@ -54,11 +54,11 @@ def probe(
     def examine() -> Verdict:
         if earlier:
             found = {
-                _by_turn(_Reader(sources[number], before_read), reads)
+                _by_turn(_Prober(sources[number], before_read), reads)
                 for number, reads in pickle.loads(earlier).items()
             }
             return Verdict(next(kind for kind in _LEAST_DEPENDABLE if kind in found))
-        readers = [_Reader(source, before_read) for source in sources]
+        readers = [_Prober(source, before_read) for source in sources]
         doubts = {n: reader.reads for n, reader in enumerate(readers) if not _by_key(reader, rng)}
         return Verdict("unknown", pickle.dumps(doubts)) if doubts else Verdict("indexed")
 
@@ -67,7 +67,7 @@ def probe(
         return thread.submit(examine).result()
 
 
-class _Reader:
+class _Prober:
     def __init__(self, source: Any, before_read: Callable[[], object]) -> None:
         self.source, self._before_read, self.place = source, before_read, OwnPlace(source)
         self.reads: list[tuple[int, Read]] = []
@@ -98,7 +98,7 @@ def fingerprints(record: Any) -> tuple[str, ...]:
     return tuple(fingerprint(part) for part in (record, *parts[:_PARTS]))
 
 
-def _by_key(reader: _Reader, rng: random.Random) -> bool:
+def _by_key(reader: _Prober, rng: random.Random) -> bool:
     """Whether the source is shown to be indexed."""
     reach = reader.length
     for count in _KEY_COUNTS:
@@ -117,7 +117,7 @@ def _by_key(reader: _Reader, rng: random.Random) -> bool:
     return False
 
 
-def _by_turn(reader: _Reader, earlier: list[tuple[int, Read]]) -> SourceKind:
+def _by_turn(reader: _Prober, earlier: list[tuple[int, Read]]) -> SourceKind:
     """The kind of a source that was not shown to be indexed."""
     seen: dict[int, set[str]] = collections.defaultdict(set)
     for key, read in earlier:

@@ -40,7 +40,7 @@ class _Study:
 
 
 @dataclasses.dataclass
-class _Trial:
+class _Race:
     reads_left: int
     inline_seconds: float  # What these reads would have taken without threads.
     started: float | None = None
@@ -60,7 +60,7 @@ class ThreadingPolicy:
         self._heavy_seconds = _HEAVY_SECONDS * width
         self._spare_cores = kernel.cores() >= 2 * lanes
         self._study = _Study()
-        self._trial: _Trial | None = None
+        self._trial: _Race | None = None
         self._hold = _FIRST_HOLD
         self._threads_until = 0.0
         self._no_study_until = 0.0
@@ -120,6 +120,6 @@ class ThreadingPolicy:
             return
         if not blocks:  # Only trying tells whether the work holds the GIL.
             reads = self._trial_reads
-            self._trial = _Trial(reads, reads * study.seconds / study.reads)
+            self._trial = _Race(reads, reads * study.seconds / study.reads)
         self._threads_until = now + self._hold * study.seconds
         self._hold = _LONG_HOLD

@@ -32,7 +32,7 @@ from resilient_loader.state.shapes import check_shape, comparable
 _DEPTH = 2
 
 
-class _Lanes(grain.IterDataset):  # type: ignore[misc]
+class _LanesDataset(grain.IterDataset):  # type: ignore[misc]
     """Stands in the pipeline where `mp_prefetch` stood."""
 
     def __init__(self, adapter: BaseAdapter, run: RunLanes, allow_changes: bool) -> None:
@@ -53,7 +53,7 @@ class _Lanes(grain.IterDataset):  # type: ignore[misc]
 
 
 class _LanesIterator(grain.DatasetIterator):  # type: ignore[misc]
-    def __init__(self, lanes: _Lanes) -> None:
+    def __init__(self, lanes: _LanesDataset) -> None:
         super().__init__()
         self._lanes = lanes
         self.position: Any = lanes.adapter.start(lanes.spec)
@@ -143,7 +143,7 @@ class LaterStages:
         options: HostOptions,
     ) -> Prefetcher:
         """A feed of the whole pipeline."""
-        lanes = _Lanes(adapter, run, options.allow_changed_pipeline)
+        lanes = _LanesDataset(adapter, run, options.allow_changed_pipeline)
         dataset = self._mp_prefetch.replaced(self._plan, lanes, on_copy=self._guard)
         replay = options.recovery.replay
         is_unvouched = (
@@ -180,7 +180,7 @@ class LaterStages:
             lanes.close()
             raise
 
-    def _at(self, dataset: Any, lanes: _Lanes, state: dict[str, Any], replay: Mode) -> Any:
+    def _at(self, dataset: Any, lanes: _LanesDataset, state: dict[str, Any], replay: Mode) -> Any:
         iterator = mends.mend_iterator(dataset.__iter__())
         check_shape(state, iterator.get_state())
         reason = "" if replay == "state" else self._why_not_restored(Plan(dataset), state)
@@ -205,7 +205,7 @@ class LaterStages:
         if reason := kept or plan.why_not_restorable:
             return reason
         if self._trial is None:
-            stages = [stage for stage in plan.unknown_stages if type(stage) is not _Lanes]
+            stages = [stage for stage in plan.unknown_stages if type(stage) is not _LanesDataset]
             self._trial = next(filter(None, map(_why_not_exact, representatives(stages))), "")
         return self._trial
 

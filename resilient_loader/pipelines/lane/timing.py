@@ -28,7 +28,7 @@ _PLUMBING = (
 )
 
 
-class _Sample:
+class _Timings:
     def __init__(self) -> None:
         self.computing: dict[str, float] = collections.defaultdict(float)
         self.blocked: dict[str, float] = collections.defaultdict(float)
@@ -41,12 +41,12 @@ class _Nested(threading.local):
     wall = cpu = 0.0
 
 
-sample: _Sample | None = None
+sample: _Timings | None = None
 _nested = _Nested()
 
 
 def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    into, nested = sample or _Sample(), _nested
+    into, nested = sample or _Timings(), _nested
     outer_wall, outer_cpu, nested.wall, nested.cpu = nested.wall, nested.cpu, 0.0, 0.0
     wall, cpu = time.perf_counter(), time.thread_time()
     try:
@@ -89,7 +89,7 @@ class StageTimer:
             began = time.thread_time()
             self._install()
             self._setup_seconds = _SETUP_SECONDS + 2 * (time.thread_time() - began)
-            sample, self._began = _Sample(), _clocks()
+            sample, self._began = _Timings(), _clocks()
         return seconds
 
     def _is_chosen(self) -> bool:
@@ -110,13 +110,13 @@ class StageTimer:
     def _calibrate(self) -> None:
         global sample
         if not self._outside_call:
-            sample, began = (empty := _Sample()), time.thread_time()
+            sample, began = (empty := _Timings()), time.thread_time()
             for _ in range(100):
                 call("", int)
             self._inside_call = empty.computing[""] / 100
             self._outside_call = (time.thread_time() - began) / 100 - self._inside_call
 
-    def _shares(self, taken: _Sample) -> dict[str, float]:
+    def _shares(self, taken: _Timings) -> dict[str, float]:
         wall, cpu, no_core = (b - a for a, b in zip(self._began, self._ended, strict=True))
         seconds = {
             name: max(s, 0.0) for name, s in list(taken.computing.items()) if name != OVERHEAD

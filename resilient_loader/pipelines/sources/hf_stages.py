@@ -240,7 +240,7 @@ class _Rebatch(Follower):
         return self.kind, 0, *self._start
 
 
-class _Shuffle(Follower):
+class _Buffer(Follower):
     """Fills a buffer, permutes it, yields all but half a buffer, and fills it again.
 
     The permutations do not depend on the rows. So it can start at the round in which the oldest
@@ -308,7 +308,7 @@ def _placeholders(like: Any, rows: int, tables: bool) -> list[Any]:
     return [(like[0], like[1].take(pyarrow.nulls(rows, pyarrow.int64())))]
 
 
-class _Interleave(Follower):
+class _Turns(Follower):
     """Takes turns among inputs that it reads ahead on threads, so items carry their addresses."""
 
     def run(self) -> Items:
@@ -354,13 +354,13 @@ class _Interleave(Follower):
 
 _STAGES: dict[str, tuple[str, type[Follower]]] = {
     "ArrowExamplesIterable": ("tables", _Files),
-    "BufferShuffledExamplesIterable": ("shuffle", _Shuffle),
-    "CyclingMultiSourcesExamplesIterable": ("cycle", _Interleave),
+    "BufferShuffledExamplesIterable": ("shuffle", _Buffer),
+    "CyclingMultiSourcesExamplesIterable": ("cycle", _Turns),
     "ExamplesIterable": ("rows", _Files),
     "FilteredExamplesIterable": ("map", _Counting),
     "FormattedExamplesIterable": ("format", _Counting),
     "MappedExamplesIterable": ("map", _Counting),
-    "RandomlyCyclingMultiSourcesExamplesIterable": ("draw", _Interleave),
+    "RandomlyCyclingMultiSourcesExamplesIterable": ("draw", _Turns),
     "RebatchedArrowExamplesIterable": ("rebatch", _Rebatch),
     "RepeatExamplesIterable": ("repeat", _Counting),
     "SelectColumnsIterable": ("select", _Counting),
