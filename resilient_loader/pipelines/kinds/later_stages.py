@@ -145,7 +145,7 @@ class LaterStages:
         """A feed of the whole pipeline."""
         lanes = _LanesDataset(adapter, run, options.allow_changed_pipeline)
         dataset = self._mp_prefetch.replaced(self._plan, lanes, on_copy=self._guard)
-        replay = options.recovery.replay
+        replay, step = options.recovery.replay, records.step_of(state or {}) or 0
         is_unvouched = (
             state is not None and replay != "state" and records.later_doubt(state) is None
         )
@@ -171,7 +171,6 @@ class LaterStages:
                 iterator = mends.mend_iterator(dataset.__iter__())
             else:
                 iterator = self._at(dataset, lanes, state, replay)
-            step = records.step_of(state or {}) or 0
             step += sum(1 for _ in zip(range(skip), iterator, strict=False))
             self._has_run |= skip > 0
             origin = position(step)
