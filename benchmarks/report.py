@@ -14,6 +14,7 @@ _TABLES = {
     "recovery": recovery.tables,
     "streaming": streaming.tables,
     "everyday": None,
+    "reader_threads": None,
     "soak": soak.tables,
 }
 
