@@ -11,9 +11,9 @@ MAXTEXT_PYTHON ?= $(shell for python in $(PYTHON) python3.12 python3.13 \
 NEWEST_PYTHON ?= $(lastword $(PYTHON) $(shell for python in python3.12 \
     $${PYENV_ROOT:-$$HOME/.pyenv}/versions/3.1[2-9]*/bin/python python3.13 python3.14; do \
     $$python -c '' 2>/dev/null && echo $$python; done; true))
-CORE_TESTS := tests/pipelines/test_stream.py tests/pipelines/test_fast_path.py \
-    tests/pipelines/test_fast_packing.py tests/pipelines/test_faithful.py \
-    tests/pipelines/test_bookmarks.py tests/state/test_state.py tests/state/test_state_fixtures.py \
+CORE_TESTS := tests/pipelines/kinds/test_stream.py tests/pipelines/fast/test_fast_path.py \
+    tests/pipelines/fast/test_fast_packing.py tests/pipelines/lane/test_faithful.py \
+    tests/pipelines/sources/test_bookmarks.py tests/state/test_state.py tests/state/test_state_fixtures.py \
     tests/supervisor/test_faults.py tests/devices/test_devices.py tests/trainer/test_skip.py \
     tests/shipping/test_pytrees.py
 CORE_NEEDS := datasets 'fsspec[http]' hypothesis pytest pytest-timeout pytest-xdist
@@ -37,8 +37,8 @@ test-newest: .venv-newest/.installed
 
 # Every worker is a fresh interpreter there, so the tests that start hundreds are left out.
 test-portable: dev
-	PYTHONPATH=$(CURDIR)/tests/portable $(BIN)/python $(PYTEST) -m 'not forks' \
-	    tests/pipelines/test_stream.py tests/supervisor/test_faults.py tests/state/test_state.py
+	PYTHONPATH=$(CURDIR)/tests/support/portable $(BIN)/python $(PYTEST) -m 'not forks' \
+	    tests/pipelines/kinds/test_stream.py tests/supervisor/test_faults.py tests/state/test_state.py
 
 # pip compiles nothing there, so the first run must be allowed to keep what it compiles.
 test-maxtext: .venv-maxtext/.installed

@@ -1,7 +1,7 @@
-import leftovers
 import pytest
 from absl import flags
-from support import Warm
+from support import leftovers
+from support.helpers import Warm
 
 nothing_is_left = pytest.fixture(autouse=True)(leftovers.nothing_is_left)
 

@@ -5,7 +5,7 @@ import inspect
 import re
 
 import pytest
-from support import TESTS
+from support.helpers import TESTS
 
 import resilient_loader
 

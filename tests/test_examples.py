@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import psutil
-from support import TESTS, is_alive, plain_stream, run, script_env, wait_for
+from support.helpers import TESTS, is_alive, plain_stream, run, script_env, wait_for
 
 EXAMPLES = TESTS.parent / "examples"
 

@@ -10,7 +10,7 @@ import threading
 import grain
 import numpy as np
 import pytest
-from parts import (
+from support.parts import (
     INLINE,
     ONE_THREAD,
     Apply,

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from fixtures import samples
-from support import run, script_command
+from support.helpers import run, script_command
 
 from resilient_loader import ResilientLoader
 from resilient_loader.cli import main

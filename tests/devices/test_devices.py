@@ -7,13 +7,13 @@ import sys
 
 import grain
 import jax
-import multihost_one
 import numpy as np
 import pytest
-from device_support import Inline, data_loaders, kill, records, reference
 from grain.sharding import NoSharding, ShardOptions
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, SingleDeviceSharding
-from multihost_group import Group, scenario_names
+from support.devices import Inline, data_loaders, kill, records, reference
+from support.multihost import one as multihost_one
+from support.multihost.group import Group, scenario_names
 
 from resilient_loader import ConfigError, ResilientLoader, StateError, merge_states
 from resilient_loader.devices.positions import read_shards
@@ -26,7 +26,7 @@ SCENARIOS = scenario_names(multihost_one)
 
 @pytest.fixture(scope="module")
 def four_devices(tmp_path_factory):
-    return Group(tmp_path_factory.mktemp("one"), "multihost_one", 1, 4, SCENARIOS).finish()
+    return Group(tmp_path_factory.mktemp("one"), multihost_one.__name__, 1, 4, SCENARIOS).finish()
 
 
 @pytest.mark.xdist_group("four_devices")

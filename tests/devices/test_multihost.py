@@ -1,4 +1,4 @@
-"""Several hosts, as real `jax.distributed` processes. The scenarios are in `multihost_*.py`."""
+"""Several hosts, as real `jax.distributed` processes. The scenarios are in `support/multihost`."""
 
 import shutil
 import subprocess
@@ -6,14 +6,14 @@ import sys
 import time
 from pathlib import Path
 
-import multihost_eight
-import multihost_four
-import multihost_moved
-import multihost_two
 import numpy as np
 import pytest
-from device_support import reference, with_workers
-from multihost_group import Group, scenario_names
+from support.devices import reference, with_workers
+from support.multihost import eight as multihost_eight
+from support.multihost import four as multihost_four
+from support.multihost import moved as multihost_moved
+from support.multihost import two as multihost_two
+from support.multihost.group import Group, scenario_names
 
 from resilient_loader import ResilientLoader
 

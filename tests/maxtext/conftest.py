@@ -30,7 +30,7 @@ else:
 
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
-    from maxtext_corpus import write_corpus
+    from support.maxtext.maxtext_corpus import write_corpus
 
     folder = tmp_path_factory.mktemp("corpus")
     with pytest.MonkeyPatch.context() as patch:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import is_alive, wait_for
+from support.helpers import TESTS, is_alive, wait_for
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -28,7 +28,7 @@ class Host:
 
     def __init__(self, stem, module, arguments, hold_at, environment):
         self._log, self._metrics = Path(f"{stem}.log"), Path(f"{stem}.metrics")
-        command = [Path(__file__).with_name("maxtext_host.py"), module]
+        command = [TESTS / "support/maxtext/maxtext_host.py", module]
         if "eval_interval=-1" in arguments and not hold_at:
             command = ["-m", module]
         ours = {"HOLD_AT": json.dumps(hold_at), "ANNOUNCE_INTERPRETERS": "1"}

@@ -10,12 +10,12 @@ import random
 import signal
 
 import grain
-import keepers
 import numpy as np
 import pytest
-from parts import Apply, Jitter, Keep, Rows, Split, prefetched
-from shapes import jitter, not_a_third
-from support import assert_same, plain_stream, take
+from support import keepers
+from support.helpers import assert_same, plain_stream, take
+from support.parts import Apply, Jitter, Keep, Rows, Split, prefetched
+from support.shapes import jitter, not_a_third
 
 from resilient_loader import ConfigError, Fault
 

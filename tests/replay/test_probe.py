@@ -4,8 +4,8 @@ import copy
 
 import numpy as np
 import pytest
-from keepers import Augments, Keyless, noisy
-from parts import Rows, Streaming
+from support.keepers import Augments, Keyless, noisy
+from support.parts import Rows, Streaming
 
 from resilient_loader.replay.probe import UnreadableSource, probe
 

@@ -6,10 +6,10 @@ import functools
 import itertools
 import threading
 
-import keepers as k
 import numpy as np
 import pytest
-from parts import Rows
+from support import keepers as k
+from support.parts import Rows
 
 from resilient_loader.replay.bytecode import ignores_key, may_return_none
 from resilient_loader.replay.hidden_state import Findings, TransformWatch

@@ -8,10 +8,7 @@ import time
 import grain
 import numpy as np
 import pytest
-from keepers import Counts, Own
-from parts import INLINE, ONE_THREAD, Apply, Rows, Streaming, data_loader, unseeded
-from shapes import ragged
-from support import (
+from support.helpers import (
     assert_same,
     loader_warnings,
     plain_stream,
@@ -20,6 +17,9 @@ from support import (
     wait_for,
     worker_pid,
 )
+from support.keepers import Counts, Own
+from support.parts import INLINE, ONE_THREAD, Apply, Rows, Streaming, data_loader, unseeded
+from support.shapes import ragged
 
 from resilient_loader import (
     DivergenceError,

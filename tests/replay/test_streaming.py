@@ -6,10 +6,18 @@ import signal
 
 import grain
 import pytest
-import streamed
-from parts import INLINE, ONE_THREAD
-from streamed import PositionedStream, Stream, Tally, tokenize
-from support import assert_same, loader_warnings, plain_stream, strike, take, wait_for, worker_pid
+from support import streamed
+from support.helpers import (
+    assert_same,
+    loader_warnings,
+    plain_stream,
+    strike,
+    take,
+    wait_for,
+    worker_pid,
+)
+from support.parts import INLINE, ONE_THREAD
+from support.streamed import PositionedStream, Stream, Tally, tokenize
 
 from resilient_loader import (
     FastForward,

@@ -6,12 +6,20 @@ import random
 import signal
 
 import grain
-import keepers as k
 import numpy as np
 import pytest
-from keepers import Own
-from parts import INLINE, ONE_THREAD, prefetched
-from support import assert_same, loader_warnings, plain_stream, strike, take, wait_for, worker_pid
+from support import keepers as k
+from support.helpers import (
+    assert_same,
+    loader_warnings,
+    plain_stream,
+    strike,
+    take,
+    wait_for,
+    worker_pid,
+)
+from support.keepers import Own
+from support.parts import INLINE, ONE_THREAD, prefetched
 
 from resilient_loader import DivergenceError, FastForward, Recovery, StateError, plain_state
 

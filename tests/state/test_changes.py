@@ -8,11 +8,11 @@ import signal
 import grain
 import numpy as np
 import pytest
-import streamed
 from array_record.python.array_record_module import ArrayRecordWriter
-from keepers import Keyless
-from parts import INLINE, Rows, prefetched
-from support import assert_same, plain_stream, strike, take, wait_for, worker_pid
+from support import streamed
+from support.helpers import assert_same, plain_stream, strike, take, wait_for, worker_pid
+from support.keepers import Keyless
+from support.parts import INLINE, Rows, prefetched
 
 from resilient_loader import StateError, WorkerFailedError
 from resilient_loader.pipelines.kinds import adapt
@@ -40,7 +40,7 @@ def check_refused(warm, state, pipeline, message):
 
 def hugging_face_mixture(weights):
     import datasets
-    from keepers import hugging_face
+    from support.keepers import hugging_face
 
     streams, shares = [hugging_face(0, 50), hugging_face(50, 99)], np.divide(weights, sum(weights))
     return ex.HFIterDataset(datasets.interleave_datasets(streams, shares.tolist(), seed=0))

@@ -14,16 +14,16 @@ from pathlib import Path
 
 import grain
 import jax
-import leftovers
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from fixtures import samples
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from multihost_group import Group
 from orbax.checkpoint import v1
-from parts import Rows, data_loader
-from support import assert_same, plain_stream, script_env, take
+from support import leftovers
+from support.helpers import assert_same, plain_stream, script_env, take
+from support.multihost.group import Group
+from support.parts import Rows, data_loader
 
 from resilient_loader import (
     ConfigError,

@@ -10,8 +10,8 @@ import grain
 import jax
 import numpy as np
 import pytest
-from parts import Rows, data_loader
-from support import assert_same, plain_stream, take, wait_for, worker_pid
+from support.helpers import assert_same, plain_stream, take, wait_for, worker_pid
+from support.parts import Rows, data_loader
 
 from resilient_loader import LoaderError, ResilientLoader, StateError, merge_states
 from resilient_loader.pipelines.kinds import adapt

@@ -11,7 +11,7 @@ from absl import flags
 from fixtures import samples
 from fixtures.samples import STEP
 from fixtures.write import MAKERS, MAKERS_2, MAKERS_3
-from support import assert_same, loader_warnings, plain_stream, take
+from support.helpers import assert_same, loader_warnings, plain_stream, take
 
 from resilient_loader import FastForward, Recovery, ResilientLoader, plain_state
 

@@ -7,14 +7,14 @@ import re
 
 import grain
 import jax
-import leftovers
 import numpy as np
 import pytest
 from fixtures import samples
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from parts import INLINE, Rows, data_loader, prefetched
-from support import assert_same, loader_warnings, plain_stream, take
+from support import leftovers
+from support.helpers import assert_same, loader_warnings, plain_stream, take
+from support.parts import INLINE, Rows, data_loader, prefetched
 
 from resilient_loader import ResilientLoader, StateError, plain_state
 from resilient_loader.pipelines.kinds import adapt

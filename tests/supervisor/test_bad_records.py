@@ -6,10 +6,28 @@ import signal
 import grain
 import numpy as np
 import pytest
-from parts import ONE_THREAD, Apply, FailsAt, Jitter, Keep, Rows, Streaming, data_loader, prefetched
-from shapes import jitter, rows
-from support import assert_same, loader_warnings, plain_stream, strike, take, wait_for, worker_pid
-from trapped import Outage
+from support.helpers import (
+    assert_same,
+    loader_warnings,
+    plain_stream,
+    strike,
+    take,
+    wait_for,
+    worker_pid,
+)
+from support.parts import (
+    ONE_THREAD,
+    Apply,
+    FailsAt,
+    Jitter,
+    Keep,
+    Rows,
+    Streaming,
+    data_loader,
+    prefetched,
+)
+from support.shapes import jitter, rows
+from support.trapped import Outage
 
 from resilient_loader import (
     ConfigError,

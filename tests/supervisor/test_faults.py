@@ -11,8 +11,7 @@ import grain
 import numpy as np
 import psutil
 import pytest
-from parts import Apply, FailsAt, Rows, Trap, data_loader
-from support import (
+from support.helpers import (
     assert_same,
     is_alive,
     loader_warnings,
@@ -23,7 +22,8 @@ from support import (
     wait_for,
     worker_pid,
 )
-from trapped import Leaky, Outage, StartsChildren, trapped_pipeline
+from support.parts import Apply, FailsAt, Rows, Trap, data_loader
+from support.trapped import Leaky, Outage, StartsChildren, trapped_pipeline
 
 from resilient_loader import (
     Fault,

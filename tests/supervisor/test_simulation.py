@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from simulation import Violation, simulate
-from simulation.scenario import BAD_RECORDS, LURKING, SUDDEN
+from support.simulation import Violation, simulate
+from support.simulation.scenario import BAD_RECORDS, LURKING, SUDDEN
 
 from resilient_loader.core import messages as p
 from resilient_loader.core.positions import LanePosition, LaneSpec
@@ -88,7 +88,7 @@ def test_workers_are_struck_at_every_stage(campaign, fault):
 
 def test_a_seed_makes_the_same_run_in_another_process_without_grain_or_jax():
     script = (
-        "import sys; from simulation import simulate\n"
+        "import sys; from support.simulation import simulate\n"
         "for seed in range(40): print(*simulate(seed, diary=[]).diary, sep='\\n')\n"
         "assert not {'grain', 'jax'} & set(sys.modules)"
     )

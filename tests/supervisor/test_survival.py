@@ -6,9 +6,7 @@ import signal
 
 import grain
 import pytest
-from parts import INLINE, FailsAt, Rows, Trap
-from shapes import rows
-from support import (
+from support.helpers import (
     assert_same,
     plain_stream,
     run_script,
@@ -18,6 +16,8 @@ from support import (
     wait_for,
     worker_pid,
 )
+from support.parts import INLINE, FailsAt, Rows, Trap
+from support.shapes import rows
 
 from resilient_loader import (
     Fault,

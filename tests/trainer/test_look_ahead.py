@@ -5,7 +5,7 @@ import time
 
 import grain
 import numpy as np
-from support import take, wait_for
+from support.helpers import take, wait_for
 
 from resilient_loader import ResilientLoader
 from resilient_loader.supervisor.actions import Drop, Lend

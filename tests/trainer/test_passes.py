@@ -7,9 +7,7 @@ import signal
 import grain
 import psutil
 import pytest
-from parts import INLINE, FailsAt, Keep, Rows, Streaming, data_loader, prefetched
-from shapes import not_a_third, rows
-from support import (
+from support.helpers import (
     assert_same,
     is_alive,
     loader_warnings,
@@ -20,6 +18,8 @@ from support import (
     wait_for,
     worker_pid,
 )
+from support.parts import INLINE, FailsAt, Keep, Rows, Streaming, data_loader, prefetched
+from support.shapes import not_a_third, rows
 
 from resilient_loader import ConfigError, Recovery, ResilientLoader, StateError
 from resilient_loader.system import kernel

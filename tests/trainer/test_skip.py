@@ -8,9 +8,9 @@ import grain
 import jax
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from parts import INLINE, ONE_THREAD, FailsAt, Rows, Streaming, data_loader, prefetched
-from shapes import SHAPES, jitter, not_a_third, rows
-from support import assert_same, plain_stream, take, worker_pid
+from support.helpers import assert_same, plain_stream, take, worker_pid
+from support.parts import INLINE, ONE_THREAD, FailsAt, Rows, Streaming, data_loader, prefetched
+from support.shapes import SHAPES, jitter, not_a_third, rows
 
 from resilient_loader import ConfigError, FastForward, Fault, Recovery
 from resilient_loader.state.parsing import extras, parse

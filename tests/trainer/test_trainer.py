@@ -12,9 +12,7 @@ import weakref
 import grain
 import psutil
 import pytest
-from parts import Apply, Rows, data_loader, prefetched
-from shapes import rows
-from support import (
+from support.helpers import (
     is_alive,
     run,
     script_command,
@@ -25,6 +23,8 @@ from support import (
     wait_for,
     worker_pid,
 )
+from support.parts import Apply, Rows, data_loader, prefetched
+from support.shapes import rows
 
 from resilient_loader import ConfigError, LoaderError, Recovery, ResilientLoader
 
@@ -128,8 +128,8 @@ def test_dropping_the_iterator_ends_its_processes():
 def test_nothing_outlives_a_killed_trainer(tmp_path):
     code = f"""
         import os, pathlib, time, warnings
-        from parts import FailsAt, Rows, data_loader
-        from trapped import StartsChildren
+        from support.parts import FailsAt, Rows, data_loader
+        from support.trapped import StartsChildren
         from resilient_loader import ResilientLoader
 
         children = StartsChildren(pathlib.Path({str(tmp_path)!r}))
@@ -155,7 +155,7 @@ def test_nothing_outlives_a_killed_trainer(tmp_path):
 
 def test_ctrl_c_gives_one_traceback():
     code = """
-        from parts import FailsAt, Rows, data_loader
+        from support.parts import FailsAt, Rows, data_loader
         from resilient_loader import ResilientLoader
 
         for _ in ResilientLoader(data_loader(Rows(400), FailsAt({8: "hang"}))):

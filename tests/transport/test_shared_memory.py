@@ -12,8 +12,8 @@ import jax
 import numpy as np
 import psutil
 import pytest
-from parts import Rows, data_loader
-from support import loader_warnings, run, script_command, take, wait_for, worker_pid
+from support.helpers import loader_warnings, run, script_command, take, wait_for, worker_pid
+from support.parts import Rows, data_loader
 
 from resilient_loader import ResilientLoader
 from resilient_loader.trainer.look_ahead import LookAhead
@@ -70,7 +70,7 @@ def test_thousands_of_kept_batches_need_few_descriptors_and_never_change():
         import resource
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         import jax, numpy as np
-        from parts import Rows, data_loader
+        from support.parts import Rows, data_loader
         from resilient_loader import ResilientLoader
 
         forms = [lambda b: b, lambda b: b[:, 1:3], jax.device_put, lambda b: memoryview(b)]
@@ -145,8 +145,8 @@ def test_large_arrays_are_stored_once_for_all_shards_and_mapped_files_never(tmp_
 IN_A_PRIVATE_DEV_SHM = """
     import os, signal, subprocess, threading
     import numpy as np
-    from parts import Rows, data_loader
-    from support import strike, take, worker_pid
+    from support.parts import Rows, data_loader
+    from support.helpers import strike, take, worker_pid
     from resilient_loader import ResilientLoader
 
     # Proof that this is the private mount, before anything is deleted from it.

@@ -11,8 +11,8 @@ import time
 
 import grain
 import pytest
-from parts import INLINE
-from support import strike, take, template_pid, wait_for, worker_pid
+from support.helpers import strike, take, template_pid, wait_for, worker_pid
+from support.parts import INLINE
 
 from resilient_loader import LoaderError, Recovery, ResilientLoader
 

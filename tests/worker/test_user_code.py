@@ -14,8 +14,8 @@ import grain
 import numpy as np
 import psutil
 import pytest
-from parts import INLINE, Rows, data_loader, prefetched
-from support import loader_warnings, run_script, strike, take, wait_for, worker_pid
+from support.helpers import loader_warnings, run_script, strike, take, wait_for, worker_pid
+from support.parts import INLINE, Rows, data_loader, prefetched
 
 from resilient_loader import ConfigError, Recovery, ResilientLoader, StateError, plain_state
 

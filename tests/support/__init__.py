@@ -1,0 +1,1 @@
+"""What tests share. Workers and scripts import parts of it, so this file imports nothing."""

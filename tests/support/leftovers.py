@@ -1,0 +1,59 @@
+"""Finds what a loader has left behind."""
+
+import gc
+import os
+import threading
+
+import psutil
+
+from support.helpers import wait_for
+
+
+def our_processes():
+    """Descendants that belong to a loader; plain grain's helpers are not ours to account for."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        try:
+            zombie = process.status() == psutil.STATUS_ZOMBIE
+            if not zombie and any("resilient_loader." in word for word in process.cmdline()):
+                found.append(process.pid)
+        except psutil.NoSuchProcess:
+            continue
+    return set(found)
+
+
+def our_descriptors():
+    found = set()
+    for fd in os.listdir("/proc/self/fd"):
+        try:
+            target = os.readlink(f"/proc/self/fd/{fd}")
+        except OSError:
+            continue
+        if "resilient-loader" in target or target.startswith("socket:") or "eventfd" in target:
+            found.add((fd, target))
+    return found
+
+
+def our_threads():
+    return {t for t in threading.enumerate() if t.name.startswith("resilient-loader")}
+
+
+def nothing_is_left(request):
+    """Fails a test that leaves a process, a descriptor or a thread of a loader behind."""
+    keeps_sockets = request.node.get_closest_marker("keeps_sockets")
+
+    def held():
+        descriptors = our_descriptors()
+        if keeps_sockets:
+            descriptors = {entry for entry in descriptors if "resilient-loader" in entry[1]}
+        return our_processes() | descriptors | our_threads()
+
+    before = held()
+    yield
+
+    def is_clean():
+        if held() - before:
+            gc.collect()
+        return not held() - before
+
+    wait_for(is_clean, lambda: f"left behind: {held() - before}", seconds=20)

@@ -1,0 +1,1 @@
+"""Scenarios for groups of hosts, by the number of hosts. `group` runs them."""
