@@ -17,6 +17,7 @@ def snippets(page):
     return re.findall(pattern, page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+@pytest.mark.sample("README.md", "getting-started.md")
 @pytest.mark.keeps_sockets
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):

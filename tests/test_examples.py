@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 from support.helpers import TESTS, is_alive, plain_stream, run, script_env, wait_for
 
 EXAMPLES = TESTS.parent / "examples"
@@ -32,6 +33,7 @@ def train_until_sigterm(command):
     return output
 
 
+@pytest.mark.slow
 def test_training_saves_on_sigterm_and_resumes_to_the_weights_that_plain_grain_gives(tmp_path):
     script = EXAMPLES / "train_with_orbax.py"
     command = [sys.executable, script, tmp_path, f"--save-every={10**9}"]
@@ -49,6 +51,7 @@ def test_training_saves_on_sigterm_and_resumes_to_the_weights_that_plain_grain_g
     assert resumed.endswith(f"done at step {steps}, weights {example['digest'](model)}\n")
 
 
+@pytest.mark.slow
 def test_the_image_classifier_resumes_to_the_weights_that_plain_grain_gives(tmp_path):
     command = [
         sys.executable,

@@ -26,9 +26,6 @@ from support.parts import (
 
 from resilient_loader.cli import main
 
-needs_hf_source = pytest.mark.skipif(
-    not hasattr(grain.experimental, "HFIterDataset"), reason="new in grain 0.2.19"
-)
 QUESTIONS = ("pickle", "determinism", "state", "kill", "rows")
 
 
@@ -118,6 +115,7 @@ def every_record_twice_mixed_and_batched_in_the_trainer():
     return prefetched(grain.IterDataset.mix([pairs, Files(600, honest=True)])).batch(3)
 
 
+@pytest.mark.sample("packed_for_ever")
 @pytest.mark.parametrize(
     "function",
     [
@@ -241,6 +239,7 @@ def bookmarked():
     return data_loader(Positioned(), workers=1, read=ONE_THREAD, batch=40)
 
 
+@pytest.mark.slow
 def test_a_stream_with_bookmarks_is_sound(capfd):
     status, checks = check(capfd, bookmarked, "--batches=60")
     assert status == 0
@@ -251,6 +250,7 @@ def batched_before_the_cut():
     return grain.MapDataset.source(Rows(400)).batch(8)
 
 
+@pytest.mark.slow
 def test_batches_are_not_counted_as_records_and_the_stages_are_shown(capfd):
     assert main(["check", "test_check:batched_before_the_cut", "--workers=2"]) == 0
     output = capfd.readouterr().out
@@ -292,7 +292,7 @@ def hf_in_two_workers():
     return prefetched(grain.experimental.HFIterDataset(Shardable(range(400))).batch(4))
 
 
-@needs_hf_source
+@pytest.mark.hugging_face
 def test_workers_that_divide_an_hf_dataset_lose_no_row(capfd):
     _, checks = check(capfd, hf_in_two_workers, "--records=500")
     assert not_ok(checks) == {"state": "finding"}

@@ -96,6 +96,7 @@ def test_a_pipeline_loads_from_a_file_elsewhere_and_a_factory_gets_the_one_shard
     assert list(load_pipeline(f"{project}/my_pipelines.py:from_shard")) == list(range(10))
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_ends_with_identical_weights_after_every_fault(tmp_path):
     result = command("demo", "--steps", "80", cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -121,6 +122,7 @@ def test_the_demo_fails_on_other_weights_or_a_missed_fault(capsys, nudge, missed
     assert message in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_bench_measures_both_loaders_on_the_workers_asked_for(project):
     result = command("bench", "my_pipelines:rows", "--workers", "2", "--seconds", "0.3", "--json")
     assert result.returncode == 0, result.stderr
@@ -244,6 +246,7 @@ def test_resizing_changes_the_copy_and_not_the_original(build, count):
     assert worker_count(pipeline) == count
 
 
+@pytest.mark.slow
 def test_resizing_keeps_later_stages_the_slicing_and_the_init_function(tmp_path):
     def note(folder, index, count):
         (folder / f"{index} of {count}").touch()

@@ -185,7 +185,7 @@ def build(seed, *, plain=False):
     """A pipeline, and the options of its loader."""
     rng = random.Random(seed)
     options = {"fast_path": rng.random() < 0.7, "preload": ["datasets"]}
-    # Each of plain grain's workers takes seconds to start, so few pipelines have any.
+    # Plain grain's workers are slow, so few pipelines have any.
     workers = 2 * (rng.random() < 0.04)
     kind = rng.choice(("map", "elastic", "loader", "later", "later", *["iter"] * 5))
     if kind == "loader":
@@ -230,9 +230,10 @@ def compare(warm, seed, expected):
 
 
 @pytest.mark.keeps_sockets
-def test_a_random_pipeline_gives_grains_stream_through_a_kill_and_restores(warm):
+@pytest.mark.parametrize("count", [10, pytest.param(COUNT, marks=pytest.mark.slow)])
+def test_a_random_pipeline_gives_grains_stream_through_a_kill_and_restores(warm, count):
     failures, compared = {}, 0
-    for seed in range(COUNT):
+    for seed in range(count):
         try:
             expected, _ = plain_stream(build(seed, plain=True)[0], MOST_BATCHES)
         except (ValueError, AttributeError, ZeroDivisionError):
@@ -251,5 +252,5 @@ def test_a_random_pipeline_gives_grains_stream_through_a_kill_and_restores(warm)
         except Exception as error:
             failures[seed] = repr(error)[:300]
     assert failures == {}
-    assert compared > COUNT * 0.8
-    assert len(warm.seen(Fault)) > COUNT * 0.3
+    assert compared > count * 0.8
+    assert len(warm.seen(Fault)) > count * 0.3

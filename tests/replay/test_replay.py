@@ -8,6 +8,7 @@ import time
 import grain
 import numpy as np
 import pytest
+from support import streamed
 from support.helpers import (
     assert_same,
     loader_warnings,
@@ -75,22 +76,17 @@ def test_state_that_grain_omits_is_made_again(make):
     assert_same(*check_exact_after_any_fault(make))
 
 
+@pytest.mark.slow
+@pytest.mark.hugging_face
 @pytest.mark.parametrize("shuffled", [False, True])
-def test_a_hugging_face_stream_goes_on_exactly(tmp_path, monkeypatch, shuffled):
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    import datasets
-
-    if not hasattr(grain.experimental, "HFIterDataset"):
-        pytest.skip("this grain has no HFIterDataset")
+def test_a_hugging_face_stream_goes_on_exactly(tmp_path, shuffled):
     files = [str(tmp_path / f"{shard}.jsonl") for shard in range(3)]
     for shard, name in enumerate(files):
         with open(name, "w") as file:
             file.writelines(json.dumps({"id": shard * 40 + i}) + "\n" for i in range(40))
 
     def make():
-        stream = datasets.load_dataset("json", data_files=files, streaming=True, split="train")
-        stream._ex_iterable._sleep_on_threads_shutdown = False
+        stream = streamed.load(files, tmp_path / "cache")
         stream = stream.shuffle(seed=1, buffer_size=16) if shuffled else stream
         return grain.experimental.HFIterDataset(stream).batch(4)
 

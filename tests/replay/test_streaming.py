@@ -31,7 +31,6 @@ from resilient_loader import (
 from resilient_loader.state.checksum import seal
 
 pytestmark = pytest.mark.keeps_sockets
-needs_hf = pytest.mark.skipif(not hasattr(grain.experimental, "HFIterDataset"), reason="old grain")
 
 
 def packed(documents):
@@ -84,7 +83,8 @@ def test_a_source_with_a_position_recovers_near_where_it_was(tmp_path):
     check_flat(lambda: of_source(PositionedStream(10**6, read=read)), read, 5000)
 
 
-@needs_hf
+@pytest.mark.slow
+@pytest.mark.hugging_face
 def test_a_shuffled_hugging_face_stream_over_http_recovers_near_where_it_was(tmp_path):
     read = Tally(tmp_path / "read")
     names = [
@@ -102,7 +102,8 @@ def test_a_shuffled_hugging_face_stream_over_http_recovers_near_where_it_was(tmp
         check_flat(make, read, 5000, preload=["datasets"])
 
 
-@needs_hf
+@pytest.mark.slow
+@pytest.mark.hugging_face
 def test_maxtexts_source_recovers_beneath_the_legacy_packer(tmp_path):
     from grain._src.python.experimental.example_packing.packing import PackAndBatchOperation
 
@@ -127,7 +128,7 @@ def test_maxtexts_source_recovers_beneath_the_legacy_packer(tmp_path):
     check_flat(make, read, 5000, preload=["datasets"])
 
 
-@needs_hf
+@pytest.mark.hugging_face
 @pytest.mark.parametrize("change", ["shuffle", "interleave", "epoch", "maxtext", "added"])
 def test_a_state_of_another_hugging_face_seed_is_refused(change):
     """One shard, so that the bookmark alone would reproduce the batch of the old seed."""

@@ -25,7 +25,6 @@ from resilient_loader import DivergenceError, FastForward, Recovery, StateError,
 
 pytestmark = pytest.mark.keeps_sockets
 ex = grain.experimental
-needs_hf = pytest.mark.skipif(not hasattr(ex, "HFIterDataset"), reason="old grain")
 
 
 def numbers(count=600):
@@ -91,7 +90,9 @@ def case(name, make, *rest, marks=()):
         case("a rare stream", lambda: rarely(read(k.Keyless())), "Keyless ignores its key"),
         case("a buffer", lambda: rarely(Own(k.Buffers, numbers(), saves=False)), "iterator of Own"),
         case("an iterator's memory", lambda: Own(k.Remembers, with_repeats()), "adding to 'seen'"),
-        case("a shuffle", shuffled_shards, "leaves out its buffers", marks=needs_hf),
+        case(
+            "a shuffle", shuffled_shards, "leaves out its buffers", marks=pytest.mark.hugging_face
+        ),
         case("made on demand", lambda: on_demand(last_is_stateless, 9), "iterator of Own"),
         case("not sampled", lambda: on_demand(one_is_keyless, 9), "Keyless ignores its key"),
         case("a filter", lambda: with_repeats().filter(k.IsNew()), "IsNew keeps changing 'seen'"),
@@ -116,7 +117,7 @@ def case(name, make, *rest, marks=()):
                 .filter(k.IsNew(), input_columns="id")
             ),
             "IsNew keeps changing 'seen'",
-            marks=needs_hf,
+            marks=pytest.mark.hugging_face,
         ),
     ],
 )
@@ -249,7 +250,7 @@ def test_state_that_is_declared_harmless_later_stops_the_fast_forwards(warm):
     assert not warm.seen(FastForward)
 
 
-@needs_hf
+@pytest.mark.hugging_face
 @pytest.mark.parametrize("make", [lambda: ex.HFIterDataset(k.Iterates()), shuffled_shards])
 def test_plain_grains_state_of_a_stream_loses_no_batch(warm, make):
     expected, states = plain_stream(make().batch(4))

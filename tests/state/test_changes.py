@@ -19,7 +19,6 @@ from resilient_loader.pipelines.kinds import adapt
 
 pytestmark = pytest.mark.keeps_sockets
 ex = grain.experimental
-needs_hf = pytest.mark.skipif(not hasattr(ex, "HFIterDataset"), reason="old grain")
 
 
 def part(start):
@@ -61,7 +60,7 @@ def hugging_face_mixture(weights):
             ),
             "code 25%, web 75%",
         ),
-        pytest.param(hugging_face_mixture, "75%, 25%", marks=needs_hf),
+        pytest.param(hugging_face_mixture, "75%, 25%", marks=pytest.mark.hugging_face),
     ],
 )
 def test_other_weights_are_refused_and_the_same_shares_are_not(warm, mix, shown):
@@ -82,10 +81,11 @@ STREAMS = [
     lambda paths: ex.InterleaveIterDataset(
         grain.MapDataset.source(paths).map(ex.ParquetIterDataset), cycle_length=2
     ),
-    pytest.param(streamed_files, marks=needs_hf),
+    pytest.param(streamed_files, marks=pytest.mark.hugging_face),
 ]
 
 
+@pytest.mark.sample(1, 3)
 @pytest.mark.parametrize("make", STREAMS)
 def test_other_files_are_refused_by_name_and_a_copy_elsewhere_is_not(warm, tmp_path, make):
     paths = streamed.write_files(tmp_path / "here", [10] * 4)
@@ -152,6 +152,7 @@ def test_a_new_batch_size_is_refused_where_a_state_counts_batches(warm, make):
     check_refused(warm, state_of(warm, make(4)), make(8), "batch size is 4, and here it is 8")
 
 
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("wrap", [lambda d: d, in_a_window, lambda d: prefetched(d, workers=1)])
 def test_a_new_batch_size_goes_on_at_the_same_record_elsewhere(warm, wrap):
     rows = wrap(part(0).shuffle(seed=0).to_iter_dataset(INLINE))
@@ -214,6 +215,7 @@ def test_a_new_worker_names_the_source_that_has_changed(warm, tmp_path, kind, te
         take(killed_after(warm, pipeline, lambda: path.write_text(text)))
 
 
+@pytest.mark.sample(0, 4)
 @pytest.mark.parametrize("make", [*STREAMS, None])
 def test_a_new_worker_names_the_file_that_was_replaced(warm, tmp_path, make):
     (tmp_path / "new").mkdir()

@@ -366,11 +366,13 @@ def two(tmp_path_factory):
     ).finish()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", ["with_bytes", "with_dicts"])
 def test_every_api_saves_and_restores_on_two_hosts(two, scenario):
     two.check(scenario)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "factory"), [("bytes", loader_shard), ("dict", samples.factory)])
 def test_checkpoints_of_two_hosts_restore_on_one(two, name, factory, tmp_path):
     expected = global_batches(factory)[3:]
@@ -427,6 +429,7 @@ CELLS = [
 ]
 
 
+@pytest.mark.slow
 def test_a_notebook_iterates_saves_and_restores(tmp_path):
     from jupyter_client import KernelManager
 

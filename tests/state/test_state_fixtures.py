@@ -197,7 +197,7 @@ def test_the_other_samples_of_later_formats_restore(version):
     with checked(samples.remembering(), forwards=True) as batches:
         goes_on(batches, read("remembering"), reference("remembering")[STEP:])
     if hasattr(grain.experimental, "HFIterDataset"):
-        with checked(samples.hugging_face()) as batches:
+        with checked(samples.hugging_face(), preload=["datasets"]) as batches:
             goes_on(batches, read("hugging_face"), reference("hugging_face")[STEP:])
 
 
@@ -210,7 +210,7 @@ def test_a_bookmark_and_later_stages_of_format_3_restore():
         goes_on(batches, samples.read("middle", 3), list(samples.later_stages(epoch))[STEP:])
 
 
-@pytest.mark.skipif(not hasattr(grain.experimental, "HFIterDataset"), reason="old grain")
+@pytest.mark.hugging_face
 def test_a_state_keeps_the_division_of_rows_that_it_was_saved_under(caplog):
     theirs, states = plain_stream(samples.divided())
     with iter(ResilientLoader(samples.divided())) as batches:

@@ -113,6 +113,7 @@ FORMS = {
 }
 
 
+@pytest.mark.sample(0, 7, 14)
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_a_state_restores_alike(run, form):
     step, state = run.step, run.parsed()

@@ -55,6 +55,7 @@ def dataset_with(stage):
     return prefetched(dataset.random_map(jitter, seed=1).batch(4))
 
 
+@pytest.mark.sample(0, 1)
 @pytest.mark.parametrize(
     "faulty, filtered, options",
     [

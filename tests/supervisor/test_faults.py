@@ -246,6 +246,7 @@ def test_a_leaking_worker_is_replaced_between_batches():
     assert set(kinds) == {FaultKind.MEMORY}
 
 
+@pytest.mark.cold
 def test_a_dead_workers_children_die_with_it(tmp_path):
     pipeline = data_loader(Rows(400), StartsChildren(tmp_path), workers=1)
     with iter(ResilientLoader(pipeline)) as iterator:

@@ -53,11 +53,17 @@ def campaign():
     return violations, runs
 
 
+def test_none_of_the_first_seeds_breaks_a_promise():
+    assert list(filter(None, map(complaint_of, range(400)))) == []
+
+
+@pytest.mark.slow
 def test_no_seed_breaks_a_promise(campaign):
     violations, _ = campaign
     assert not violations, f"{len(violations)} seeds failed, first:\n" + "\n".join(violations[:3])
 
 
+@pytest.mark.slow
 def test_every_kind_of_fault_strikes_and_every_outcome_is_reached(campaign):
     _, runs = campaign
     expected = [
@@ -80,6 +86,7 @@ def test_every_kind_of_fault_strikes_and_every_outcome_is_reached(campaign):
     assert runs["lane completed"] > len(SEEDS) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["death", "stop", "unkillable"])
 def test_workers_are_struck_at_every_stage(campaign, fault):
     _, runs = campaign

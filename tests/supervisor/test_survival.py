@@ -48,6 +48,7 @@ def test_a_supervisor_that_cannot_be_started_for_a_while_is_waited_for(monkeypat
     assert "could not be started" in events[6].message
 
 
+@pytest.mark.slow
 def test_each_full_recovery_refills_the_tries_though_the_trainer_has_paused():
     events = []
     loader = ResilientLoader(rows(99), recovery=Recovery(max_attempts=2), on_event=events.append)

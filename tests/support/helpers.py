@@ -3,14 +3,15 @@
 import copy
 import dataclasses
 import itertools
+import multiprocessing
 import os
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
+from unittest import mock
 
-import grain
 import numpy as np
 import psutil
 
@@ -57,6 +58,18 @@ def assert_same(ours, theirs):
 
 def plain_stream(pipeline, count=None, state=None):
     """Run plain grain, and return its batches and its state before each and after the last."""
+    with _forked_workers():
+        return _plain_stream(pipeline, count, state)
+
+
+def _forked_workers():
+    """grain's workers then come from a server that has imported it, which saves seconds each."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["grain", "pytest"])
+    return mock.patch.object(multiprocessing, "get_context", lambda _=None: context)
+
+
+def _plain_stream(pipeline, count, state):
     iterator = iter(pipeline)
     if state is not None:
         iterator.set_state(state)
@@ -145,23 +158,15 @@ def run(command, **options):
 
 
 class Warm:
-    """Runs many loaders on one template, since each of their own would take seconds to start."""
+    """Runs many loaders on one pool, and so with one list of events and one log."""
 
     def __init__(self):
         self.events = []
         self._pool = ProcessPool(self.events.append)
-        self._holders = {}
 
     def loader(self, pipeline, **options):
         loader = ResilientLoader(pipeline, **options)
         loader._pool = self._pool
-        shared = {
-            name: options[name] for name in ("recovery", "fast_path", "preload") if name in options
-        }
-        if (key := repr(shared)) not in self._holders:  # an iterator that keeps the template
-            holder = ResilientLoader(grain.MapDataset.range(1), **shared)
-            holder._pool = self._pool
-            self._holders[key] = iter(holder)
         return loader
 
     def __call__(self, pipeline, **options):
@@ -171,8 +176,6 @@ class Warm:
         return [event for event in self.events if isinstance(event, kind)]
 
     def close(self):
-        for holder in self._holders.values():
-            holder.close()
         self._pool.disown()
 
 

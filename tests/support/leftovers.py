@@ -38,22 +38,28 @@ def our_threads():
     return {t for t in threading.enumerate() if t.name.startswith("resilient-loader")}
 
 
-def nothing_is_left(request):
+def held(shelf, *, keeps_sockets=False):
+    """All of the three kinds, but what the shelf's idle supervisors need."""
+    descriptors = our_descriptors()
+    if keeps_sockets:
+        descriptors = {entry for entry in descriptors if "resilient-loader" in entry[1]}
+    return (our_processes() | descriptors | our_threads()) - shelf.holds()
+
+
+def nothing_is_left(request, shelf):
     """Fails a test that leaves a process, a descriptor or a thread of a loader behind."""
     keeps_sockets = request.node.get_closest_marker("keeps_sockets")
-
-    def held():
-        descriptors = our_descriptors()
-        if keeps_sockets:
-            descriptors = {entry for entry in descriptors if "resilient-loader" in entry[1]}
-        return our_processes() | descriptors | our_threads()
-
-    before = held()
+    before = held(shelf, keeps_sockets=keeps_sockets)
     yield
 
-    def is_clean():
-        if held() - before:
-            gc.collect()
-        return not held() - before
+    def left():
+        return held(shelf, keeps_sockets=keeps_sockets) - before
 
-    wait_for(is_clean, lambda: f"left behind: {held() - before}", seconds=20)
+    def is_clean():
+        if not left():
+            return True
+        gc.collect()
+        return not left()
+
+    wait_for(is_clean, lambda: f"left behind: {left()}", seconds=20)
+    shelf.tidy()

@@ -33,6 +33,7 @@ class Epochs(Rows):
         return super().__getitem__(key) + 100 * self.epoch
 
 
+@pytest.mark.cold
 def test_each_pass_has_fresh_workers_and_the_pipeline_as_it_is_now():
     source = Epochs(40)
     loader, seen = ResilientLoader(grain.MapDataset.source(source).batch(2)), []
@@ -51,6 +52,7 @@ def test_each_pass_has_fresh_workers_and_the_pipeline_as_it_is_now():
     assert len(list(loader)) == 20
 
 
+@pytest.mark.cold
 def test_live_iterators_share_processes_until_the_last_is_closed():
     loader = ResilientLoader(rows(400).batch(2))
     one, other = iter(loader), iter(loader)
@@ -69,6 +71,7 @@ def test_live_iterators_share_processes_until_the_last_is_closed():
     assert not psutil.pid_exists(supervisor)
 
 
+@pytest.mark.cold
 def test_warm_processes_end_with_their_loader_after_an_idle_time_and_on_a_new_environment(
     monkeypatch,
 ):

@@ -116,6 +116,7 @@ def test_an_unguarded_script_keeps_what_it_set_up_and_exits_quietly(tmp_path):
     assert not any(is_alive(int(pid)) for pid in pids.split())
 
 
+@pytest.mark.cold
 def test_dropping_the_iterator_ends_its_processes():
     for pipeline in (data_loader(Rows(400)), prefetched(rows(400).to_iter_dataset()).batch(2)):
         iterator = iter(ResilientLoader(pipeline))
@@ -194,6 +195,8 @@ def next_interrupted_at(iterator, point, interruption):
         sys.setprofile(None)
 
 
+@pytest.mark.sample("True")
+@pytest.mark.cold
 @pytest.mark.parametrize("in_the_middle", [False, True])
 def test_an_interrupted_next_loses_and_repeats_nothing(in_the_middle):
     lanes = prefetched(rows(4000).to_iter_dataset())
@@ -243,6 +246,7 @@ def test_a_loader_that_starts_on_import_does_not_recurse(tmp_path):
         importlib.import_module("experiment")
 
 
+@pytest.mark.slow
 def test_workers_start_afresh_where_forking_is_unsafe(tmp_path, monkeypatch):
     source = "import threading\nthreading.Thread(target=threading.Event().wait, daemon=1).start()"
     (tmp_path / "threaded.py").write_text(source)
@@ -279,6 +283,7 @@ def test_the_supervisor_imports_neither_grain_nor_numpy():
     assert run(script_command(code)).stdout.strip() == ""
 
 
+@pytest.mark.cold
 @pytest.mark.parametrize(
     "make, message",
     [
@@ -362,6 +367,7 @@ EDITED_SCRIPT = """
 """
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("failure", "place"),
     [
@@ -380,6 +386,7 @@ def test_an_error_names_the_script_and_the_line(failure, place, tmp_path):
     assert place in done.stderr
 
 
+@pytest.mark.slow
 def test_the_script_may_be_edited_while_it_runs(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(textwrap.dedent(EDITED_SCRIPT))

@@ -33,6 +33,7 @@ def check_rows(batches, first=0):
         assert (batch == np.arange(4 * step, 4 * step + 4)[:, None]).all(), step
 
 
+@pytest.mark.cold
 def test_batches_are_views_of_a_few_reused_segments_and_outlive_close():
     segments = set()
     with iter(ResilientLoader(data_loader(Rows(4000, width=5000), workers=1))) as iterator:
@@ -190,6 +191,7 @@ def test_dev_shm_may_be_tiny_emptied_or_read_only(monkeypatch):
     assert "socket" not in done.stderr
 
 
+@pytest.mark.cold
 def test_batches_go_through_the_socket_while_no_segment_can_be_created(caplog):
     with iter(ResilientLoader(data_loader(Rows(400, width=100_000), workers=1))) as iterator:
         supervisor = psutil.Process(wait_for(lambda: iterator.stats().supervisor_pid))

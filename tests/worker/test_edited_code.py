@@ -86,6 +86,7 @@ def begin(iterator):
     return batches
 
 
+@pytest.mark.sample("edited")
 @pytest.mark.parametrize("edit", EDITS)
 def test_workers_go_on_with_the_text_that_the_trainer_loaded(edit, write, warm):
     file = write()
@@ -107,6 +108,7 @@ def test_an_edit_before_the_first_pass_and_its_bytecode_are_ignored(write, warm)
     assert list(loader) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", ["", "FILE = open(__import__('os').devnull)\n"])
 def test_a_preloaded_module_keeps_its_text_until_it_is_reloaded(setup, write):
     """With the open file, each worker is a fresh interpreter."""
@@ -123,6 +125,7 @@ def test_a_preloaded_module_keeps_its_text_until_it_is_reloaded(setup, write):
         assert list(loader) == list(mapped()) != expected
 
 
+@pytest.mark.slow
 def test_a_module_that_the_trainer_loads_between_passes_is_kept_too(write, warm):
     file = write()
     expected, loader = plain(), warm.loader(mapped())
@@ -135,6 +138,7 @@ def test_a_module_that_the_trainer_loads_between_passes_is_kept_too(write, warm)
         assert batches + take(iterator) == expected
 
 
+@pytest.mark.sample(0)
 @pytest.mark.parametrize(
     ("edit", "kill", "options"),
     [
@@ -163,6 +167,7 @@ def test_a_changed_module_that_only_workers_import_is_named(edit, kill, options,
         assert batches + take(iterator) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["project", "site-packages"])
 def test_a_change_between_passes_is_named(folder, write):
     file = write(folder)
@@ -175,6 +180,7 @@ def test_a_change_between_passes_is_named(folder, write):
         list(loader)
 
 
+@pytest.mark.sample("3600")
 @pytest.mark.parametrize("skew", [-3600, 3600])
 def test_a_file_that_is_written_again_as_it_was_has_not_changed(skew, write, warm):
     file = write("site-packages")
@@ -194,6 +200,7 @@ def generate_and_scale(file, x):
     return scale(x)
 
 
+@pytest.mark.slow
 def test_a_module_that_each_worker_generates_is_no_alarm(write, warm):
     file = write()
     expected = plain()
@@ -209,6 +216,7 @@ def is_available(_):
     return importlib.util.find_spec("edited.stages") is not None
 
 
+@pytest.mark.slow
 def test_a_changed_package_that_is_looked_for_but_not_imported_is_no_alarm(write, warm):
     file = write("site-packages")
     expected, iterator = list(mapped(is_available)), warm(mapped(is_available))

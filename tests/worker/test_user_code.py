@@ -57,6 +57,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_workers_run_the_scripts_top_level_where_grains_would(tmp_path):
     message = run_script(tmp_path, SCRIPT).stdout
     assert "top level raised ValueError (not in a worker)" in message
@@ -77,6 +78,7 @@ def test_a_loader_outside_the_main_guard_never_runs_the_script_again(tmp_path):
     assert run_script(tmp_path, script).stdout == "ran\n"
 
 
+@pytest.mark.slow
 def test_a_script_that_is_run_again_has_its_new_text_and_keeps_its_exit_handlers(tmp_path):
     script = """
         import atexit, sys
@@ -100,6 +102,7 @@ def test_a_script_that_is_run_again_has_its_new_text_and_keeps_its_exit_handlers
     assert lines == ["one", "two", *["an exit handler of __main__"] * 2]
 
 
+@pytest.mark.slow
 def test_a_spawned_trainer_works_and_passes_on_its_interpreter_options(tmp_path):
     script = """
         import multiprocessing, sys
@@ -133,6 +136,7 @@ def call_draw(name, _):
     return __import__(name).draw()
 
 
+@pytest.mark.sample(1, 4)
 @pytest.mark.parametrize(
     ("name", "setup", "draw", "alike"),
     [
@@ -166,6 +170,7 @@ def test_the_search_path_is_that_of_iter(tmp_path, monkeypatch):
         assert list(iterator) == [7] * 49
 
 
+@pytest.mark.cold
 def test_shared_memory_of_the_users_survives_our_workers_and_the_loss_of_its_name(warm):
     source = grain.sources.SharedMemoryDataSource(list(range(400)))
     path = f"/dev/shm/{source.shm.name}"
@@ -206,6 +211,8 @@ class Untidy(Rows):
         return key
 
 
+@pytest.mark.sample("False")
+@pytest.mark.cold
 @pytest.mark.parametrize("ends", [True, False])
 def test_a_worker_cleans_up_at_the_end_of_its_data_and_at_close(ends, tmp_path):
     pipeline = grain.MapDataset.source(Untidy(8 if ends else 10**6, tmp_path)).to_iter_dataset(
@@ -220,6 +227,7 @@ def test_a_worker_cleans_up_at_the_end_of_its_data_and_at_close(ends, tmp_path):
     assert (tmp_path / "log").read_text().split()[:8] == list("01234567")
 
 
+@pytest.mark.cold
 def test_a_clean_up_that_hangs_holds_up_neither_the_end_nor_close(tmp_path):
     pipeline = grain.MapDataset.source(Untidy(8, tmp_path, hangs=True)).to_iter_dataset(INLINE)
     with iter(ResilientLoader(pipeline)) as iterator:

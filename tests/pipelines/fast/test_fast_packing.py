@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 from grain._src.python.dataset.transformations import packing_concat_then_split as concatenating
 from grain._src.python.dataset.transformations import packing_packed_batch as bins
-from hypothesis import given
 from hypothesis import strategies as st
-from quick import accelerate
-from test_fast_path import INLINE, frozen, restored, seeded, tuning
+from support.searches import searched
+from test_fast_path import INLINE, frozen, restored, tuning
 
 from resilient_loader.pipelines.lane import timing
 
@@ -74,8 +73,8 @@ def assert_packs_as_grain(build, restore_at, through_json):
     assert outcomes(fast, 8) == outcomes(plain, 8)
 
 
-@seeded(250)
-@given(
+@searched(
+    250,
     shapes=documents,
     packer=st.sampled_from(BIN_PACKERS),
     options=st.fixed_dictionaries(
@@ -104,8 +103,8 @@ def test_bins_are_packed_as_by_grain(shapes, packer, options, alignment, padding
     )
 
 
-@seeded(250)
-@given(
+@searched(
+    250,
     shapes=documents,
     lengths=st.sampled_from(
         [{"a": SIZE}, {"a": 3}, {"b": SIZE, "a": SIZE}, {"a": 5, "b": 5}, {"a": SIZE, "b": 5}]

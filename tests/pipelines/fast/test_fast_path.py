@@ -15,9 +15,8 @@ from grain._src.python import operations
 from grain._src.python.dataset import base
 from grain._src.python.dataset.transformations import batch, prefetch
 from grain._src.python.experimental.index_shuffle.python.index_shuffle_module import index_shuffle
-from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from quick import accelerate, direct
+from support.searches import searched
 
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.pipelines.fast import shuffle
@@ -33,16 +32,6 @@ experimental = grain.experimental
 
 def why_not_skippable(pipeline):
     return adapt(pipeline).why_not_skippable() or None
-
-
-def seeded(examples):
-    return settings(
-        max_examples=examples,
-        derandomize=True,
-        deadline=None,
-        database=None,
-        suppress_health_check=list(HealthCheck),
-    )
 
 
 def tuning(index=0, count=1, *, fast=True, indexed=True, observer=None):
@@ -295,8 +284,8 @@ def like(options):
     return THREADS if options is DEFAULT else options
 
 
-@seeded(150)
-@given(
+@searched(
+    150,
     source=sources,
     below=st.lists(st.sampled_from(list(MAP_STAGES)), max_size=5),
     above=st.lists(st.sampled_from(list(ITER_STAGES)), max_size=3),
@@ -339,8 +328,8 @@ def samplers(draw, length):
     return sampler(length, shard, shuffled, draw(st.sampled_from([1, 2, None])), seed)
 
 
-@seeded(150)
-@given(
+@searched(
+    150,
     data=st.data(),
     source=sources,
     steps=st.lists(st.sampled_from(OPERATIONS), max_size=4),
@@ -516,8 +505,7 @@ def batched(function, values):
         return type(error), str(error)
 
 
-@seeded(200)
-@given(tree=trees, copies=st.integers(1, 3), others=st.lists(trees, max_size=1))
+@searched(200, tree=trees, copies=st.integers(1, 3), others=st.lists(trees, max_size=1))
 def test_any_structure_is_batched_or_refused_as_by_grain(tree, copies, others):
     values = [tree] * copies + others
     assert batched(deferred_batch, values) == batched(batch.make_batch, values)

@@ -23,15 +23,24 @@ def parsed(state):
     return json.loads(state) if isinstance(state, bytes) else state
 
 
-def check_every_restore(iterator, states, expected):
-    """Where a worker takes seconds to start, only at one step."""
-    for step in reversed(range(len(states))) if kernel.CAN_FORK else [len(states) // 2]:
+@pytest.fixture(params=["some steps", pytest.param("every step", marks=pytest.mark.slow)])
+def steps(request):
+    """Where to restore, among so many states. Where a worker takes seconds to start, only once."""
+    if not kernel.CAN_FORK:
+        return lambda count: [count // 2]
+    if request.param == "some steps":
+        return lambda count: [count - 1, count // 2, 1]
+    return lambda count: reversed(range(count))
+
+
+def check_restores(iterator, states, expected, steps):
+    for step in steps(len(states)):
         iterator.set_state(states[step])
         assert_same(take(iterator, 4), expected[step : step + 4])
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_batches_and_states_are_those_of_plain_grain(shape):
+def test_batches_and_states_are_those_of_plain_grain(shape, steps):
     expected, grain_states = plain_stream(SHAPES[shape]())
     assert len(expected) > 4
     with iter(ResilientLoader(SHAPES[shape]())) as iterator:
@@ -48,8 +57,8 @@ def test_batches_and_states_are_those_of_plain_grain(shape):
 
         iterator.set_state(iterator.get_state())
         assert take(iterator) == []
-        check_every_restore(iterator, states, expected)
-        check_every_restore(iterator, grain_states, expected)
+        check_restores(iterator, states, expected, steps)
+        check_restores(iterator, grain_states, expected, steps)
 
         iterator.set_state(states[0])
         first = take(iterator, 1)
@@ -88,7 +97,7 @@ def test_the_users_pipeline_is_not_changed():
     assert cloudpickle.dumps(dataset) == before
 
 
-def test_more_workers_leave_the_order_of_a_map_dataset_alone():
+def test_more_workers_leave_the_order_of_a_map_dataset_alone(steps):
     expected, grain_states = plain_stream(SHAPES["map_dataset"]())
     with iter(ResilientLoader(SHAPES["map_dataset"](), workers=3, fast_path=False)) as iterator:
         batches, states = [], [iterator.get_state()]
@@ -98,8 +107,8 @@ def test_more_workers_leave_the_order_of_a_map_dataset_alone():
         assert_same(batches, expected)
         assert len(iterator.stats().workers) == 3
         assert [plain_state(state) for state in states] == grain_states
-        check_every_restore(iterator, states, expected)
-        check_every_restore(iterator, grain_states, expected)
+        check_restores(iterator, states, expected, steps)
+        check_restores(iterator, grain_states, expected, steps)
 
 
 def test_stages_may_use_the_thread_name_and_put_one_array_in_two_places():
@@ -142,6 +151,7 @@ def build_loader(length, workers, batch, stages):
     return data_loader(Rows(length), *operations, workers=workers, batch=batch, shuffle=True)
 
 
+@pytest.mark.slow
 @pytest.mark.forks
 @settings(
     max_examples=6,

@@ -44,6 +44,7 @@ class DozingIterator(grain.DatasetIterator):
         self._parent.set_state(state)
 
 
+@pytest.mark.sample("True")
 @pytest.mark.parametrize("fast_path", [True, False])
 def test_the_slow_stage_has_the_largest_share_under_the_users_name(warm, fast_path):
     quick, slow = (grain.MapDataset.source(kind(10**5)) for kind in (Rows, SlowDisk))

@@ -25,18 +25,20 @@ SCRIPT = """
 
 def run_with_grain(directory, pattern="", replacement="", first=""):
     copy = directory / "grain"
-    shutil.copytree(Path(grain.__file__).parent, copy, ignore=shutil.ignore_patterns("*.pyc"))
+    shutil.copytree(Path(grain.__file__).parent, copy)  # with its bytecode, for the files that stay
     with (copy / "__init__.py").open("a") as file:
         file.write('\n__version__ = "0.9.9"\n')
     changes = 0
     for path in copy.rglob("*.py") if pattern else ():
         text, count = re.subn(pattern, replacement, path.read_text())
-        path.write_text(text)
+        if count:
+            path.write_text(text)
         changes += count
     assert changes or not pattern
     return run_script(directory, f"    {first}{SCRIPT}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_module", ["helpers", "datasets"])
 def test_a_grain_that_behaves_alike_is_used_with_one_line_in_the_log(tmp_path, own_module):
     (tmp_path / f"{own_module}.py").write_text("")
@@ -46,6 +48,7 @@ def test_a_grain_that_behaves_alike_is_used_with_one_line_in_the_log(tmp_path, o
     assert line.endswith("grain 0.9.9 is untested, so a self-test was run: it passed.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "replacement", "sign"),
     [
@@ -72,6 +75,7 @@ def test_the_fast_path_is_turned_off_if_only_that_differs(tmp_path, pattern, rep
     assert re.search(f"the fast path is off.*{sign}", done.stderr)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("name", "sign"),
     [
@@ -87,6 +91,7 @@ def test_a_renamed_private_name_is_refused_loudly(tmp_path, name, sign):
     assert re.search(rf"grain 0.9.9 is not supported: .*{sign}.*Install 0.2.18 or 0.2.19", message)
 
 
+@pytest.mark.slow
 def test_a_seed_that_only_one_stage_renames_is_refused_loudly(tmp_path):
     window = r"(?s)class WindowShuffleMapDataset.*"
     done = run_with_grain(tmp_path, window, lambda text: re.sub(r"\b_seed\b", "_renamed", text[0]))
@@ -94,6 +99,7 @@ def test_a_seed_that_only_one_stage_renames_is_refused_loudly(tmp_path):
     assert "a window shuffle's seed" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_self_test_imports_nothing_from_the_working_directory(tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     (elsewhere / "grain.py").write_text("raise SystemExit('the wrong grain')")

@@ -33,7 +33,6 @@ from resilient_loader.pipelines.stages.plan import Plan, offers_position
 from resilient_loader.state.lossless import dumps, loads
 
 x = grain.experimental
-needs_hf_stage = pytest.mark.skipif(not hasattr(x, "HFIterDataset"), reason="new in grain 0.2.19")
 pytestmark = pytest.mark.keeps_sockets
 
 
@@ -172,17 +171,22 @@ ABOVE = {
 }
 
 
+@pytest.mark.sample(
+    "grain-window_pack_window", "fast-first_fit", "fast-mix", "grain-concat_then_split"
+)
 @pytest.mark.parametrize("above", ABOVE)
 @pytest.mark.usefixtures("each_reader")
 def test_a_source_with_a_position_resumes_beneath_each_stage(dense, above):
     Lane(ABOVE[above](read(PositionedStream(160)))).check(points=5)
 
 
+@pytest.mark.sample("1-1")
 @pytest.mark.parametrize(("threads", "ahead"), [(0, 0), (1, 1), (1, 110), (16, 0)])
 def test_a_source_resumes_however_far_it_is_read_ahead(dense, threads, ahead):
     Lane(read(PositionedStream(100), threads, ahead).batch(3)).check(points=11)
 
 
+@pytest.mark.sample("fast")
 @pytest.mark.usefixtures("each_reader")
 def test_a_source_resumes_beneath_the_stages_of_a_map_dataset(dense):
     source = grain.MapDataset.source
@@ -192,6 +196,7 @@ def test_a_source_resumes_beneath_the_stages_of_a_map_dataset(dense):
     Lane(read(mixed.batch(3))).check()
 
 
+@pytest.mark.sample("fast")
 @pytest.mark.usefixtures("each_reader")
 def test_a_source_that_grain_repeats_resumes_in_each_epoch(dense):
     rows = x.RepeatIterDataset(read(PositionedStream(999, length=40)), 3)
@@ -199,6 +204,7 @@ def test_a_source_that_grain_repeats_resumes_in_each_epoch(dense):
     Lane(first_fit(rows)).check()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("each_reader")
 def test_stages_that_hold_nothing_may_lie_beneath_a_repeat(dense):
     rows = read(PositionedStream(999, length=40)).filter(IsOdd()).batch(3)
@@ -216,6 +222,7 @@ def test_no_bookmark_is_given_while_a_stage_holds_a_state_without_one(dense):
     assert_same(lane.run(start=dumps(marks.take(iterator)))[0], take(iterator))
 
 
+@pytest.mark.sample("filter_pack")
 @pytest.mark.parametrize(
     "chain",
     [
@@ -236,6 +243,7 @@ def test_the_packer_of_a_data_loader_resumes_over_an_indexed_source():
     Lane(data_loader(rows, threads=4), indexed=True, index=1, count=2).check(points=12)
 
 
+@pytest.mark.sample("fast")
 @pytest.mark.usefixtures("each_reader")
 def test_a_lane_with_bookmarks_has_the_states_of_plain_grain(dense):
     lane = Lane(ABOVE["window_pack_window"](read(PositionedStream(250))))
@@ -408,7 +416,7 @@ class Rows(PositionedStream):
         return (self[0] for _ in range(self.count - self.done))
 
 
-@needs_hf_stage
+@pytest.mark.hugging_face
 def test_an_iterable_with_a_position_resumes_by_grains_own_state():
     lane = Lane(first_fit(x.HFIterDataset(Rows(200))))
     marks, iterator = lane.open()
@@ -542,14 +550,16 @@ DATASETS = {
 }
 
 
-@needs_hf_stage
+@pytest.mark.sample("parquet", "shuffle_map_batched", "node_by_rows", "interleave_drawn")
+@pytest.mark.hugging_face
 @pytest.mark.parametrize("name", DATASETS)
 def test_a_hugging_face_dataset_resumes(data, monkeypatch, name):
     monkeypatch.setattr(places, "INTERVAL_RECORDS", 1)
     Lane(x.HFIterDataset(hf(data, DATASETS[name]))).check(points=4, stretch=200)
 
 
-@needs_hf_stage
+@pytest.mark.sample(1)
+@pytest.mark.hugging_face
 @pytest.mark.parametrize(
     ("name", "ends"), [("parquet", [70, 71, 119]), ("repeat", [190]), ("concatenate", [190])]
 )
@@ -559,7 +569,7 @@ def test_a_dataset_resumes_around_the_end_of_a_file_or_an_epoch(data, monkeypatc
     Lane(x.HFIterDataset(hf(data, DATASETS[name]))).check(points=1, stretch=100, steps=steps)
 
 
-@needs_hf_stage
+@pytest.mark.hugging_face
 def test_an_interleave_resumes_at_each_step_while_an_input_starts_again(data, monkeypatch):
     def make(d, json, **_):
         parts = [json.take(3), json.skip(10).take(8)]
@@ -569,14 +579,16 @@ def test_an_interleave_resumes_at_each_step_while_an_input_starts_again(data, mo
     Lane(x.HFIterDataset(hf(data, make))).check(points=15)
 
 
-@needs_hf_stage
+@pytest.mark.sample("concat_then_split")
+@pytest.mark.hugging_face
 @pytest.mark.parametrize("above", ["window_pack_window", "concat_then_split", "thread_prefetch"])
 def test_a_dataset_resumes_beneath_grains_stages(data, dense, above):
     rows = x.HFIterDataset(hf(data, DATASETS["shuffle_map_batched"]).take(150))
     Lane(ABOVE[above](rows)).check(points=2)
 
 
-@needs_hf_stage
+@pytest.mark.sample("batch-2")
+@pytest.mark.hugging_face
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("above", ["batch", "first_fit"])
 def test_a_dataset_that_grain_slices_and_repeats_resumes_in_each_epoch(data, dense, above, count):
@@ -584,7 +596,8 @@ def test_a_dataset_that_grain_slices_and_repeats_resumes_in_each_epoch(data, den
     Lane(ABOVE[above](x.RepeatIterDataset(rows, 3)), index=count - 1, count=count).check()
 
 
-@needs_hf_stage
+@pytest.mark.sample("flat_map")
+@pytest.mark.hugging_face
 @pytest.mark.parametrize(
     "kept_by",
     [window, lambda rows: window(window(rows)), lambda rows: x.FlatMapIterDataset(rows, Always())],
@@ -597,12 +610,13 @@ def test_a_stage_that_keeps_the_first_state_resumes_in_a_later_epoch(data, dense
     Lane(window(epochs, 25)).check(points=1, stretch=5, steps=[30])
 
 
-@needs_hf_stage
+@pytest.mark.hugging_face
 def test_a_window_beneath_repeat_resumes_in_the_epochs_that_grain_slices_twice(data, dense):
     epoch = window(x.HFIterDataset(hf(data, DATASETS["json"])), 50).batch(20)
     Lane(x.RepeatIterDataset(epoch, 3), count=2).check(points=7)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("name", "host", "hosts"),
     [("parquet", 0, 1), ("shuffle_map_batched", 1, 2), ("concatenate", 0, 1), ("repeat", 2, 5)],
@@ -621,6 +635,7 @@ def hf_lane(rows):
     return Lane(data_loader(streamed.HFDataSource(rows), [grain.transforms.Batch(100)], ahead=50))
 
 
+@pytest.mark.sample("parquet")
 @pytest.mark.parametrize("kind", ["parquet", "json"])
 def test_the_work_of_a_resume_does_not_grow_with_the_step(tmp_path, kind):
     opened, mapped = Tally(tmp_path / "opened"), Tally(tmp_path / "mapped")
@@ -638,6 +653,7 @@ def test_the_work_of_a_resume_does_not_grow_with_the_step(tmp_path, kind):
         assert 0 < len(opened.drain()) <= 6
 
 
+@pytest.mark.sample("parquet")
 @pytest.mark.parametrize("kind", ["parquet", "json"])
 def test_a_resume_over_http_fetches_no_finished_file(tmp_path, kind):
     files = streamed.write_files(tmp_path, [2500] * 4, kind, group_rows=1000)
@@ -658,7 +674,7 @@ def test_a_dataset_whose_files_have_shrunk_is_cut_short(tmp_path):
             lane.run(start=positions[25])
 
 
-@needs_hf_stage
+@pytest.mark.hugging_face
 def test_plain_grain_goes_on_exactly_from_the_state_of_a_shuffled_dataset(data):
     lane = Lane(first_fit(x.HFIterDataset(hf(data, DATASETS["shuffle"]))))
     expected, positions = lane.run()
@@ -667,7 +683,7 @@ def test_plain_grain_goes_on_exactly_from_the_state_of_a_shuffled_dataset(data):
     assert_same(take(plain), expected[31:])
 
 
-@needs_hf_stage
+@pytest.mark.hugging_face
 def test_a_state_of_plain_grain_restores_as_there_and_bookmarks_begin_with_the_next_pass(data):
     lane = Lane(x.RepeatIterDataset(x.HFIterDataset(hf(data, DATASETS["json"])), 2).batch(10))
     (marks, ours), (_, theirs) = lane.open(), lane.open(plain=True)
@@ -705,7 +721,7 @@ REFUSED_DATASETS = {
 }
 
 
-@needs_hf_stage
+@pytest.mark.hugging_face
 @pytest.mark.parametrize("reason", REFUSED_DATASETS)
 def test_a_dataset_that_is_not_covered_says_why(data, reason):
     lane = x.RepeatIterDataset(x.HFIterDataset(hf(data, REFUSED_DATASETS[reason])), 2)
@@ -723,6 +739,7 @@ def test_another_version_of_datasets_gets_no_bookmark(data, monkeypatch, version
     assert version in marks.why_not
 
 
+@pytest.mark.slow
 def test_a_fresh_process_resumes_and_imports_datasets_only_for_a_dataset(data, dense, tmp_path):
     source = streamed.HFDataSource(hf(data, DATASETS["shuffle_map_batched"]))
     lanes = [Lane(data_loader(PositionedStream(300))), Lane(data_loader(source))]

@@ -22,7 +22,6 @@ from resilient_loader import FastForward, StateError, plain_state
 
 pytestmark = pytest.mark.keeps_sockets
 ex = grain.experimental
-needs_hf = pytest.mark.skipif(not hasattr(ex, "HFIterDataset"), reason="old grain")
 
 
 def numbers(start, count):
@@ -42,6 +41,7 @@ def four_files():
     return ex.InterleaveIterDataset([numbers(100 * n, 2 + n) for n in range(4)], cycle_length=2)
 
 
+@pytest.mark.sample("False-rebatched", "True-concatenated")
 @pytest.mark.parametrize("stage", [concatenated, rebatched])
 @pytest.mark.parametrize("later", [False, True])
 def test_a_state_that_has_been_through_json_restores_at_every_step(warm, stage, later):
@@ -78,7 +78,8 @@ def ids(rows):
     return [int(row["id"]) for row in rows]
 
 
-@needs_hf
+@pytest.mark.sample("False-files", "True-shuffled", "True-no shard method")
+@pytest.mark.hugging_face
 @pytest.mark.parametrize(
     "make",
     [
