@@ -11,38 +11,47 @@ MAXTEXT_PYTHON ?= $(shell for python in $(PYTHON) python3.12 python3.13 \
 NEWEST_PYTHON ?= $(lastword $(PYTHON) $(shell for python in python3.12 \
     $${PYENV_ROOT:-$$HOME/.pyenv}/versions/3.1[2-9]*/bin/python python3.13 python3.14; do \
     $$python -c '' 2>/dev/null && echo $$python; done; true))
-CORE_TESTS := tests/pipelines/kinds/test_stream.py tests/pipelines/fast/test_fast_path.py \
-    tests/pipelines/fast/test_fast_packing.py tests/pipelines/lane/test_faithful.py \
-    tests/pipelines/sources/test_bookmarks.py tests/state/test_state.py tests/state/test_state_fixtures.py \
+CORE_TESTS := tests/pipelines/kinds tests/pipelines/fast tests/pipelines/lane/test_faithful.py \
+    tests/pipelines/sources/test_bookmarks.py tests/pipelines/stages/test_mends.py \
+    tests/replay/test_reading_code.py tests/state/test_state.py tests/state/test_state_fixtures.py \
     tests/supervisor/test_faults.py tests/devices/test_devices.py tests/trainer/test_skip.py \
     tests/shipping/test_pytrees.py
 CORE_NEEDS := datasets 'fsspec[http]' hypothesis pytest pytest-timeout pytest-xdist
 PYTEST := -m pytest -n 3 --dist loadfile
+# The tests start thousands of workers, and each would compile what it imports.
+COMPILE := -m compileall -q resilient_loader tests
 
-.PHONY: demo test test-oldest test-newest test-portable test-maxtext lint dev bench
+.PHONY: demo test test-slow test-all test-oldest test-newest test-portable test-maxtext
+.PHONY: lint dev other-envs bench
 
 demo: $(VENV)/.installed
 	$(BIN)/resilient-loader demo
 
-# Compiled first, since the tests start hundreds of interpreters.
 test: dev
-	$(BIN)/python -m compileall -q resilient_loader
+	$(BIN)/python $(COMPILE)
+	$(BIN)/python $(PYTEST) -m 'not slow'
+
+test-slow: dev
+	$(BIN)/python $(COMPILE)
+	$(BIN)/python $(PYTEST) -m slow
+
+test-all: dev
+	$(BIN)/python $(COMPILE)
 	$(BIN)/python $(PYTEST)
 
-test-oldest: .venv-oldest/.installed
-	.venv-oldest/bin/python $(PYTEST) $(CORE_TESTS)
-
-test-newest: .venv-newest/.installed
-	.venv-newest/bin/python $(PYTEST) $(CORE_TESTS)
+test-oldest test-newest: test-%: .venv-%/.installed
+	.venv-$*/bin/python $(COMPILE)
+	.venv-$*/bin/python $(PYTEST) -m 'not slow' $(CORE_TESTS)
 
 # Every worker is a fresh interpreter there, so the tests that start hundreds are left out.
 test-portable: dev
-	PYTHONPATH=$(CURDIR)/tests/support/portable $(BIN)/python $(PYTEST) -m 'not forks' \
+	$(BIN)/python $(COMPILE)
+	PYTHONPATH=$(CURDIR)/tests/support/portable $(BIN)/python $(PYTEST) -m 'not forks and not slow' \
 	    tests/pipelines/kinds/test_stream.py tests/supervisor/test_faults.py tests/state/test_state.py
 
 # pip compiles nothing there, so the first run must be allowed to keep what it compiles.
 test-maxtext: .venv-maxtext/.installed
-	PYTHONDONTWRITEBYTECODE= .venv-maxtext/bin/python -m pytest tests/maxtext
+	PYTHONDONTWRITEBYTECODE= .venv-maxtext/bin/python -m pytest -n 2 --dist loadgroup tests/maxtext
 
 lint: dev
 	$(BIN)/ruff check .
@@ -51,6 +60,8 @@ lint: dev
 	$(BIN)/lint-imports
 
 dev: $(VENV)/.installed-dev
+
+other-envs: .venv-oldest/.installed .venv-newest/.installed .venv-maxtext/.installed
 
 # torch is large and only a peer to compare with, so the benchmarks have their own environment.
 bench: .venv-bench/.installed

@@ -25,6 +25,7 @@ from resilient_loader.maxtext import _coverage, _options, install
 
 pytestmark = [
     pytest.mark.keeps_sockets,
+    pytest.mark.xdist_group("pipelines"),
     pytest.mark.filterwarnings("ignore:Pydantic serializer warnings"),
 ]
 

@@ -160,7 +160,10 @@ def grain(corpus, tmp_path_factory):
     return disturb(corpus, tmp_path_factory.mktemp("grain"), corpus.grain(grain_worker_count=2))
 
 
-@pytest.fixture(params=["hf", "grain"])
+# By group, so that each set of trainings is run once when the tests are spread over processes.
+@pytest.fixture(
+    params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ("hf", "grain")]
+)
 def runs(request):
     return request.getfixturevalue(request.param)
 
@@ -203,6 +206,7 @@ def test_the_clean_up_that_kills_other_processes_is_never_reached(runs):
     assert "clean-up was reached" not in runs.restarted.log
 
 
+@pytest.mark.xdist_group("hf")
 def test_a_restart_late_in_an_hf_run_uses_a_bookmark(hf):
     file = hf.job.checkpoints / str(LAST_CHECKPOINT) / "iter" / "process_0-of-1.json"
     [lane] = json.loads(file.read_text())["resilient_loader"]["lanes"]
@@ -211,6 +215,7 @@ def test_a_restart_late_in_an_hf_run_uses_a_bookmark(hf):
     assert "event FastForward" not in hf.restarted.log
 
 
+@pytest.mark.xdist_group("hf")
 def test_an_hf_checkpoint_of_plain_maxtext_is_continued_by_skipping(hf, corpus, tmp_path):
     job = Job(corpus, tmp_path, corpus.hf(steps=55))
     shutil.copytree(hf.plain_job.checkpoints / "40", job.checkpoints / "40")
