@@ -1,8 +1,11 @@
 """The rules of the package's layout that import-linter cannot see."""
 
+import ast
+import collections
 import re
 from pathlib import Path
 
+import grain
 import pytest
 
 import resilient_loader
@@ -29,3 +32,33 @@ def test_both_back_ends_have_every_function_that_is_called():
     }
     only_with_forks = {"fork", "lasting_threads", "open_descriptors"}
     assert used - set(vars(portable)) == only_with_forks
+
+
+# Each takes one of grain's classes apart, or stands in for one.
+READ_GRAINS_PRIVATE_NAMES = {
+    *("stages/identity", "stages/mends", "stages/plan", "stages/table", "stages/workers"),
+    *("fast/bins", "fast/compiled", "fast/concatenating", "fast/data_loader", "fast/reader"),
+    *("fast/stages", "sources/hf_source", "sources/packer", "sources/repeat"),
+    *("kinds/data_loader", "kinds/elastic", "records/blame", "records/keys", "self_test/shapes"),
+    "maxtext/_pipelines",
+}
+
+
+def test_grains_private_attributes_are_read_in_named_files():
+    theirs = {
+        name
+        for path in Path(grain.__file__).parent.rglob("*.py")
+        for name in re.findall(r"(?:self\.|def |class )(_[a-zA-Z]\w*)", path.read_text())
+    }
+    readers = set()
+    for path in (p for d in ("pipelines", "cli", "maxtext") for p in (PACKAGE / d).rglob("*.py")):
+        nodes = (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Attribute))
+        if any(node.attr in theirs and ast.unparse(node.value) != "self" for node in nodes):
+            readers.add(f"{path.parent.name}/{path.stem}")
+    assert readers == READ_GRAINS_PRIVATE_NAMES
+
+
+def test_a_class_name_has_one_meaning():
+    texts = (path.read_text() for path in PACKAGE.rglob("*.py"))
+    names = collections.Counter(n for t in texts for n in re.findall(r"^class _?(\w+)", t, re.M))
+    assert [name for name, count in names.items() if count > 1] == []

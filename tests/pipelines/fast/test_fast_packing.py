@@ -8,6 +8,7 @@ import pytest
 from grain._src.python.dataset.transformations import packing_concat_then_split as concatenating
 from grain._src.python.dataset.transformations import packing_packed_batch as bins
 from hypothesis import strategies as st
+from support.quick import accelerate
 from support.searches import searched
 from test_fast_path import INLINE, frozen, restored, tuning
 

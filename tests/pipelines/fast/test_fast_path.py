@@ -16,6 +16,7 @@ from grain._src.python.dataset import base
 from grain._src.python.dataset.transformations import batch, prefetch
 from grain._src.python.experimental.index_shuffle.python.index_shuffle_module import index_shuffle
 from hypothesis import strategies as st
+from support.quick import accelerate, direct
 from support.searches import searched
 
 from resilient_loader.core.reading import ReaderOptions, RecordObserver

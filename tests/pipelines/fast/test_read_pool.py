@@ -7,6 +7,7 @@ import time
 import grain
 import pytest
 from support.helpers import wait_for
+from support.quick import accelerate
 from test_fast_path import MAIN, Logged, one_epoch, read_until, tuning
 
 from resilient_loader.pipelines.fast.read_pool import MOST_THREADS, ReadPool, ThreadCount

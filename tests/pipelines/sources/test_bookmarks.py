@@ -16,6 +16,7 @@ from grain._src.python.dataset import base, dataset
 from grain._src.python.dataset.transformations import prefetch
 from support import streamed
 from support.helpers import TESTS, assert_same, take
+from support.quick import accelerate
 from support.streamed import (
     LENGTH,
     PositionedStream,
