@@ -378,9 +378,13 @@ def repeated(stage):
 REFUSED = {
     "Stream has no state_dict": lambda: read(Stream(9)),
     "num_threads=1": lambda: read(PositionedStream(9), 2),
-    "stage Own is": lambda: Own(read(PositionedStream(9))),
-    "stage OwnMap is": lambda: read(OwnMap(grain.MapDataset.source(PositionedStream(9)))),
-    "stage function is": lambda: data_loader(PositionedStream(9), [lambda records: records]),
+    "stage Own does not pass": lambda: Own(read(PositionedStream(9))),
+    "stage OwnMap does not pass": lambda: read(
+        OwnMap(grain.MapDataset.source(PositionedStream(9)))
+    ),
+    "stage function does not pass": lambda: data_loader(
+        PositionedStream(9), [lambda records: records]
+    ),
     "regroups": lambda: data_loader(
         PositionedStream(9), [Twice(), Tokenize(), x.PackAndBatchOperation({"tokens": LENGTH}, 2)]
     ),
