@@ -13,7 +13,7 @@ import psutil
 
 from resilient_loader.trainer.client import SupervisorClient
 
-_MOST_IDLE = 10
+_MOST_IDLE = 6  # a template holds some hundreds of megabytes
 # A worker imports the module of the test whose stages it runs, and so these, at every fork.
 _IMPORTED_BY_TESTS = ("pytest", "support.helpers", "support.shapes")
 
