@@ -161,6 +161,10 @@ class Plan:
             # Slicing in sequence puts a new dataset around the source itself.
             self._numbers.setdefault(id(leaf.reader), number)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Rows and sources are told apart by identity, which a copy loses.
+        return Plan, (self.top.node,)
+
     def number_of(self, leaf: Stage) -> int | None:
         """Of a source, if the pipeline has several."""
         return self._numbers.get(id(leaf.node), self._numbers.get(id(leaf.reader)))
