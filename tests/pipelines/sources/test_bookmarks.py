@@ -378,11 +378,11 @@ def repeated(stage):
 REFUSED = {
     "Stream has no state_dict": lambda: read(Stream(9)),
     "num_threads=1": lambda: read(PositionedStream(9), 2),
-    "stage Own does not pass": lambda: Own(read(PositionedStream(9))),
-    "stage OwnMap does not pass": lambda: read(
+    "stage Own is not known to pass": lambda: Own(read(PositionedStream(9))),
+    "stage OwnMap is not known to pass": lambda: read(
         OwnMap(grain.MapDataset.source(PositionedStream(9)))
     ),
-    "stage function does not pass": lambda: data_loader(
+    "stage function is not known to pass": lambda: data_loader(
         PositionedStream(9), [lambda records: records]
     ),
     "regroups": lambda: data_loader(
