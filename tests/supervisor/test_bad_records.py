@@ -164,3 +164,12 @@ def test_skipping_is_refused_where_no_record_can_be_singled_out():
         ResilientLoader(rows().batch(4), recovery=recovery)
     with pytest.raises(ConfigError, match="streaming source"):
         next(iter(ResilientLoader(data_loader(Streaming(), read=ONE_THREAD), recovery=recovery)))
+
+
+def test_a_record_of_a_zip_is_dropped_and_a_batch_of_a_subclass_is_not(warm):
+    recovery, numbers = Recovery(max_skipped_records=1), grain.MapDataset.range(-3, 4)
+    pairs = grain.experimental.ZipMapDataset([numbers, numbers]).map(lambda pair: 6 // pair[0])
+    assert take(warm(pairs.to_iter_dataset(), recovery=recovery)) == [-2, -3, -6, 6, 3, 2]
+    own_batch = type("OwnBatch", (type(numbers.batch(2)),), {})
+    with pytest.raises(ConfigError, match="several records"):
+        ResilientLoader(own_batch(numbers, 2), recovery=recovery)

@@ -154,3 +154,12 @@ def test_a_skip_counts_the_records_that_are_dropped_on_the_way(warm, records):
             step = iterator.get_state()["resilient_loader"]["step"]
             assert step == (453 if workers is None else 1503)
             assert_same(take(iterator, 2), plain_stream(pipeline)[0][step : step + 2])
+
+
+def test_a_none_in_a_source_that_is_sliced_in_sequence_is_not_jumped_over(warm):
+    numbers = grain.MapDataset.source([None if n == 100 else n for n in range(4000)])
+    workers = grain.MultiprocessingOptions(2)
+    pipeline = numbers.to_iter_dataset(INLINE).batch(4).mp_prefetch(workers, sequential_slice=True)
+    iterator = warm(pipeline)
+    iterator.skip(200)
+    assert_same(take(iterator, 4), plain_stream(pipeline, 204)[0][200:])

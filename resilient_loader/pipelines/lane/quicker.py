@@ -48,6 +48,7 @@ def direct(loader: Any, plan: Plan, reading: ReaderOptions) -> Any:
 
 def _names(plan: Plan, reading: ReaderOptions, dataset: Any) -> Names:
     """They are worked out in runs, since a lane that skips records asks for every one."""
+    is_batched = any(stage.row.gives == "batches" for stage in Plan(dataset).stages)
 
     @functools.lru_cache(4)
     def run(start: int) -> list[Any]:
@@ -60,7 +61,7 @@ def _names(plan: Plan, reading: ReaderOptions, dataset: Any) -> Names:
 
     def name(index: int) -> str:
         key = run(index - index % _NAMED_AT_ONCE)[index % _NAMED_AT_ONCE]
-        return "" if isinstance(key, list) else keys.as_text(key) or f"index {index}"
+        return "" if is_batched else keys.as_text(key) or f"index {index}"
 
     return name
 

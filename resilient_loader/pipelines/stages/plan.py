@@ -41,6 +41,7 @@ class Stage:
     Attributes:
         name: That of its class, or of its legacy operation's.
         kind: The same, if the class has a row; otherwise "".
+        reader: What is asked for a key: the source that it wrapped before slicing, or else itself.
     """
 
     node: Any
@@ -51,6 +52,8 @@ class Stage:
         self.name = type(self.node.operation if self.is_operation else self.node).__name__
         self.kind = "" if self.row is table.UNKNOWN else self.name
         self.is_indexed = isinstance(self.node, grain.MapDataset)
+        is_wrapper = type(self.node) is g.source.SourceMapDataset and not self.inputs
+        self.reader = self.node._source if is_wrapper else self.node
         self.is_interleave = isinstance(self.node, g.interleave.InterleaveIterDataset)
         self.makes_datasets = self.is_interleave and not self.inputs
         self.is_hugging_face = isinstance(
@@ -65,12 +68,6 @@ class Stage:
         for one in () if sliced_only and self.is_interleave else self.inputs:
             yield from one.below(sliced_only=sliced_only)
         yield self
-
-    @property
-    def reader(self) -> Any:
-        """What is asked for a key: the source that it wraps, or else itself."""
-        is_wrapper = type(self.node) is g.source.SourceMapDataset and not self.inputs
-        return self.node._source if is_wrapper else self.node
 
     @property
     def read_options(self) -> Any:
@@ -266,12 +263,13 @@ def _streams_files(stage: Stage) -> bool:
 
 
 def _why_not_one_record(stage: Stage) -> str:
-    if stage.row.gives == "batches":
+    gives = {table.ROWS.get(cls.__name__, stage.row).gives for cls in type(stage.node).__mro__}
+    if "batches" in gives:
         return (
             "batch() comes before to_iter_dataset(), so an index stands for several records; "
             "write .to_iter_dataset().batch(...)"
         )
-    if stage.row.gives == "more":
+    if "more" in gives:
         return (
             "a flat map comes before to_iter_dataset(), so a record has several indices; "
             "use FlatMapIterDataset after it"

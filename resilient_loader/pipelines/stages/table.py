@@ -1,4 +1,4 @@
-"""What each of grain's stages does. No other module lists them.
+"""What each of grain's stages does.
 
 A row is for one exact class, by name, since not every version of grain has every class. Any other
 class, a subclass included, gets `UNKNOWN`, which promises nothing.
