@@ -41,7 +41,8 @@ def _travels(value: Any) -> bool:
 def pack(error: BaseException) -> ErrorReport:
     summary = traceback.format_exception_only(error)[0].strip()
     trace = "".join(traceback.format_exception(error))
-    names = {name: value for name, value in vars(error).items() if _travels(value)}
+    # None, and not left out: urllib's errors raise KeyError for an attribute that is missing.
+    names = {name: value if _travels(value) else None for name, value in vars(error).items()}
     for stand_in in (
         lambda: error,
         lambda: _WithoutInit(type(error), error.args, names),
