@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import jax
 
 from resilient_loader.core.feed import Opener
+from resilient_loader.core.outages import patiently
 from resilient_loader.devices import DeviceOptions, GlobalOpener
 from resilient_loader.errors import ConfigError
 from resilient_loader.events import Event
@@ -17,6 +18,7 @@ from resilient_loader.options import HostOptions, Recovery
 from resilient_loader.pipelines.versions import fast_path_works
 from resilient_loader.shipping.modules import trainer_versions
 from resilient_loader.shipping.script import main_script
+from resilient_loader.trainer.lane_buffer import Tally
 from resilient_loader.trainer.opener import HostOpener
 from resilient_loader.trainer.pool import ProcessPool
 from resilient_loader.trainer.run import Run
@@ -104,6 +106,7 @@ class ResilientLoader:
         self._adapter = None if self._is_factory else _checked_adapter(pipeline, self._host)
         self._devices.check(self._is_factory)
         self._pool: ProcessPool | None = None
+        self._tally = Tally()
         main_script()  # read now, while it is likeliest to be the text that is running
         trainer_versions()  # likewise
 
@@ -113,10 +116,16 @@ class ResilientLoader:
             weakref.finalize(self, self._pool.disown)
         run, host, ready = Run(self._pool, self._host), self._host, self._adapter
 
+        is_proven = run.tally.has_delivered = self._tally.has_delivered
+        self._tally = run.tally
+
         def host_opener(pipeline: Any) -> Opener:
-            if ready is None:
-                return HostOpener(_checked_adapter(pipeline, host), run)
-            return HostOpener(ready.for_pass(pipeline, host.workers), run)
+            def open_it() -> Opener:
+                if ready is None:
+                    return HostOpener(_checked_adapter(pipeline, host), run)
+                return HostOpener(ready.for_pass(pipeline, host.workers), run)
+
+            return patiently(open_it, host.recovery) if is_proven else open_it()
 
         try:
             opener: Opener

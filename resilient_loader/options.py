@@ -37,9 +37,10 @@ class Recovery:
         stall_timeout: Seconds without progress before a worker is replaced. It doubles on each
             try. Start-up, and waiting for the trainer, do not count.
         startup_timeout: Seconds that a process may take to start and to load the pipeline.
-        retry_on: Exceptions of user code that are retried. Any other is raised at once.
-        retry_for: Seconds of such retries, with backoff. A worker that has delivered nothing gets
-            `max_attempts` quick tries instead, so that a wrong path fails fast.
+        retry_on: Exceptions of user code that are retried. Any other is raised at once. None is
+            whatever looks like a passing failure of storage.
+        retry_for: Seconds of such retries, with backoff. Until a loader has delivered or restored
+            something, what may be a wrong path gets `max_attempts` quick tries instead.
         replay: How a worker returns to its position. "auto" chooses and checks the result,
             "state" always restores grain's state, and "from_start" always fast-forwards.
         max_fast_forward_seconds: A fast-forward that takes longer raises.
@@ -51,7 +52,7 @@ class Recovery:
     max_attempts: int = 4
     stall_timeout: float = 300
     startup_timeout: float = 600
-    retry_on: tuple[type[BaseException], ...] = (OSError,)
+    retry_on: tuple[type[BaseException], ...] | None = None
     retry_for: float = 120
     replay: Literal["auto", "state", "from_start"] = "auto"
     max_fast_forward_seconds: float | None = None
@@ -72,6 +73,8 @@ class Recovery:
         if self.worker_memory_limit is not None:
             check_count("worker_memory_limit", self.worker_memory_limit, 1)
         given: Any = self.retry_on
+        if given is None:
+            return
         types = tuple(given) if isinstance(given, tuple | list) else (given,)
         if not all(isinstance(t, type) and issubclass(t, BaseException) for t in types):
             raise ConfigError(f"retry_on must be a tuple of exception classes, got {given!r}")

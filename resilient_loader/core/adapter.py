@@ -112,6 +112,8 @@ class LaneRecipe(Protocol):
     def as_delivered(self, batch: Any) -> Any:
         """The batch as it would be after a trip from one of grain's workers."""
 
+    def is_from_a_source(self, error: BaseException) -> bool: ...
+
     def record_of(self, error: BaseException) -> str:
         """The key of the record that an exception came from, or ""."""
 
@@ -133,6 +135,10 @@ class Adapter(Protocol):
     @property
     def has_own_workers(self) -> bool:
         """Whether plain grain would start worker processes for it."""
+
+    @property
+    def reads_the_hub(self) -> bool:
+        """Whether it streams from the Hugging Face Hub."""
 
     def parts(self) -> list[tuple[str, Any]]:
         """What a worker unpickles, each with a name for errors.

@@ -92,7 +92,7 @@ class Configure(NamedTuple):
 class Open(NamedTuple):
     """Run a lane, `credit` batches ahead. It comes with the descriptor of the pickled pipeline.
 
-    `proven` says that the lane has delivered before, and `inline` that it must use no segments.
+    `proven` says that the pipeline has delivered before, and `inline` that it must use no segments.
     """
 
     lane: int
@@ -284,7 +284,7 @@ class Raised(NamedTuple):
     """An exception, and the key of the `record` that it came from, if that is known.
 
     `final` errors are the loader's own, which no retry and no skipped record can mend. `short`
-    says that the data ended before the position.
+    says that the data ended before the position, and `is_outage` that no wrong path explains it.
     """
 
     error: ErrorReport
@@ -292,6 +292,7 @@ class Raised(NamedTuple):
     final: bool
     record: str = ""
     short: bool = False
+    is_outage: bool = False
 
 
 class OverMemory(NamedTuple):
@@ -327,6 +328,11 @@ class Exited(NamedTuple):
     cause: str
     stack: str = ""
     started: bool = True
+
+    @property
+    def is_outage(self) -> bool:
+        """That is how a mapped file says that its storage cannot be read."""
+        return self.cause == "died of SIGBUS"
 
 
 # From the supervisor to the trainer.

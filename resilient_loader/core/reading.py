@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from resilient_loader.options import Recovery
+
 BLAMED = "_resilient_loader_blamed"
 
 
@@ -66,6 +68,7 @@ class ReaderOptions:
         observer: The lane's observer. It is honoured if `indexed`; with `fast` off, only if it has
             records to skip or asks to read alone.
         traced: Whether the lane is to yield the keys of each batch's records, in its place.
+        recovery: Which errors are retried, and so must not be taken for anything else.
     """
 
     index: int
@@ -74,6 +77,7 @@ class ReaderOptions:
     indexed: bool
     observer: RecordObserver
     traced: bool = False
+    recovery: Recovery = dataclasses.field(default_factory=Recovery)
 
     @property
     def needs_our_reader(self) -> bool:

@@ -76,7 +76,7 @@ class _Hooks:
             return created
         if is_training and (notice := _coverage.notice(config, all_hosts_load)):
             _logger.warning(f"resilient_loader: {notice}")
-        options = _options.for_dataset(self._options, config.dataset_type)
+        options = _options.for_loader(self._options)
         saves = not _coverage.why_no_state_is_saved(config, all_hosts_load)
         uncounted = _coverage.why_batches_are_uncounted(config, all_hosts_load)
         for iterator in iterators:

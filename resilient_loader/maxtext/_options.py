@@ -22,7 +22,6 @@ _REFUSED = {
 }
 _ONLY_IN_PYTHON = ("recovery", "on_event", "retry_on")
 
-_RATE_LIMIT_SECONDS = 20 * 60  # how long `datasets` may wait by itself after HTTP 429
 
 # What unpickling a pipeline imports. Each evaluation starts new workers, which would repeat it.
 _SLOW_IMPORTS = (
@@ -55,14 +54,10 @@ def check(options: Mapping[str, Any]) -> None:
         raise ConfigError(f"preload must be a list of module names, got {options['preload']!r}")
 
 
-def for_dataset(options: Mapping[str, Any], dataset_type: str) -> dict[str, Any]:
-    """The arguments of `ResilientLoader`, once MaxText has built a pipeline of this type."""
-    recovery = options.get("recovery", Recovery())
-    if dataset_type == "hf" and recovery.stall_timeout == Recovery().stall_timeout:
-        longer = recovery.stall_timeout + _RATE_LIMIT_SECONDS
-        recovery = dataclasses.replace(recovery, stall_timeout=longer)
+def for_loader(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `ResilientLoader`, once MaxText has built a pipeline."""
     in_use = [name for name in _SLOW_IMPORTS if name in sys.modules]
-    return {**options, "recovery": recovery, "preload": [*options.get("preload", ()), *in_use]}
+    return {**options, "preload": [*options.get("preload", ()), *in_use]}
 
 
 def from_command_line(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:

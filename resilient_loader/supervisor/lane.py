@@ -230,7 +230,7 @@ class Lane:
         cause = attempt.stall or message.cause
         fault = p.FaultReport(kind, cause, self._position.batches, stack=message.stack)
         # A worker that was making nothing says nothing against the position.
-        if attempt.ended_in is Phase.PROBING:
+        if attempt.ended_in is Phase.PROBING and not message.is_outage:
             outage.probe_failures += 2 if attempt.stall else 1
             self._tell(fault._replace(cause=f"{cause} while probing its source"))
             if outage.probe_failures >= _PROBE_TRIES:
@@ -242,7 +242,9 @@ class Lane:
             self._tell(fault)
             self._retry(backoff(outage.idle_deaths), now)
         else:
-            failure = Failure(kind, attempt.record, retryable=not message.started)
+            failure = Failure(
+                kind, attempt.record, retryable=message.is_outage or not message.started
+            )
             self._failed(p.Failed(fault), failure, now)
 
     def close(self) -> None:
@@ -331,6 +333,7 @@ class Lane:
         if message.final:
             self.finish(failed)
         else:
+            self._retries.proven |= message.is_outage
             failure = Failure(kind, self.attempt.record, message.retryable, message.short)
             self._failed(failed, failure, now)
 

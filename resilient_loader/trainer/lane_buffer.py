@@ -47,15 +47,18 @@ os.register_at_fork(before=_forks.note, after_in_parent=_forks.note)
 class History:
     """What is known of a lane from before the last `set_state`."""
 
-    has_delivered: bool = False
     source: SourceKind = ""
     trial: str | None = None
 
 
 @dataclasses.dataclass
 class Tally:
-    """What the lanes of one run have met, and where their time has gone."""
+    """What the lanes of one run have met, and where their time has gone.
 
+    `has_delivered` carries over to the loader's next run, whose paths are then known to be right.
+    """
+
+    has_delivered: bool = False
     restarts: int = 0
     inexact_recoveries: int = 0
     stage_seconds: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
@@ -130,7 +133,7 @@ class LaneBuffer:
         self._leases.clear()
         self.credit = max(self.window - len(self.received), 0)
         inline = self.lost_segments > 1
-        position, proven = self.position, self._history.has_delivered
+        position, proven = self.position, self.tally.has_delivered or bool(self.position.state)
         if not position.source:
             position = position._replace(source=self._history.source)
         if position.trial is None:
@@ -184,7 +187,7 @@ class LaneBuffer:
 
     def _move_to(self, position: LanePosition) -> None:
         self.position, self.waypoint = position.with_skips_of(self.position), None
-        self._history.has_delivered |= position.batches > self.opened_at
+        self.tally.has_delivered |= position.batches > self.opened_at
         self._history.source, self._history.trial = position.source, position.trial
 
     def first(self) -> ReceivedBatch | Callable[[], BaseException]:

@@ -8,11 +8,12 @@ import sys
 from typing import NamedTuple
 
 from resilient_loader.core import messages as p
-from resilient_loader.options import HostOptions
+from resilient_loader.options import HostOptions, Recovery
 from resilient_loader.shipping.modules import FD_VARIABLE, Journal
 from resilient_loader.system import processes
 from resilient_loader.transport.channel import Channel
 
+_RATE_LIMIT_SECONDS = 20 * 60
 _NO_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -48,6 +49,13 @@ class Launch(NamedTuple):
             directory = os.getcwd()
         path = tuple(map(str, sys.path))
         return cls(config, tuple(sorted(env.items())), directory, path, os.getpid(), journal)
+
+    def for_the_hub(self) -> "Launch":
+        """`datasets` waits out a rate limit by itself, and by default that is no hang."""
+        if (options := self.config.options).stall_timeout != Recovery().stall_timeout:
+            return self
+        longer = options._replace(stall_timeout=options.stall_timeout + _RATE_LIMIT_SECONDS)
+        return self._replace(config=self.config._replace(options=longer))
 
 
 class SupervisorProcess:

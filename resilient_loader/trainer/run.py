@@ -60,6 +60,8 @@ class Run:
         if main is not None and self._client is None:
             config = self.launch.config._replace(script_imports=main.installed_imports())
             self.launch = self.launch._replace(config=config)
+        if adapter.reads_the_hub and self._client is None:
+            self.launch = self.launch.for_the_hub()
         return self._file.pack(
             [
                 ("the script's settings", Settings.of_this_process(self.options.preload, main)),

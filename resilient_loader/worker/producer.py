@@ -7,6 +7,7 @@ from typing import Any
 from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import CutShort, LaneIterator, LaneRecipe
 from resilient_loader.core.feed import END
+from resilient_loader.core.outages import is_retried
 from resilient_loader.core.positions import UNKNOWN_STATE, LanePosition, is_milestone
 from resilient_loader.errors import PicklingError
 from resilient_loader.options import Recovery
@@ -205,7 +206,7 @@ class Producer:
         try:
             return EncodedBatch(self._recipe.as_delivered(batch))
         except Exception as error:
-            if isinstance(error, (*self._recovery.retry_on, OSError, MemoryError)):
+            if isinstance(error, OSError | MemoryError) or is_retried(error, self._recovery):
                 raise  # some objects read their data only when they are pickled
             raise PicklingError(
                 f"a batch cannot be pickled ({type(error).__name__}: {error}), so it cannot leave "

@@ -8,6 +8,7 @@ from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import CutShort, LaneIterator, LaneRecipe
 from resilient_loader.core.feed import END
 from resilient_loader.core.messages import Strategy
+from resilient_loader.core.outages import is_retried
 from resilient_loader.core.positions import STREAMS, UNKNOWN_STATE, LanePosition, is_milestone
 from resilient_loader.errors import DivergenceError, WorkerFailedError
 from resilient_loader.options import Recovery
@@ -48,6 +49,8 @@ class Replay:
         outcome = self._carry_out(strategy)
         if not self.has_replayed_all and (doubted := in_doubt(self._lane, position, mode)):
             return doubted
+        if (strategy, outcome) == (Strategy.BOOKMARK, Outcome.REFUSED) and not self._job.strategy:
+            return p.Rerouted(position, strategy)  # one error of any class is no reason to drop it
         verdict = table.after(strategy, outcome, position, mode)
         if isinstance(verdict, table.TryAgain):
             raise CutShort
@@ -92,7 +95,7 @@ class Replay:
             elif position.before:
                 self._lane.set_state(pickle.loads(position.before))
         except Exception as error:
-            if isinstance(error, (CutShort, *self._recovery.retry_on)):
+            if isinstance(error, CutShort) or is_retried(error, self._recovery):
                 raise
             return Outcome.REFUSED  # a fast-forward needs no `set_state`
         made = self._next_fingerprint()
@@ -164,8 +167,8 @@ class Replay:
         strict = is_try or (position.source == "unrepeatable" and self._recovery.replay == "auto")
         try:
             return self._to_state(done) if by_state else self._to_count(done, strict=strict)
-        except self._recovery.retry_on:
-            if self._waypoint:
+        except Exception as error:
+            if self._waypoint and is_retried(error, self._recovery):
                 self._report(
                     self._waypoint.batches, None if by_state else position.batches, now=True
                 )

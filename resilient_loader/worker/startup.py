@@ -6,6 +6,7 @@ from typing import Any
 
 from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import LaneRecipe
+from resilient_loader.core.outages import is_retried
 from resilient_loader.core.positions import STREAMS, LanePosition, SourceKind
 from resilient_loader.errors import ConfigError, LoaderError
 from resilient_loader.options import Recovery
@@ -73,9 +74,9 @@ class Startup:
                 if reason := trial.why_not_exact():
                     is_lost = not stage.parents and not trial.repeats
                     return p.Probed("unrepeatable" if is_lost else source, trial=reason)
-            except self.options.recovery.retry_on:
-                raise
             except Exception as error:
+                if is_retried(error, self.options.recovery):
+                    raise
                 name = type(stage).__name__
                 return p.Probed(source, trial=f"Saving and restoring {name} raised {error!r}.")
         return p.Probed(source, trial="")
@@ -114,8 +115,8 @@ class Startup:
             )
         except probe.UnreadableSource as failure:
             cause: Any = failure.__cause__
-            if isinstance(cause, self.options.recovery.retry_on):  # an outage like any other
-                raise cause from None
+            if is_retried(cause, self.options.recovery):  # an outage like any other
+                raise cause from cause.__cause__
             return p.Probed(position.source, problem=f"{failure} raised {cause!r} for every key")
         if recipe.traits.makes_datasets and kind in ("indexed", "random"):
             kind = "opaque"  # only a sample of its datasets was seen
@@ -169,7 +170,7 @@ def _of_top_level(error: BaseException) -> BaseException:
         'Move what only the trainer should do under `if __name__ == "__main__":`, or pass '
         "import_main=False to ResilientLoader"
     )
-    if isinstance(error, OSError):  # it may pass, so it keeps its type and is retried
+    if is_retried(error, Recovery()):  # it may pass, so it keeps its type and is retried
         error.add_note(f"It was raised by the main script's top level. {advice}.")
         raise error
     return ConfigError(

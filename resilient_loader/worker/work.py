@@ -10,6 +10,7 @@ from typing import NoReturn
 from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import CutShort
 from resilient_loader.core.feed import END
+from resilient_loader.core.outages import Prospect, is_retried, prospect
 from resilient_loader.core.positions import STREAMS
 from resilient_loader.core.reading import ReaderOptions
 from resilient_loader.errors import LoaderError, PicklingError, WorkerFailedError
@@ -80,6 +81,7 @@ def _run(link: Link, job: p.Job, startup: Startup) -> object:
         indexed=job.position.source == "indexed",
         observer=observer,
         traced=job.assignment.traced,
+        recovery=recovery,
     )
     lane = recipe.open(job.assignment.spec, reading)
     link.send(p.Loaded(job.position.source))
@@ -124,10 +126,10 @@ def _raised(error: BaseException, job: p.Job, startup: Startup) -> p.Raised:
     if isinstance(error, CutShort):
         report = exceptions.pack(WorkerFailedError(_CUT_SHORT))
         return p.Raised(report, retryable=True, final=False, short=True)
-    cause, retry_on = error.__cause__, startup.options.recovery.retry_on
+    cause, recovery = error.__cause__, startup.options.recovery
     record = startup.recipe.record_of(error) if startup.recipe else ""
     if isinstance(error, UnpicklingFailed) and cause is not None:
-        if isinstance(cause, retry_on) or processes.limit_advice(cause):
+        if is_retried(cause, recovery) or processes.limit_advice(cause):
             cause.add_note(f"It was raised while {error} was unpickled.")
             error = cause
         else:
@@ -136,5 +138,14 @@ def _raised(error: BaseException, job: p.Job, startup: Startup) -> p.Raised:
             )
             error.__cause__ = cause
     keyed = job.position.source not in STREAMS and not job.position.bookmark
-    retryable, final = isinstance(error, retry_on), isinstance(error, LoaderError)
-    return p.Raised(exceptions.pack(error), retryable, final, record if keyed else "")
+    retryable, final = is_retried(error, recovery), isinstance(error, LoaderError)
+    outlook = prospect(error)
+    is_in_doubt = not (retryable or final or outlook is Prospect.PERMANENT)
+    if is_in_doubt and startup.recipe and startup.recipe.is_from_a_source(error):
+        names = [kind.__name__ for kind in (*(recovery.retry_on or (OSError,)), type(error))]
+        error.add_note(
+            "It came from a source, and was not retried. If it is a passing failure of storage, "
+            f"set Recovery(retry_on=({', '.join(names)}))."
+        )
+    report, is_outage = exceptions.pack(error), retryable and outlook is Prospect.OUTAGE
+    return p.Raised(report, retryable, final, record if keyed else "", is_outage=is_outage)

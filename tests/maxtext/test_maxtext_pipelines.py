@@ -420,13 +420,10 @@ def test_an_untested_version_with_the_same_functions_gets_a_warning(monkeypatch,
     assert "0.3.0" in message and "0.2.7" in message
 
 
-@pytest.mark.parametrize(
-    ("dataset_type", "recovery", "seconds"),
-    [("hf", Recovery(), 1500), ("hf", Recovery(stall_timeout=9), 9), ("grain", Recovery(), 300)],
-)
-def test_the_stall_timeout_of_hf_outlasts_a_rate_limit(dataset_type, recovery, seconds):
-    options = _options.for_dataset({"recovery": recovery}, dataset_type)
-    assert options["recovery"].stall_timeout == seconds
+def test_slow_imports_that_are_in_use_are_preloaded():
+    import datasets  # noqa: F401
+
+    assert {"mine", "datasets"} <= set(_options.for_loader({"preload": ["mine"]})["preload"])
 
 
 def test_the_command_parts_our_options_from_maxtexts_keys():

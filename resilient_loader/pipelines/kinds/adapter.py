@@ -1,6 +1,7 @@
 """The base of the adapters, which take the user's pipeline apart without changing it."""
 
 import dataclasses
+import functools
 import logging
 import pickle
 from collections.abc import Callable, Iterable
@@ -9,6 +10,7 @@ from typing import Any, ClassVar, Literal
 from resilient_loader.core.adapter import RunLanes
 from resilient_loader.core.feed import Feed
 from resilient_loader.core.hosts import this_process
+from resilient_loader.core.outages import patiently
 from resilient_loader.core.positions import LanePosition, LaneSpec, PipelinePosition
 from resilient_loader.errors import ConfigError
 from resilient_loader.options import HostOptions
@@ -16,7 +18,7 @@ from resilient_loader.pipelines.kinds import restoring
 from resilient_loader.pipelines.kinds.formats import Bare, Format, Interleave, Lanes
 from resilient_loader.pipelines.lane.recipe import Recipe
 from resilient_loader.pipelines.sources.changes import Found
-from resilient_loader.pipelines.stages import mends
+from resilient_loader.pipelines.stages import files, mends
 from resilient_loader.pipelines.stages.counting import Regular
 from resilient_loader.pipelines.stages.plan import Plan
 from resilient_loader.pipelines.stages.workers import enter_worker
@@ -111,6 +113,10 @@ class BaseAdapter:
         shard = Shard.read(self.facts["shard"])
         return f"shard {shard}" if shard and shard.total > 1 else ""
 
+    @property
+    def reads_the_hub(self) -> bool:
+        return files.reads_the_hub(self.plan)
+
     def parts(self) -> list[tuple[str, Any]]:
         return [
             ("grain's set-up", enter_worker),
@@ -191,9 +197,11 @@ class BaseAdapter:
 
     def own_feed(self, state: State | None, run: RunLanes, skip: int, options: HostOptions) -> Feed:
         """As `open_feed`, from this host's own part of the state."""
-        allowed = options.allow_changed_pipeline
-        origin = self.start() if state is None else self.read(state, allow_changes=allowed)
-        return run(origin, skip)
+        if state is None:
+            return run(self.start(), skip)
+        # To check a state's shape, grain's own iterator is made, and that may open a file.
+        read = functools.partial(self.read, state, allow_changes=options.allow_changed_pipeline)
+        return run(patiently(read, options.recovery), skip)
 
 
 def refuse_overrides(pipeline: Any, base: type, methods: Iterable[str], fix: str) -> None:

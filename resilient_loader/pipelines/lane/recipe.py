@@ -106,6 +106,9 @@ class Recipe:
             return batch
         return jax.tree_util.tree_map(_distinct, batch)
 
+    def is_from_a_source(self, error: BaseException) -> bool:
+        return blame.is_from_a_source(error, self._plan)
+
     def record_of(self, error: BaseException) -> str:
         return blame.record_of(error, self._plan)
 
@@ -120,6 +123,7 @@ class Recipe:
                 division.divide(plan, reading.index, reading.count)
             g.set_slice(dataset, slice(reading.index, None, reading.count), spec.sequential)
         bookmarks, iterator = coverage.attach(plan, indexed=reading.indexed or reading.traced), None
+        bookmarks.recovery = reading.recovery
         if reading.traced:
             dataset = keys.trace(plan, reading.observer)
         elif bookmarks.available or (iterator := self.direct(plan, reading)) is None:

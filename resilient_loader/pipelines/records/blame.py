@@ -29,6 +29,18 @@ def record_of(error: BaseException, plan: Plan) -> str:
     return ""
 
 
+def is_from_a_source(error: BaseException, plan: Plan) -> bool:
+    readers = {id(source.reader) for source in plan.sources}
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(id(one) in readers or _is_a_stream(one) for one in owners)
+
+
+def _is_a_stream(iterator: Any) -> bool:
+    if not isinstance(iterator, grain.DatasetIterator) or vars(iterator).get("_parents"):
+        return False
+    return not {"_map_parent", "_datasets"} & vars(iterator).keys()  # these read other stages
+
+
 def _in_traceback(error: BaseException) -> list[Any]:
     frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
     for stage, index in ((names.get("self"), names.get("index")) for names in reversed(frames)):

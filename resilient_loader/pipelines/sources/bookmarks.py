@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from resilient_loader.options import Recovery
 from resilient_loader.pipelines.sources import places
 from resilient_loader.pipelines.sources.places import Anchor, Mismatch, Path, Place, Progress
 from resilient_loader.state import lossless
@@ -18,12 +19,13 @@ class Bookmarks:
     Attributes:
         available: Whether the lane was given bookmarks. It never changes.
         why_not: A sentence if it was not, or if the latest `take` gave none; otherwise "".
+        recovery: Which errors of a source are retried.
         streams: How many places a state of the lane has.
     """
 
     def __init__(self, why_not: str = "") -> None:
         self.available, self.why_not = not why_not, why_not
-        self.streams, self._given_up = 0, ""
+        self.streams, self._given_up, self.recovery = 0, "", Recovery()
         self._anchors: dict[Path, Anchor] | None = None
         self._text = ""
 

@@ -13,6 +13,7 @@ from typing import Any, Self
 from grain._src.python.dataset.transformations import prefetch
 
 from resilient_loader.core.adapter import CutShort
+from resilient_loader.core.outages import is_retried
 from resilient_loader.pipelines.sources import places
 from resilient_loader.pipelines.sources.bookmarks import Bookmarks
 from resilient_loader.pipelines.sources.places import Anchor, Mismatch, Place, Progress
@@ -109,6 +110,8 @@ class Anchoring(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
             try:
                 entry.append(position.save())
             except Exception as error:
+                if is_retried(error, self._stage.marks.recovery):
+                    raise  # a new worker goes on from the last bookmark
                 name = type(position.source).__name__
                 return Anchor(why_not=f"The position of {name} could not be saved: {error!r}.")
         return Anchor(index, entry)

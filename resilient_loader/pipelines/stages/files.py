@@ -30,14 +30,26 @@ def of_streams(plan: Plan) -> list[list[str]]:
     return list(found.values())
 
 
-def _own_files(stage: Stage) -> Iterator[list[str]]:
-    for inner in hugging_face.walk(hugging_face_rows(stage)):
+def _files_of(rows: Any) -> Iterator[list[str]]:
+    for inner in hugging_face.walk(rows):
         arguments = vars(inner).get("kwargs", {})
         yield next(filter(None, (paths_in(arguments.get(name)) for name in _HF_FILE_LISTS)), [])
+
+
+def _own_files(stage: Stage) -> Iterator[list[str]]:
+    yield from _files_of(hugging_face_rows(stage))
     if not stage.is_indexed:
         yield paths_in(stage.paths)
     if stage.makes_datasets:
         yield from (paths_in(source.reader) for source in Plan(stage.contents).sources)
+
+
+def reads_the_hub(plan: Plan) -> bool:
+    """By a stream of grain's, or by one that a source of the user's holds."""
+    owners = (stage.reader for stage in plan.stages if not stage.inputs)
+    held = [value for one in owners for value in getattr(one, "__dict__", {}).values()]
+    paths = (path for rows in held for listed in _files_of(rows) for path in listed)
+    return any("hf://" in path or "://huggingface.co/" in path for path in paths)
 
 
 def of_records(plan: Plan) -> list[list[str]]:
