@@ -55,6 +55,13 @@ def yield_to_running_work() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def offer_to_oom_killer(pid: int) -> None:
+    """Have a process, and all that it starts, killed first when memory runs out."""
+    # The score is the share of memory in thousandths plus this, so no less outweighs any trainer.
+    with contextlib.suppress(OSError):
+        Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
+
+
 def exit_descriptor(pid: int) -> int | None:
     """A descriptor that becomes readable when a process exits, where the kernel has those."""
     with contextlib.suppress(AttributeError, OSError):

@@ -32,6 +32,10 @@ def yield_to_running_work() -> None:
     """There is no such scheduling class."""
 
 
+def offer_to_oom_killer(pid: int) -> None:
+    """There is no such score."""
+
+
 def exit_descriptor(pid: int) -> int | None:
     return None
 
