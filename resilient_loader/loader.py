@@ -39,7 +39,8 @@ class ResilientLoader:
             `jax.Array`s. With None, batches are NumPy arrays.
         recovery: How faults are met.
         workers: The worker count, for a pipeline that sets none of its own. The default is one.
-            "auto" chooses by the cores, for a `MapDataset` or an `ElasticIterator`.
+            "auto" chooses by the cores, for a `MapDataset` or an `ElasticIterator`, and divides
+            them among this host's data shards.
         data_shards: For a factory, how many shards the data is cut into, on any number of hosts.
         uneven: When one host's data ends first, whether all "stop", or "pad" until the last ends.
         mask_key: With "pad", the key of the boolean mask of real rows that each batch gains.
@@ -119,10 +120,10 @@ class ResilientLoader:
         is_proven = run.tally.has_delivered = self._tally.has_delivered
         self._tally = run.tally
 
-        def host_opener(pipeline: Any) -> Opener:
+        def host_opener(pipeline: Any, shards: int = 1) -> Opener:
             def open_it() -> Opener:
                 if ready is None:
-                    return HostOpener(_checked_adapter(pipeline, host), run)
+                    return HostOpener(_checked_adapter(pipeline, host, shards), run)
                 return HostOpener(ready.for_pass(pipeline, host.workers), run)
 
             return patiently(open_it, host.recovery) if is_proven else open_it()
@@ -168,10 +169,11 @@ class ResilientLoader:
         return {**vars(self), "_pool": None}
 
 
-def _checked_adapter(pipeline: Any, options: HostOptions) -> "BaseAdapter":
+def _checked_adapter(pipeline: Any, options: HostOptions, shards: int = 1) -> "BaseAdapter":
     from resilient_loader.pipelines.kinds import adapt
+    from resilient_loader.pipelines.kinds.adapter import AutoWorkers
 
-    adapter = adapt(pipeline, options.workers)
+    adapter = adapt(pipeline, AutoWorkers(shards) if options.workers == "auto" else options.workers)
     if options.recovery.max_skipped_records and (reason := adapter.why_not_skippable()):
         raise ConfigError(
             f"max_skipped_records needs a pipeline in which a record can be singled out: {reason}"

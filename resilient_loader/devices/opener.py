@@ -108,7 +108,7 @@ class GlobalOpener:
         *,
         is_factory: bool,
         options: DeviceOptions,
-        host_opener: Callable[[Any], Opener],
+        host_opener: Callable[[Any, int], Opener],
     ) -> None:
         self._pipeline = pipeline
         self._is_factory = is_factory
@@ -227,10 +227,11 @@ class GlobalOpener:
     def _opener(self, shard: int = 0, total: int = 1) -> Opener:
         key = (shard, total) if self._is_factory else (0, 1)
         if key not in self._openers:
-            pipeline = self._pipeline
+            pipeline, shards_here = self._pipeline, 1
             if self._is_factory:
                 pipeline = pipeline(ShardOptions(shard_index=shard, shard_count=total))
-            self._openers[key] = self._host_opener(pipeline)
+                shards_here = len(self._placement.shards(total).own)
+            self._openers[key] = self._host_opener(pipeline, shards_here)
         return self._openers[key]
 
     def _position(

@@ -24,6 +24,9 @@ MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _FORK_SAFE_THREADS = ("jemalloc",)
+_CGROUPS = Path("/sys/fs/cgroup")
+_QUOTA_V1: tuple[str, ...] = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+_QUOTA_V2: tuple[str, ...] = ("cpu.max",)
 _MEMFD = "/memfd:"
 _SHARED = (_MEMFD, "/dev/shm/", "/dev/zero", "/SYSV", "[anon_shmem:")
 
@@ -117,10 +120,31 @@ def reopen(pid: int, fd: int, flags: int) -> int:
 def cores() -> int:
     """How many this process may keep busy, within its container's quota."""
     allowed = len(os.sched_getaffinity(0))
-    with contextlib.suppress(OSError, ValueError):  # there is no quota
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(allowed, math.ceil(quota / period))
+    for group, names in _cpu_groups():
+        with contextlib.suppress(OSError, ValueError):  # v2 says "max" for no quota
+            quota, period = (int(n) for name in names for n in (group / name).read_text().split())
+            if quota > 0:  # and v1 says -1
+                allowed = min(allowed, math.ceil(quota / period))
     return allowed
+
+
+def _cpu_groups() -> Iterator[tuple[Path, tuple[str, ...]]]:
+    """Each control group that may limit this process, and the files with its quota and period."""
+    lines = ["0::/"]
+    with contextlib.suppress(OSError):
+        lines = os.fsdecode(Path("/proc/self/cgroup").read_bytes()).splitlines()
+    for line in lines:
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers:
+            mount, names = _CGROUPS, _QUOTA_V2
+        elif "cpu" in controllers.split(","):
+            mount, names = _CGROUPS / "cpu", _QUOTA_V1  # a link, if it is mounted with others
+        else:
+            continue
+        # Up to the mount itself, which is the container's own group if the path is the host's.
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            yield mount / group, names
 
 
 def seconds_without_a_core() -> float:

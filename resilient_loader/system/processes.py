@@ -150,6 +150,16 @@ def signal_member(pid: int, session: int, number: int) -> bool:
     return False
 
 
+def running_workers() -> int:
+    """In a worker, how many its supervisor has, of any pipeline. Each leads a process group."""
+    count, supervisor = 0, os.getsid(0)
+    with contextlib.suppress(OSError):  # the listing needs a descriptor
+        for pid in psutil.pids() if is_ours else ():
+            with contextlib.suppress(OSError):
+                count += os.getsid(pid) == supervisor != pid and os.getpgid(pid) == pid
+    return count
+
+
 def kill_descendants(timeout_seconds: float = 5.0) -> None:
     """Kill and reap every descendant of a guardian. Orphans become its children in turn."""
     deadline = time.monotonic() + timeout_seconds

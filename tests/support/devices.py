@@ -116,7 +116,7 @@ class _GrainFeed:
 class _GrainStream:
     state_is_bytes = False
 
-    def __init__(self, pipeline):
+    def __init__(self, pipeline, shards_here=1):
         self._pipeline = pipeline
 
     def open(self):

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from resilient_loader.system import kernel
+from resilient_loader.system import kernel, processes
 
 SLOW_SECONDS = 100e-6  # A quicker read than this gains nothing from a thread.
 
@@ -19,6 +19,7 @@ _STUDY_SECONDS = 0.01  # A study ends after this long, given a few reads,
 _MIN_STUDY_READS = 3
 _MAX_STUDY_SECONDS, _MAX_STUDY_READS = 0.1, 128  # and at either of these in any case.
 _REST_SECONDS = 0.1
+_RECOUNT_SECONDS = 10.0  # Counting workers lists every process.
 _TRIAL_READS = 96
 _MIN_SPEEDUP = 1.25
 # A verdict holds for this many times as long as it took to reach: briefly at first, since the first
@@ -58,7 +59,7 @@ class ThreadingPolicy:
         # No more than are read ahead, or a slow consumer would make threads look slow.
         self._trial_reads = min(_TRIAL_READS, depth)
         self._heavy_seconds = _HEAVY_SECONDS * width
-        self._spare_cores = kernel.cores() >= 2 * lanes
+        self._lanes, self._cores = lanes, kernel.cores()
         self._study = _Study()
         self._trial: _Race | None = None
         self._hold = _FIRST_HOLD
@@ -108,12 +109,19 @@ class ThreadingPolicy:
                 self._no_trial_until = now + trial.inline_seconds * _LONG_HOLD
         return element
 
+    def _has_spare_cores(self) -> bool:
+        """The workers of the host's other data shards need cores too."""
+        if self._cores >= 2 * self._lanes and self._cores >= 2 * processes.running_workers():
+            return True
+        self._no_trial_until = time.perf_counter() + _RECOUNT_SECONDS
+        return False
+
     def _decide(self, study: _Study) -> None:
         self._study, self._trial = _Study(), None
         now = time.perf_counter()
         blocks = study.blocked > max(study.reads * SLOW_SECONDS, study.seconds / 4)
         heavy = study.computing > study.reads * self._heavy_seconds
-        if not blocks and not (heavy and self._spare_cores and now >= self._no_trial_until):
+        if not blocks and not (heavy and now >= self._no_trial_until and self._has_spare_cores()):
             self.studying = False
             self._hold = _FIRST_HOLD
             self._no_study_until = now + _REST_SECONDS

@@ -26,10 +26,21 @@ from resilient_loader.state.merge import own_state
 from resilient_loader.state.records import SavedPipeline, Shard, State
 from resilient_loader.system import kernel
 
-Workers = int | Literal["auto"] | None
-
 _logger = logging.getLogger("resilient_loader")
 _MOST_AUTO_WORKERS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class AutoWorkers:
+    """`workers="auto"`, for one of the data shards that share this host's cores."""
+
+    shards: int
+
+    def count(self) -> int:
+        return max(min(kernel.cores(), _MOST_AUTO_WORKERS) // self.shards, 1)
+
+
+Workers = int | Literal["auto"] | AutoWorkers | None
 
 
 class BaseAdapter:
@@ -78,12 +89,14 @@ class BaseAdapter:
     def worker_count(self, own: int, workers: Workers) -> int:
         """The count as grain knows it, given the pipeline's own and the user's `workers=`."""
         if workers == "auto":
+            workers = AutoWorkers(shards=1)
+        if isinstance(workers, AutoWorkers):
             if not self.any_worker_count:
                 raise ConfigError(
                     'workers="auto" needs a MapDataset or an ElasticIterator. The stream of this '
                     "pipeline depends on its worker count, so give a number"
                 )
-            workers = own or min(kernel.cores(), _MOST_AUTO_WORKERS)
+            workers = own or workers.count()
         if own and workers not in (None, own):
             raise ConfigError(
                 f"workers={workers} was given for a pipeline that sets {own} workers itself, which "
