@@ -23,6 +23,9 @@ MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2
+_FORBIDDEN = (errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EINVAL)
 _FORK_SAFE_THREADS = ("jemalloc",)
 _CGROUPS = Path("/sys/fs/cgroup")
 _QUOTA_V1: tuple[str, ...] = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -91,22 +94,40 @@ def reap_one() -> tuple[int, int] | None:
 def anonymous_file(label: str) -> int:
     """An empty file in memory or, where that is forbidden, one that is unlinked at creation."""
     try:
-        return os.memfd_create(f"resilient-loader-{label}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    except AttributeError:
-        pass
+        return _memfd(label)
     except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EINVAL):
+        if error.errno not in _FORBIDDEN:
             raise
     return portable.anonymous_file(label)
+
+
+def forbids_memory_files() -> bool:
+    """Whether `anonymous_file` has to do worse than is usual on this system."""
+    try:
+        os.close(_memfd("trial"))
+    except OSError as error:
+        return error.errno in _FORBIDDEN
+    return False
+
+
+def _memfd(label: str) -> int:
+    name = f"resilient-loader-{label}"
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name, _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    # A Python that was built against an old C library, as conda-forge's is, runs with a newer one.
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    fd: int = create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING) if create else -1
+    if fd < 0:
+        code = ctypes.get_errno() if create else errno.ENOSYS
+        raise OSError(code, os.strerror(code))
+    return fd
 
 
 def reserve(fd: int, size: int) -> None:
     """Give a file its pages now, so that a shortage is an `OSError` and not a later SIGBUS."""
     os.posix_fallocate(fd, 0, size)
     try:
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-    except AttributeError:
-        pass
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.EPERM):  # not a memfd
             raise

@@ -62,6 +62,10 @@ def anonymous_file(label: str) -> int:
         return os.dup(file.fileno())
 
 
+def forbids_memory_files() -> bool:
+    return False
+
+
 def reserve(fd: int, size: int) -> None:
     zeros, done = bytes(min(size, _CHUNK_BYTES)), 0
     while done < size:

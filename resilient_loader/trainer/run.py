@@ -6,6 +6,7 @@ import time
 
 import psutil
 
+from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import Adapter
 from resilient_loader.errors import ClosedError, ConfigError
 from resilient_loader.options import HostOptions
@@ -21,6 +22,12 @@ from resilient_loader.trainer.lane_buffer import LaneBuffer, Tally
 from resilient_loader.trainer.launch import Launch
 from resilient_loader.trainer.pool import ProcessPool
 
+_ON_DISK = p.Notice(
+    "memory files",
+    "this system has no anonymous files in memory, or forbids them, so batches go through unlinked "
+    "files in $TMPDIR. If that is a disk, point it at a tmpfs.",
+)
+
 
 class Run:
     """Any thread may call its methods."""
@@ -34,6 +41,8 @@ class Run:
                 'pipeline\'s stages, so in those, iterate only under `if __name__ == "__main__":`'
             )
         self.options, self.reporter, self.tally = options, pool.reporter, Tally()
+        if kernel.forbids_memory_files():
+            self.reporter.notice(_ON_DISK, None)
         # After a reload, a new journal means a new template: the old one may hold the old module.
         while not (journal := pool.journal).update():
             pool.journal = Journal()
