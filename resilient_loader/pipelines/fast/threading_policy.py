@@ -6,6 +6,7 @@ threads is always for a limited time, after which they are studied again.
 """
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -85,10 +86,11 @@ class ThreadingPolicy:
         study.reads += 1
         study.seconds += seconds
         study.computing += cpu
-        if (
-            kernel.voluntary_switches() > switches
-        ):  # Without one, lost time went to other processes.
+        # Without a switch, lost time went to other processes, if the kernel would have told of one.
+        if kernel.voluntary_switches() > switches:
             study.blocked += max(seconds - cpu, 0.0)
+        elif not self._kernel_counts_switches:
+            study.blocked += seconds - cpu  # Signed, so that a coarse CPU clock evens out.
         if study.is_over():
             self._decide(study)
         return element
@@ -108,6 +110,16 @@ class ThreadingPolicy:
                 self._threads_until = 0.0
                 self._no_trial_until = now + trial.inline_seconds * _LONG_HOLD
         return element
+
+    @functools.cached_property
+    def _kernel_counts_switches(self) -> bool:
+        """gVisor does not. One sleep is no proof: it may be over before the thread has blocked."""
+        before = kernel.voluntary_switches()
+        for _ in range(3):
+            time.sleep(SLOW_SECONDS)
+            if kernel.voluntary_switches() > before:
+                return True
+        return False
 
     def _has_spare_cores(self) -> bool:
         """The workers of the host's other data shards need cores too."""
