@@ -47,7 +47,7 @@ class Children:
         self._end_template()
         try:
             ours, theirs = socket.socketpair()
-            with theirs:
+            with theirs, processes.signals_held():
                 theirs.set_inheritable(True)
                 command = processes.command("resilient_loader.worker.template", theirs.fileno())
                 self._template_pid = os.posix_spawn(command[0], command, os.environ)

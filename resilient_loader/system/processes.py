@@ -10,18 +10,20 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import psutil
 
 from resilient_loader.system import kernel
 
-STACK_SIGNAL = signal.SIGUSR2
-"""Makes a worker write its stack and die."""
+STACK_SIGNAL = signal.SIGVTALRM
+"""Makes a worker write its stack and die. Schedulers do not warn with it, and it dumps no core."""
 
 is_ours = False
 """Whether this process is a template or a worker."""
 
+# Preemption signals every process, and the trainer needs its batches until it has saved.
+_OUTLIVED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _LIMITS = {
     errno.EFBIG: "file size (`ulimit -f`), which shared memory counts against",
     errno.EMFILE: "open files (`ulimit -n`)",
@@ -87,12 +89,27 @@ class WakeupDescriptor:
             os.close(self._writable)
 
 
+@contextlib.contextmanager
+def signals_held() -> Iterator[None]:
+    """A process that this thread starts meanwhile is safe until it calls `outlive_signals`."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _OUTLIVED)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def outlive_signals() -> None:
+    """With a handler, not by ignoring them: programs that user code starts would inherit that."""
+    for number in _OUTLIVED:
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
 def become_guardian() -> None:
     """Adopt orphaned descendants, and stay able to sweep them up whatever signals arrive."""
-    # Preemption signals every process, and the trainer needs its batches until it has saved.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    outlive_signals()
     kernel.adopt_orphans()
 
 

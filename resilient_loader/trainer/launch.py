@@ -61,7 +61,7 @@ class Launch(NamedTuple):
 class SupervisorProcess:
     def __init__(self, launch: Launch) -> None:
         ours, theirs = socket.socketpair()
-        with theirs, contextlib.ExitStack() as unless_started:
+        with theirs, processes.signals_held(), contextlib.ExitStack() as unless_started:
             unless_started.callback(ours.close)
             journal_fd = launch.journal.open()
             unless_started.callback(launch.journal.close, journal_fd)

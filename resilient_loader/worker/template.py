@@ -69,7 +69,8 @@ class Template:
         else:
             os.set_inheritable(fd, True)
             command = processes.command(work.__name__, fd)
-            pid = os.posix_spawn(command[0], command, os.environ, setpgroup=0)
+            with processes.signals_held():
+                pid = os.posix_spawn(command[0], command, os.environ, setpgroup=0)
         kernel.offer_to_oom_killer(pid)  # a worker can be replayed, and the trainer cannot
         self._workers[pid] = worker
         return p.Forked(worker, pid)

@@ -109,14 +109,11 @@ def _run(link: Link, job: p.Job, startup: Startup) -> object:
 
 
 def _outlive_the_trainers_signals() -> None:
-    """With a handler, not by ignoring them: programs that user code starts would inherit that."""
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    for number in numbers:
-        signal.signal(number, lambda *_: None)
-        signal.siginterrupt(number, False)
+    """Forks of user code outlive the warnings too, but their owner must be able to end them."""
+    processes.outlive_signals()
 
     def restore() -> None:
-        for number in numbers:
+        for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
 
     os.register_at_fork(after_in_child=restore)
