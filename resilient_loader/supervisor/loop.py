@@ -31,7 +31,9 @@ class Supervisor:
         self._beat_seconds = min(config.options.patience / 4, 1.0)
         self._clock = processes.AwakeClock(self._beat_seconds)
         self._policy = Policy(config.options, self._clock())
-        self._poller = Poller()
+        self._poller = Poller(
+            lambda notice: self._poller.post(trainer, p.LaneMessage(None, notice))
+        )
         self._children = Children(self._policy, self._poller, self._clock, config)
         self._segments = SegmentFiles(self._poller)
         self._pipeline_fds: dict[int, list[int]] = {}

@@ -47,7 +47,7 @@ class SupervisorClient:
         self._restarts = Restarts(launch.config.options)
         self._start_at: float | None = 0.0
         self._crash: str | None = None
-        self._poller = Poller()
+        self._poller = Poller(lambda notice: reporter.notice(notice, None))
         self._wakeup = processes.WakeupDescriptor()
         self._poller.watch(self._wakeup.fd, self._wakeup.clear)
         self._thread = threading.Thread(target=self._run, name="resilient-loader", daemon=True)

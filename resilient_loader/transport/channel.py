@@ -1,7 +1,8 @@
 """Messages, and the descriptors that go with them, over a Unix stream socket.
 
 A message arrives whole or not at all: what a dying sender left half written is never seen.
-Descriptors that could not be sent or received are simply missing from their message.
+Descriptors that could not be sent or received are simply missing from their message. If the kernel
+refuses them because too many are on their way, the message first waits for that to pass.
 Messages that are posted together are pickled together, so none may change once it is posted.
 """
 
@@ -13,6 +14,7 @@ import os
 import pickle
 import socket
 import struct
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ _CONTROL_BYTES = socket.CMSG_SPACE(4 * 4)
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _RECEIVE_FLAGS = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _SEND_FLAGS = int(getattr(socket, "MSG_NOSIGNAL", 0))
+_REFUSAL_SECONDS = 20.0  # less than a supervisor may stay silent by default
 
 
 def close_all(fds: Iterable[int]) -> None:
@@ -52,6 +55,11 @@ class Channel:
         sock.setblocking(blocking)
         self._socket = sock
         self.peer_is_gone = False
+        self.is_refused = False
+        """Whether the backlog waits for fewer descriptors to be in flight, and not for room."""
+        self.has_given_up = False
+        """Whether a refusal has lasted so long that descriptors were left out."""
+        self._refused_at: float | None = None
         self._unsent: collections.deque[_Chunk] = collections.deque()
         self._posted: list[object] = []  # They belong at the end of the last chunk.
         self._unread = bytearray()
@@ -94,11 +102,14 @@ class Channel:
     def flush(self) -> None:
         """Write what fits. If the peer is gone the rest is dropped: `receive` reports that."""
         self._pickle_posted()
+        self.is_refused = False
         while self._unsent:
             chunk, fds, _ = self._unsent[0]
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
             try:
                 sent = self._socket.sendmsg([chunk[:1] if fds else chunk], rights, _SEND_FLAGS)
+                if fds:
+                    self._refused_at = None
             except BlockingIOError:
                 return
             except OSError as error:
@@ -107,7 +118,11 @@ class Channel:
                 elif fds and error.errno == errno.EMSGSIZE:  # macOS has no room for them yet
                     return
                 elif error.errno == errno.ETOOMANYREFS:
-                    chunk[0], sent = False, 0
+                    self._refused_at = self._refused_at or time.monotonic()
+                    if time.monotonic() - self._refused_at < _REFUSAL_SECONDS:
+                        self.is_refused = True
+                        return
+                    chunk[0], sent, self.has_given_up = False, 0, True
                 else:
                     raise
             self._unsent[0].let_go()

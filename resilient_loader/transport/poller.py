@@ -4,9 +4,17 @@ import select
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from resilient_loader.core.messages import Notice
 from resilient_loader.transport.channel import Channel
 
 OnMessage = Callable[[Any, list[int]], None]
+
+_RETRY_SECONDS = 0.02
+_TOO_MANY_IN_FLIGHT = Notice(
+    "descriptors in flight",
+    "the kernel keeps refusing to pass descriptors (ETOOMANYREFS), so workers may fail to start. "
+    "This user's processes have more in flight than `ulimit -n`; raise that limit.",
+)
 
 
 class _Line(NamedTuple):
@@ -15,7 +23,8 @@ class _Line(NamedTuple):
 
 
 class Poller:
-    def __init__(self) -> None:
+    def __init__(self, on_notice: Callable[[Notice], None] = lambda _: None) -> None:
+        self._on_notice = on_notice
         self._poll = select.poll()
         self._handlers: dict[int, Callable[[], object]] = {}
         self._lines: dict[Channel, _Line] = {}
@@ -55,20 +64,28 @@ class Poller:
     def wait(self, timeout_seconds: float) -> None:
         """Write what is posted, wait for something to read, and call its handler."""
         self._flush()
+        if self._unflushed:  # no event tells when refused descriptors would be taken
+            timeout_seconds = min(timeout_seconds, _RETRY_SECONDS)
         # Looked up before any runs, since a handler may close a descriptor and reuse its number.
         ready = [self._handlers[fd] for fd, _ in self._poll.poll(timeout_seconds * 1000)]
         for handler in ready:
             handler()
 
     def _flush(self) -> None:
-        for channel in self._unflushed | self._congested:
+        channels, self._unflushed = self._unflushed | self._congested, set()
+        for channel in channels:
             if channel not in self._lines:
                 continue
             channel.flush()
-            if channel.backlog != (channel in self._congested):
+            if channel.is_refused:
+                self._unflushed.add(channel)
+            if channel.has_given_up:
+                channel.has_given_up = False
+                self._on_notice(_TOO_MANY_IN_FLIGHT)
+            needs_room = channel.backlog and not channel.is_refused
+            if needs_room != (channel in self._congested):
                 self._congested ^= {channel}
-                self._poll.modify(channel, select.POLLIN | select.POLLOUT * channel.backlog)
-        self._unflushed.clear()
+                self._poll.modify(channel, select.POLLIN | select.POLLOUT * needs_room)
 
     def _read(self, channel: Channel) -> bool:
         line = self._lines.get(channel)
