@@ -50,7 +50,8 @@ class _Resources:
 class ResilientIterator:
     """Yields a pipeline's batches. Get one from `iter(loader)`; any thread may call its methods."""
 
-    def __init__(self, run: Run, opener: Opener) -> None:
+    def __init__(self, run: Run, opener: Opener, callbacks: object = None) -> None:
+        self._callbacks = callbacks  # the run refers to them weakly, and the loader may go first
         self._resources = resources = _Resources(run, opener)
         self._free = weakref.finalize(self, resources.close, keep_warm=True)
         assert resources.feed is not None
@@ -255,9 +256,9 @@ class ResilientIterator:
 class ResilientDatasetIterator(ResilientIterator, grain.DatasetIterator):  # type: ignore[misc]
     """The iterator of a pipeline whose state is a dict. Orbax's handlers dispatch on its base."""
 
-    def __init__(self, run: Run, opener: Opener) -> None:
+    def __init__(self, run: Run, opener: Opener, callbacks: object = None) -> None:
         grain.DatasetIterator.__init__(self)
-        ResilientIterator.__init__(self, run, opener)
+        ResilientIterator.__init__(self, run, opener, callbacks)
 
     def __del__(self) -> None:
         """The finalizer frees everything, also if `__init__` did not finish."""

@@ -29,6 +29,26 @@ if TYPE_CHECKING:  # these import grain's private names, so they wait until it i
 _DEFAULT_RECOVERY = Recovery()
 
 
+@dataclasses.dataclass(frozen=True)
+class _Callbacks:
+    """The user's functions, which may refer to whatever holds the loader and its iterators.
+
+    Only those hold this. Threads and finalizers get weak stand-ins, or nothing would be collected.
+    """
+
+    on_event: Callable[[Event], object] | None
+    factory: Callable[[Any], Any] | None
+
+    def weak(self, name: Literal["on_event", "factory"]) -> Callable[[Any], Any]:
+        reference = weakref.ref(self)
+
+        def call(argument: Any) -> Any:
+            function = getattr(reference(), name, None)
+            return None if function is None else function(argument)
+
+        return call
+
+
 class ResilientLoader:
     """A grain pipeline, run by supervised workers. Each `iter()` starts it from the beginning.
 
@@ -104,6 +124,8 @@ class ResilientLoader:
 
         self._pipeline = pipeline
         self._is_factory = callable(pipeline) and not is_pipeline(pipeline)
+        self._callbacks = _Callbacks(on_event, pipeline if self._is_factory else None)
+        self._host = dataclasses.replace(self._host, on_event=None)
         self._adapter = None if self._is_factory else _checked_adapter(pipeline, self._host)
         self._devices.check(self._is_factory)
         self._pool: ProcessPool | None = None
@@ -113,7 +135,7 @@ class ResilientLoader:
 
     def __iter__(self) -> ResilientIterator:
         if self._pool is None or self._pool.is_inherited:
-            self._pool = ProcessPool(self._host.on_event)
+            self._pool = ProcessPool(self._callbacks.weak("on_event"))
             weakref.finalize(self, self._pool.disown)
         run, host, ready = Run(self._pool, self._host), self._host, self._adapter
 
@@ -132,7 +154,7 @@ class ResilientLoader:
             opener: Opener
             if self._is_factory or self._devices.sharding is not None:
                 opener = GlobalOpener(
-                    self._pipeline,
+                    self._callbacks.weak("factory") if self._is_factory else self._pipeline,
                     is_factory=self._is_factory,
                     options=self._devices,
                     host_opener=host_opener,
@@ -140,7 +162,7 @@ class ResilientLoader:
             else:
                 opener = host_opener(self._pipeline)
             kind = ResilientIterator if opener.state_is_bytes else ResilientDatasetIterator
-            return kind(run, opener)
+            return kind(run, opener, self._callbacks)
         except BaseException:
             run.close()
             raise
