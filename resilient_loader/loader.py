@@ -1,6 +1,7 @@
 """The one line that wraps a pipeline."""
 
 import dataclasses
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -142,19 +143,22 @@ class ResilientLoader:
         is_proven = run.tally.has_delivered = self._tally.has_delivered
         self._tally = run.tally
 
+        def patient(call: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *arguments: patiently(functools.partial(call, *arguments), host.recovery)
+
         def host_opener(pipeline: Any, shards: int = 1) -> Opener:
-            def open_it() -> Opener:
-                if ready is None:
-                    return HostOpener(_checked_adapter(pipeline, host, shards), run)
-                return HostOpener(ready.for_pass(pipeline, host.workers), run)
+            if ready is None:
+                return HostOpener(_checked_adapter(pipeline, host, shards), run)
+            return HostOpener(ready.for_pass(pipeline, host.workers), run)
 
-            return patiently(open_it, host.recovery) if is_proven else open_it()
-
+        factory = self._callbacks.weak("factory")
+        if is_proven:
+            factory, host_opener = patient(factory), patient(host_opener)
         try:
             opener: Opener
             if self._is_factory or self._devices.sharding is not None:
                 opener = GlobalOpener(
-                    self._callbacks.weak("factory") if self._is_factory else self._pipeline,
+                    factory if self._is_factory else self._pipeline,
                     is_factory=self._is_factory,
                     options=self._devices,
                     host_opener=host_opener,

@@ -3,6 +3,7 @@
 It goes by the names of classes and by their messages, so it imports none of the libraries.
 """
 
+import dis
 import enum
 import itertools
 import re
@@ -40,15 +41,15 @@ _PERMANENT_CLASSES = re.compile(
 _PASSING_TEXT = re.compile(
     r"\b(open|p?read|fstat|lseek)\(\) failed: (?!Is a dir)|\[OS error \d+|Retry policy exhausted"
     r"|^(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED)\b|^Compressed file ended before"
-    r"|^(unexpected end of data|empty file|truncated header)$|^Command .* died with <Signals"
+    r"|^(unexpected end of data|empty file|truncated header)$"
+    r"|^Command .*(<Signals.SIG(KILL|PIPE|TERM)|\b(curl|wget|gsutil|gcloud|aws)\b.* non-zero)"
 )
 # What Arrow, gcsfs and decoders say in an `OSError` that has no number.
 _PERMANENT_TEXT = re.compile(
-    r"Forbidden|ACCESS_DENIED|PERMISSION_DENIED|[Cc]orrupt|Couldn't deserialize|[Dd]ecompression"
-    r"|checksum verification failed|^Invalid data stream"
+    r"^Forbidden|ACCESS_DENIED|PERMISSION_DENIED|\b[Cc]orrupt(ed)? \w|Couldn't deserialize"
+    r"|([Dd]ecompress(ion)?|inflate|checksum verification) failed|^Invalid data stream"
 )
 _THROTTLED = re.compile(r"RequestTimeout|Throttl|SlowDown|ExpiredToken|Invalid Credentials")
-_BUGS = (TypeError, NameError, AttributeError, LookupError, ArithmeticError, AssertionError)
 
 
 def prospect(error: BaseException) -> Prospect:
@@ -92,13 +93,22 @@ def _http_status(error: Any, text: str) -> int | None:
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
-    """A bug that strikes while an error is being handled does not wrap that error."""
     yield error
-    is_wrapper = not (error.__suppress_context__ or isinstance(error, _BUGS))
-    if inner := error.__cause__ or (error.__context__ if is_wrapper else None):
+    if inner := error.__cause__ or _wrapped(error):
         yield from _chain(inner)
     for member in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
         yield from _chain(member)
+
+
+def _wrapped(error: BaseException) -> BaseException | None:
+    """What was being handled, if the handler's own `raise` gave `error`, and no call within it."""
+    handled, last = error.__context__, error.__traceback__
+    if error.__suppress_context__ or not (handled and handled.__traceback__ and last):
+        return None
+    while last.tb_next:
+        last = last.tb_next
+    is_raise = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return handled if is_raise and last.tb_frame is handled.__traceback__.tb_frame else None
 
 
 def is_retried(error: BaseException, recovery: Recovery) -> bool:

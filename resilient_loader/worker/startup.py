@@ -106,6 +106,7 @@ class Startup:
         wanted = (matters and table.is_unsure(position)) or (helps and not position.source)
         if not (wanted or job.probe_reads):
             return None
+        cause = None
         try:
             kind, reads = probe.probe(
                 recipe.doubtful_sources(),
@@ -114,10 +115,11 @@ class Startup:
                 before_read=lambda: link.send(p.Probing()),
             )
         except probe.UnreadableSource as failure:
-            cause: Any = failure.__cause__
-            if is_retried(cause, self.options.recovery):  # an outage like any other
-                raise cause from cause.__cause__
-            return p.Probed(position.source, problem=f"{failure} raised {cause!r} for every key")
+            problem, cause = f"{failure} raised {failure.__cause__!r}", failure.__cause__
+        if cause is not None:  # outside the handler, which would change what it seems to wrap
+            if is_retried(cause, self.options.recovery):
+                raise cause
+            return p.Probed(position.source, problem=f"{problem} for every key")
         if recipe.traits.makes_datasets and kind in ("indexed", "random"):
             kind = "opaque"  # only a sample of its datasets was seen
         # Telling a stream from a random source costs one more load, and can wait for a replay.

@@ -142,7 +142,8 @@ def _raised(error: BaseException, job: p.Job, startup: Startup) -> p.Raised:
         names = [kind.__name__ for kind in (*(recovery.retry_on or (OSError,)), type(error))]
         error.add_note(
             "It came from a source, and was not retried. If it is a passing failure of storage, "
-            f"set Recovery(retry_on=({', '.join(names)}))."
+            "raise an OSError from it there, or retry only what you list: "
+            f"Recovery(retry_on=({', '.join(names)}))."
         )
     report, is_outage = exceptions.pack(error), retryable and outlook is Prospect.OUTAGE
     return p.Raised(report, retryable, final, record if keyed else "", is_outage=is_outage)

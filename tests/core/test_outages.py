@@ -47,8 +47,21 @@ def raised_by(function, *arguments):
 
 
 def wrapped(outer, inner, *, explicit):
-    setattr(outer, "__cause__" if explicit else "__context__", inner)
-    return outer
+    with pytest.raises(type(outer)) as caught:
+        try:
+            raise inner
+        except Exception:
+            if explicit:
+                raise outer from inner
+            raise outer  # noqa: B904
+    return caught.value
+
+
+def bug_in_a_fallback():
+    try:
+        raise FileNotFoundError
+    except OSError:
+        int("no number")
 
 
 def boto(status, code):
@@ -84,6 +97,8 @@ def test_what_may_pass_is_retried(tmp_path):
         wrapped(RuntimeError("no record"), boto(503, "SlowDown"), explicit=False),
         wrapped(KeyError("no record"), TimeoutError(), explicit=True),
         ExceptionGroup("reads", [ConnectionResetError()]),
+        OSError("When reading key 'span_corruption/x': AWS Error NETWORK_CONNECTION"),
+        subprocess.CalledProcessError(18, ["curl", "-sf", "url"]),
     ]
     assert [error for error in errors if not is_retried(error, Recovery())] == []
     assert [e for e in errors if is_retried(e, Recovery(retry_on=(ValueError,)))] == [errors[14]]
@@ -103,7 +118,9 @@ def test_what_lasts_and_bugs_are_not(tmp_path):
         OSError("Couldn't deserialize thrift: don't know what type"),
         OSError("Forbidden: b/bucket/o/file"),
         wrapped(PermissionError("denied"), boto(403, "AccessDenied"), explicit=True),
-        wrapped(ZeroDivisionError(), FileNotFoundError(), explicit=False),
+        raised_by(bug_in_a_fallback),
+        OSError("zlib inflate failed: invalid block type"),
+        subprocess.CalledProcessError(-11, "decoder"),
         error_of("mine", "TransportError"),
         ValueError("a bad record"),
     ]
@@ -184,6 +201,21 @@ def test_the_trainer_waits_too_if_it_opens_a_file_to_check_a_state(warm, tmp_pat
         iterator.set_state(states[5])
     assert_same(take(iterator), expected[5:])
     assert waits
+
+
+def test_a_factory_waits_at_a_later_pass(warm):
+    errors = []
+
+    def factory(shard):
+        if errors:
+            raise errors.pop()
+        return grain.MapDataset.range(4).batch(2)
+
+    loader = warm.loader(factory)
+    first = take(iter(loader))
+    errors += [TimeoutError(), TimeoutError()]
+    assert_same(take(iter(loader)), first)
+    assert not errors
 
 
 @contextlib.contextmanager
