@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from resilient_loader.options import Recovery
     from resilient_loader.state.merge import merge_states
     from resilient_loader.state.records import plain_state
-    from resilient_loader.stats import StageStats, Stats, WorkerStats
+    from resilient_loader.stats import SourceStats, StageStats, Stats, WorkerStats
 
 __all__ = [
     "ClosedError",
@@ -39,6 +39,7 @@ __all__ = [
     "ResilientIterator",
     "ResilientLoader",
     "Skipped",
+    "SourceStats",
     "StageStats",
     "StateError",
     "Stats",

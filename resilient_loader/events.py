@@ -45,7 +45,7 @@ class Recovered(Event):
 class FastForward(Event):
     """A worker has made `done` of `total` batches again, or passed them in a `skip`.
 
-    `total` is None where it is not known.
+    They are records, where one stream is read again alone. `total` is None where it is not known.
     """
 
     done: int
@@ -54,7 +54,7 @@ class FastForward(Event):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Skipped(Event):
-    """A record that always fails was dropped."""
+    """A record that always fails was dropped; or the rest of a file, whose path is the `key`."""
 
     key: str
     cause: str

@@ -12,7 +12,7 @@ from typing import Any, Self
 import grain
 import jax
 
-from resilient_loader.core.feed import END, Feed, Item, Opener
+from resilient_loader.core.feed import END, Feed, Item, Opener, fast_forwards
 from resilient_loader.core.hosts import this_process
 from resilient_loader.errors import ClosedError, LoaderError
 from resilient_loader.options import check_count
@@ -22,6 +22,8 @@ from resilient_loader.stats import Stats
 from resilient_loader.trainer.messages import too_many_skips
 from resilient_loader.trainer.reporter import logger
 from resilient_loader.trainer.run import Run
+
+_FEW_BATCHES = 16
 
 
 class _Resources:
@@ -104,10 +106,8 @@ class ResilientIterator:
                 with jax.profiler.TraceAnnotation("resilient_loader.wait"):
                     self._interrupted = feed.peek()
             # Each data shard has kept to the limit, which is for all of them together.
-            limit = self._resources.run.options.recovery.max_skipped_records
-            if limit and (
-                refusal := too_many_skips(self._position, self._interrupted.position, limit)
-            ):
+            recovery = self._resources.run.options.recovery
+            if refusal := too_many_skips(self._position, self._interrupted.position, recovery):
                 raise refusal
             feed.advance(self._interrupted)
             return self._interrupted
@@ -152,12 +152,33 @@ class ResilientIterator:
         """Go to where `n` calls of `next` would, or to the end of the data, without their batches.
 
         With several hosts, all must call it. If it raises, or is interrupted, nothing is skipped.
-        It starts with a replay, as `set_state` does. Batches reach the trainer, to be dropped, only
-        under stages after `mp_prefetch`, with `uneven="pad"`, or if a shard ends on the way.
+        A few batches are simply taken and dropped. A longer skip starts with a replay, as
+        `set_state` does, and the workers pass its batches.
         """
         check_count("n", n, 0)
-        if n:
-            self._reopen("skip", lambda opener: opener.restore(self._position.state(), int(n)))
+        self._check_process()
+        self._resources.run.reporter.refuse_within_callback("skip")
+        with self._lock:
+            start, feed = self._position, self._resources.feed
+            is_running = feed is not None and feed.origin is not start
+            # Hosts must choose alike, so on several only what they all know may count.
+            is_cheaper = this_process()[1] == 1 and n <= start.step and fast_forwards(start)
+            if is_running and (n <= _FEW_BATCHES or is_cheaper):
+                self._drop(int(n))
+            elif n:
+                self._reopen("skip", lambda opener: opener.restore(start.state(), int(n)))
+
+    def _drop(self, batches: int) -> None:
+        start, delivered = self._position, self._batches
+        try:
+            for _ in zip(range(batches), self, strict=False):
+                pass
+        except BaseException:
+            self._position = start
+            self._reopen("skip", lambda opener: opener.restore(start.state()))
+            raise
+        finally:
+            self._batches = delivered
 
     def record_keys(self) -> list[Any]:
         """The source's keys of the records in the last batch, in row order.
@@ -215,7 +236,7 @@ class ResilientIterator:
         first = self._first_asked_at
         return self._resources.run.stats(
             batches=self._batches,
-            skipped=len(self._position.skips),
+            position=self._position,
             wait_seconds=self._wait_seconds,
             seconds=0.0 if first is None else time.perf_counter() - first,
         )

@@ -118,8 +118,8 @@ class ResilientLoader:
             device_prefetch=device_prefetch,
         )
         if not fast_path_works():
-            if recovery.max_skipped_records:
-                raise ConfigError("max_skipped_records needs the fast path, which this grain lacks")
+            if recovery.max_skipped_records or recovery.max_skipped_files:
+                raise ConfigError("skipping bad data needs the fast path, which this grain lacks")
             self._host = dataclasses.replace(self._host, fast_path=False)
         from resilient_loader.pipelines.kinds import is_pipeline
 
@@ -176,7 +176,12 @@ class ResilientLoader:
         shardings = jax.tree_util.tree_leaves(self._devices.sharding)
         if self._adapter is None or not all(one.is_fully_addressable for one in shardings):
             raise TypeError("the loader has no length: it depends on the data of every shard")
-        if self._host.recovery.max_skipped_records or (length := self._adapter.length()) is None:
+        recovery = self._host.recovery
+        if (
+            recovery.max_skipped_records
+            or recovery.max_skipped_files
+            or (length := self._adapter.length()) is None
+        ):
             raise TypeError(
                 "the loader has no length: its data is endless or streams, or a stage may drop or "
                 "pack records"
@@ -200,8 +205,9 @@ def _checked_adapter(pipeline: Any, options: HostOptions, shards: int = 1) -> "B
     from resilient_loader.pipelines.kinds.adapter import AutoWorkers
 
     adapter = adapt(pipeline, AutoWorkers(shards) if options.workers == "auto" else options.workers)
-    if options.recovery.max_skipped_records and (reason := adapter.why_not_skippable()):
-        raise ConfigError(
-            f"max_skipped_records needs a pipeline in which a record can be singled out: {reason}"
-        )
+    for name in ("max_skipped_records", "max_skipped_files"):
+        if getattr(options.recovery, name) and (reason := adapter.why_not_skippable()):
+            raise ConfigError(
+                f"{name} needs a pipeline in which a record can be singled out: {reason}"
+            )
     return adapter

@@ -46,6 +46,7 @@ class Recovery:
         max_fast_forward_seconds: A fast-forward that takes longer raises.
         on_divergence: What to do when a replay does not reproduce the last batch.
         max_skipped_records: How many records may be dropped because they always fail.
+        max_skipped_files: How many files may lose their unread rest because reading always fails.
         worker_memory_limit: Private bytes above which a worker is replaced between batches.
     """
 
@@ -58,11 +59,13 @@ class Recovery:
     max_fast_forward_seconds: float | None = None
     on_divergence: Literal["warn", "raise"] = "warn"
     max_skipped_records: int = 0
+    max_skipped_files: int = 0
     worker_memory_limit: int | None = None
 
     def __post_init__(self) -> None:
         check_count("max_attempts", self.max_attempts, 1)
         check_count("max_skipped_records", self.max_skipped_records, 0)
+        check_count("max_skipped_files", self.max_skipped_files, 0)
         _check_seconds("stall_timeout", self.stall_timeout)
         _check_seconds("startup_timeout", self.startup_timeout)
         _check_seconds("retry_for", self.retry_for, zero=True)

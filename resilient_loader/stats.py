@@ -21,6 +21,19 @@ class StageStats:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class SourceStats:
+    """One source of the pipeline.
+
+    Attributes:
+        name: Its key in a named mixture, or else the name of its class.
+        records: Those read for the batches delivered since the run began, across restarts.
+    """
+
+    name: str
+    records: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class WorkerStats:
     """One worker.
 
@@ -56,10 +69,13 @@ class Stats:
         restarts: Workers, templates and supervisors that were replaced.
         inexact_recoveries: Replays that could not reproduce the last batch.
         skipped_records: Distinct records dropped up to the last batch delivered.
+        skipped_files: Distinct files whose rest was dropped, likewise.
+        resume_fast_forwards: Whether a resume is known to read a source, or all, from the start.
         shared_bytes: Shared memory that holds batches, or is kept for reuse.
         supervisor_pid: The supervisor's process, or None while there is none.
         workers: Each worker's own figures.
         stages: Where the workers' time goes, largest first, from a sample of their batches.
+        sources: Each source's figures, in the order of the numbers in `record_keys()`.
     """
 
     batches: int
@@ -74,11 +90,16 @@ class Stats:
     supervisor_pid: int | None
     workers: tuple[WorkerStats, ...]
     stages: tuple[StageStats, ...] = ()
+    sources: tuple[SourceStats, ...] = ()
+    skipped_files: int = 0
+    resume_fast_forwards: bool = False
 
     def as_dict(self) -> dict[str, float]:
         """Flat numbers, such as "worker_0/restarts", without process ids or stages."""
-        left_out = ("supervisor_pid", "workers", "stages")
+        left_out = ("supervisor_pid", "workers", "stages", "sources")
         flat = {name: value for name, value in vars(self).items() if name not in left_out}
+        flat["resume_fast_forwards"] = int(self.resume_fast_forwards)
+        flat |= {f"source_{source.name}/records": source.records for source in self.sources}
         for number, worker in enumerate(self.workers):
             for name, value in vars(worker).items():
                 if name not in ("index", "pid"):

@@ -15,7 +15,10 @@ damaged, or a checkpoint that lacks a host, gives an error and exit status 2.
   fast_forward               Whether workers must make their batches again from the start. For a
                              source that is not read by key, only a replay can tell.
   bookmarks                  Whether a stream resumes from a bookmark
+  rereads                    The sources that a resume reads again from their start, each alone
+  sources                    The records that each source has given, by its name
   skipped_records            Records that were dropped
+  skipped_files              Files whose rest was dropped
   inexact                    Whether a replay has failed to reproduce a batch
 """
 
@@ -25,7 +28,7 @@ import json
 from typing import Any
 
 from resilient_loader.cli.arguments import UsageError
-from resilient_loader.core.positions import distinct_skips
+from resilient_loader.core.positions import distinct_skips, records_by_source
 from resilient_loader.errors import StateError
 from resilient_loader.state import files, merge
 from resilient_loader.state.checksum import check_seal
@@ -67,6 +70,9 @@ class _Pipeline:
     fast_forward: bool | None = None
     bookmarks: bool = False
     skipped_records: int = 0
+    skipped_files: int = 0
+    rereads: frozenset[str] = frozenset()
+    sources: dict[str, int] = dataclasses.field(default_factory=dict)
     inexact: bool = False
 
 
@@ -123,6 +129,7 @@ def _describe(state: State, hosts: int | None) -> dict[str, Any]:
         raise StateError("the state holds no shards")
     version = max((p.version for p in pipelines if p.version), default=None)
     forwards = {p.fast_forward for p in pipelines}
+    names = [name for p in pipelines for name in p.sources]
     return {
         "format": "resilient_loader" if version else "grain",
         "version": version,
@@ -133,7 +140,10 @@ def _describe(state: State, hosts: int | None) -> dict[str, Any]:
         "lanes": [p.lanes for p in pipelines],
         "fast_forward": True if True in forwards else None if None in forwards else False,
         "bookmarks": any(p.bookmarks for p in pipelines),
+        "rereads": sorted({name for p in pipelines for name in p.rereads}),
+        "sources": {name: sum(p.sources.get(name, 0) for p in pipelines) for name in names} or None,
         "skipped_records": sum(p.skipped_records for p in pipelines),
+        "skipped_files": sum(p.skipped_files for p in pipelines),
         "inexact": any(p.inexact for p in pipelines),
     }
 
@@ -145,18 +155,21 @@ def _pipeline(state: State) -> _Pipeline:
     check_seal(node)
     saved = SavedPipeline.read(node)
     begun = [lane for lane in saved.lanes if not lane.ended and (lane.origin or lane.batches)]
-    without_bookmark = [lane for lane in begun if not lane.bookmark]
+    without_bookmark = [lane for lane in begun if not (lane.bookmark or lane.rereads)]
     # Unless its source has been read by key, only a replay can tell what a lane needs.
     unsure = any(lane.source not in ("indexed", "random") for lane in without_bookmark)
-    needed = any(lane.forward for lane in without_bookmark) or any(x.is_in_doubt for x in begun)
+    needed, skips = any(lane.replays_from_start for lane in begun), distinct_skips(saved.lanes)
     return _Pipeline(
         layout=saved.spec.layout,
         lanes=len(saved.lanes),
         version=saved.version,
         step=saved.step,
         fast_forward=True if needed else None if unsure else False,
-        bookmarks=len(without_bookmark) < len(begun),
-        skipped_records=len(distinct_skips(saved.lanes)),
+        bookmarks=any(lane.bookmark for lane in begun),
+        skipped_records=sum(not skip.is_file for skip in skips),
+        skipped_files=sum(skip.is_file for skip in skips),
+        rereads=frozenset(lane.rereads for lane in begun if lane.rereads),
+        sources=records_by_source(saved.sources, saved.lanes),
         inexact=any(lane.inexact for lane in saved.lanes),
     )
 
@@ -181,6 +194,10 @@ def _plain(state: State) -> _Pipeline:
 def _text(report: dict[str, Any]) -> str:
     lanes, version, shards = report["lanes"], report["version"], report["data_shards"]
     counts = " or ".join(map(str, sorted(set(lanes))))
+    alone = ", ".join(report["rereads"]) * (not report["fast_forward"])
+    alone = alone and f"needed for {alone} alone, which grows with the step"
+    counted = (report["sources"] or {}).items()
+    sources = f"\n{'':<14}".join(f"{name}: {records:,} records" for name, records in counted)
     rows = {
         "path": report["path"],
         "format": f"resilient_loader, version {version}" if version else "plain grain",
@@ -189,10 +206,12 @@ def _text(report: dict[str, Any]) -> str:
         "hosts": report["hosts"],
         **({"data shards": f"{len(lanes)} of {shards}"} if shards else {}),
         "lanes": counts if len(lanes) == 1 else f"{counts} in each of {len(lanes)} pipelines",
-        "fast-forward": _FAST_FORWARD[report["fast_forward"]],
+        "fast-forward": alone or _FAST_FORWARD[report["fast_forward"]],
         **({"bookmarks": _BOOKMARKS} if report["bookmarks"] else {}),
-        **({"to avoid it": _ADD_BOOKMARKS} if report["fast_forward"] else {}),
+        **({"to avoid it": _ADD_BOOKMARKS} if report["fast_forward"] or alone else {}),
+        **({"sources": sources} if sources else {}),
         **({"skipped": f"{n} record(s)"} if (n := report["skipped_records"]) else {}),
+        **({"skipped files": n} if (n := report["skipped_files"]) else {}),
         **({"inexact": "a replay did not reproduce its batch"} if report["inexact"] else {}),
     }
     return "\n".join(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from resilient_loader.core.feed import Feed
 from resilient_loader.core.positions import Doubt, LaneSpec, PipelinePosition, SourceKind
-from resilient_loader.core.reading import ReaderOptions
+from resilient_loader.core.reading import Origin, ReaderOptions
 from resilient_loader.options import HostOptions
 
 RunLanes = Callable[[PipelinePosition, int], Feed]
@@ -25,6 +25,24 @@ class LaneIterator(Protocol):
 
     @property
     def has_bookmarks(self) -> bool: ...
+
+    @property
+    def takes_bookmarks(self) -> bool:
+        """Whether it can use one. A probe or a trial may have shown that it must not."""
+
+    @property
+    def can_reread(self) -> bool:
+        """Whether `set_state` takes each of its streams to its place, by reading that one again."""
+
+    @property
+    def rereads(self) -> dict[str, str]:
+        """The sources for which a bookmark is no help with that, and why."""
+
+    def watch_rereads(self, report: Callable[[str, int, int], None]) -> None:
+        """It is called with a source's name, and the records read again and to be read."""
+
+    def new_counts(self, *, guess: bool = False) -> list[int]:
+        """What each source has given since the last call; or, at a `guess`, since its start."""
 
     @property
     def can_seek(self) -> bool:
@@ -45,7 +63,7 @@ class LaneIterator(Protocol):
     def take(self) -> tuple[Any, str]:
         """grain's state, and the bookmark that goes with it, or ""."""
 
-    def resume(self, state: Any, bookmark: str, progress: Callable[[], None]) -> None:
+    def resume(self, state: Any, bookmark: str, progress: Callable[..., None]) -> None:
         """Go to where `take` gave these. Raises `CutShort` if the data ends first."""
 
     def is_regular(self, batches: int, origin: Any, state: Any) -> bool:
@@ -77,6 +95,9 @@ class Traits(NamedTuple):
         holds_records_back: Whether a legacy operation may buffer records that grain's state omits.
         needs_trial: Whether it may have stages that are not known to restore exactly.
         why_not_restorable: A sentence, if it is clear that grain's state is not enough.
+        has_unknown_stage: Whether a stage of the user's reads others, and so hides their places.
+        doubtful_classes: How many classes of source there are for a probe to read.
+        has_unplaced_source: Whether one of those may have no position of its own.
     """
 
     source: SourceKind
@@ -89,6 +110,9 @@ class Traits(NamedTuple):
     holds_records_back: bool
     needs_trial: bool
     why_not_restorable: str
+    has_unknown_stage: bool
+    doubtful_classes: int
+    has_unplaced_source: bool
 
 
 class LaneRecipe(Protocol):
@@ -112,10 +136,7 @@ class LaneRecipe(Protocol):
     def as_delivered(self, batch: Any) -> Any:
         """The batch as it would be after a trip from one of grain's workers."""
 
-    def is_from_a_source(self, error: BaseException) -> bool: ...
-
-    def record_of(self, error: BaseException) -> str:
-        """The key of the record that an exception came from, or ""."""
+    def origin_of(self, error: BaseException) -> Origin: ...
 
 
 class Adapter(Protocol):

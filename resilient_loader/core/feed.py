@@ -8,7 +8,7 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from resilient_loader.core.positions import Skip
+from resilient_loader.core.positions import PipelinePosition, Skip
 
 
 class Ending(enum.Enum):
@@ -30,8 +30,18 @@ class Position(Protocol):
     def skips(self) -> Sequence[Skip]:
         """The distinct records dropped before this position."""
 
+    @property
+    def pipelines(self) -> Sequence[PipelinePosition]:
+        """Where the lanes of each of this host's pipelines are."""
+
     def state(self) -> dict[str, Any]:
         """The position as a new dict, which the caller may change. Never waits for a worker."""
+
+
+def fast_forwards(position: Position) -> bool:
+    """Whether a resume there is known to read a source, or the whole pipeline, from its start."""
+    lanes = (lane for one in position.pipelines for lane in one.lanes if not lane.ended)
+    return any(lane.rereads or lane.replays_from_start for lane in lanes)
 
 
 class Item(NamedTuple):

@@ -37,13 +37,15 @@ class Waypoint(NamedTuple):
 
 
 class SupervisorOptions(NamedTuple):
-    """The part of `Recovery` that the supervisor applies."""
+    """The part of `Recovery` that the supervisor applies. If `skipping`, the rest says what."""
 
     max_attempts: int
     stall_timeout: float
     startup_timeout: float
     retry_for: float
     skipping: bool
+    skips_records: bool = True
+    skips_files: bool = False
 
     @property
     def patience(self) -> float:
@@ -165,7 +167,7 @@ class Job(NamedTuple):
     may_probe: bool
     probe_reads: bytes
     careful: bool
-    suspects: tuple[int, ...]
+    suspects: tuple["Reading", ...]
 
 
 class Grant(NamedTuple):
@@ -191,13 +193,14 @@ class Probing(NamedTuple):
 class Probed(NamedTuple):
     """The verdict. With `reads` a second probe is wanted, and with `problem` this one failed.
 
-    `trial` is as in a `LanePosition`.
+    `trial` and `verdicts` are as in a `LanePosition`.
     """
 
     source: SourceKind
     reads: bytes = b""
     problem: str = ""
     trial: str | None = None
+    verdicts: dict[str, SourceKind] | None = None
 
 
 class Alive(NamedTuple):
@@ -205,9 +208,12 @@ class Alive(NamedTuple):
 
 
 class Forwarding(NamedTuple):
+    """It counts batches, or the records of a `source` that is read again alone."""
+
     done: int
     total: int | None
     waypoint: Waypoint | None = None
+    source: str = ""
 
 
 class Notice(NamedTuple):
@@ -239,12 +245,14 @@ class Reading(NamedTuple):
     """The record being read; `place` is None once the worker stops telling.
 
     It is `lasting` until a stage runs that is given an index or a generator. A failure up to then
-    would recur wherever that key is read.
+    would recur wherever that key is read. The other fields are those of a `Skip`.
     """
 
     place: int | None
     key: str = ""
     lasting: bool = True
+    stream: str = ""
+    is_file: bool = False
 
 
 class Neighbours(NamedTuple):
@@ -281,7 +289,7 @@ class Ended(NamedTuple):
 
 
 class Raised(NamedTuple):
-    """An exception, and the key of the `record` that it came from, if that is known.
+    """An exception, and the `record` that it came from, if that is known; a path if it `is_file`.
 
     `final` errors are the loader's own, which no retry and no skipped record can mend. `short`
     says that the data ended before the position, and `is_outage` that no wrong path explains it.
@@ -293,6 +301,7 @@ class Raised(NamedTuple):
     record: str = ""
     short: bool = False
     is_outage: bool = False
+    is_file: bool = False
 
 
 class OverMemory(NamedTuple):
@@ -347,12 +356,13 @@ class FaultReport(NamedTuple):
     attempt: int = 1
     record: str = ""
     stack: str = ""
+    is_file: bool = False
 
 
 class Failed(NamedTuple):
     """The lane is given up. `error` is set if user code raised.
 
-    `at_a_record` says that it was reading new records of an indexed source.
+    `at_a_record` says that it was reading new records, which could be skipped.
     """
 
     fault: FaultReport

@@ -1,5 +1,6 @@
 """Where a lane is, and where all the lanes of a pipeline are."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 SourceKind = Literal["", "indexed", "streams", "unrepeatable", "random", "unknown", "opaque"]
@@ -11,6 +12,9 @@ each process.
 
 STREAMS: tuple[SourceKind, ...] = ("streams", "unrepeatable")
 
+PLACE_BITS = 48
+"""Above these bits, a place in an interleave has the number of its dataset."""
+
 UNKNOWN_STATE = b"?"
 """Stands for a state that could not be saved as JSON."""
 
@@ -19,12 +23,16 @@ class Skip(NamedTuple):
     """A record that is left out: its place in the lane, its key in the source, and why.
 
     If it is `lasting`, the key is left out at every later place too, so later epochs add nothing.
+    `stream` says which of a lane's streams the place is in. If it `is_file`, the key is the path
+    of a file, all of which is left out from that place on.
     """
 
     place: int
     key: str
     cause: str
     lasting: bool = False
+    stream: str = ""
+    is_file: bool = False
 
 
 class Doubt(NamedTuple):
@@ -59,6 +67,11 @@ class LanePosition(NamedTuple):
         has_dropped: Whether it is known to drop records, so that no arithmetic can pass them.
         trial: Why an iterator of the user's does not restore exactly; "" if all do, and None if
             they are still to be tried. It is not saved, since a restart may have other code.
+        verdicts: The probe's verdict on each class of source, if it has run since the restart.
+        can_reread: Whether each stream can go to its place by itself, with no bookmark.
+        rereads: The names of the sources that have to be read from their start for that.
+        counts: The records that each source has given; empty if that was never counted.
+        tallies: In a saved lane only, what `state.tallies` has taken out of grain's state.
         unchecked_shape: Whether `state` is still to be compared with the lane's stages.
     """
 
@@ -79,6 +92,11 @@ class LanePosition(NamedTuple):
     doubt: Doubt | None = None
     has_dropped: bool = False
     trial: str | None = None
+    verdicts: dict[str, SourceKind] | None = None
+    can_reread: bool = False
+    rereads: str = ""
+    counts: tuple[int, ...] = ()
+    tallies: tuple[tuple[int, int], ...] = ()
     unchecked_shape: bool = False
 
     @property
@@ -90,6 +108,12 @@ class LanePosition(NamedTuple):
     def needs_forward(self) -> bool:
         """Whether grain's state alone is known not to be enough."""
         return self.forward or self.is_in_doubt
+
+    @property
+    def replays_from_start(self) -> bool:
+        """Whether a resume is known to make every batch again."""
+        has_way_in = (self.bookmark or self.rereads) and not self.bookmarks_failed
+        return not self.ended and (self.is_in_doubt or (self.forward and not has_way_in))
 
     def with_skips_of(self, earlier: "LanePosition") -> "LanePosition":
         """Skips change only when a worker starts, so only its first message lists them."""
@@ -125,6 +149,9 @@ class LaneSpec(NamedTuple):
 
 
 class StateWriter(Protocol):
+    @property
+    def source_names(self) -> list[str]: ...
+
     def write(self, position: "PipelinePosition") -> dict[str, Any]: ...
 
 
@@ -147,6 +174,10 @@ class PipelinePosition(NamedTuple):
         turn, step = (turn + 1) % len(lanes), self.step + delivered
         return PipelinePosition(self.writer, self.spec, turn, lanes, step, skips)
 
+    @property
+    def pipelines(self) -> tuple["PipelinePosition", ...]:
+        return (self,)
+
     def state(self) -> dict[str, Any]:
         return self.writer.write(self)
 
@@ -154,3 +185,11 @@ class PipelinePosition(NamedTuple):
 def distinct_skips(lanes: tuple[LanePosition, ...]) -> tuple[Skip, ...]:
     """A record counts once, however many lanes meet it."""
     return tuple({skip.key: skip for lane in lanes for skip in lane.skipped}.values())
+
+
+def records_by_source(names: Sequence[str], lanes: Sequence[LanePosition]) -> dict[str, int]:
+    totals = dict.fromkeys(names, 0)
+    for lane in lanes:
+        for name, records in zip(names, lane.counts, strict=False):
+            totals[name] += records
+    return totals

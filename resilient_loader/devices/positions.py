@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from resilient_loader.core.feed import Position
-from resilient_loader.core.positions import Skip
+from resilient_loader.core.positions import PipelinePosition, Skip
 from resilient_loader.errors import StateError
 from resilient_loader.state import merge, records
 from resilient_loader.state.records import MAX_SHARDS, Padding, SavedShards, Shard, State
@@ -29,6 +29,10 @@ class GlobalPosition:
     @property
     def skips(self) -> Sequence[Skip]:
         return [skip for part in self.parts for skip in part.skips]
+
+    @property
+    def pipelines(self) -> Sequence[PipelinePosition]:
+        return [one for part in self.parts for one in part.pipelines]
 
     def state(self) -> dict[str, Any]:
         states = [part.state() for part in self.parts]

@@ -124,8 +124,14 @@ class _Hooks:
         if stats := [(x.is_training, x.pipeline.batches.stats()) for x in self._inputs]:
             scalars = call["metrics"]["scalar"]
             scalars["data/wait_seconds"] = sum(s.wait_seconds for trains, s in stats if trains)
-            for name in ("restarts", "inexact_recoveries", "skipped_records"):
+            for name in ("restarts", "inexact_recoveries", "skipped_records", "skipped_files"):
                 scalars[f"data/{name}"] = sum(getattr(s, name) for _, s in stats)
+            training = [s for trains, s in stats if trains]
+            scalars["data/resume_fast_forwards"] = int(
+                any(s.resume_fast_forwards for s in training)
+            )
+            for source in (source for s in training for source in s.sources):
+                scalars[f"data/source_{source.name}/records"] = source.records
         return original(**call)
 
     def save(self, original: _Original, call: dict[str, Any]) -> Any:

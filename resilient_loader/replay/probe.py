@@ -28,7 +28,13 @@ _MOST_FAILURES = 8
 _PARTS = 16
 _SOURCES_OF_A_CLASS = 4
 _ENDLESS = 1 << 20
-_LEAST_DEPENDABLE: tuple[SourceKind, ...] = ("unrepeatable", "streams", "unknown", "random")
+_LEAST_DEPENDABLE: tuple[SourceKind, ...] = (
+    "unrepeatable",
+    "streams",
+    "unknown",
+    "random",
+    "indexed",
+)
 
 Read = tuple[str, ...] | None
 """The fingerprints of a record and of its parts; None if the read failed."""
@@ -39,10 +45,11 @@ class UnreadableSource(Exception):
 
 
 class Verdict(NamedTuple):
-    """On the least dependable source. With `reads`, a second process could tell more."""
+    """On the worst source, and on each class. With `reads`, a second process could tell more."""
 
     kind: SourceKind
-    reads: bytes = b""
+    reads: bytes
+    classes: dict[str, SourceKind]
 
 
 def probe(
@@ -52,15 +59,19 @@ def probe(
     sources, rng = representatives(sources), random.Random(seed)
 
     def examine() -> Verdict:
+        kinds: dict[int, SourceKind]
         if earlier:
-            found = {
-                _by_turn(_Prober(sources[number], before_read), reads)
-                for number, reads in pickle.loads(earlier).items()
-            }
-            return Verdict(next(kind for kind in _LEAST_DEPENDABLE if kind in found))
-        readers = [_Prober(source, before_read) for source in sources]
-        doubts = {n: reader.reads for n, reader in enumerate(readers) if not _by_key(reader, rng)}
-        return Verdict("unknown", pickle.dumps(doubts)) if doubts else Verdict("indexed")
+            doubts = pickle.loads(earlier)
+            kinds = {n: _by_turn(_Prober(sources[n], before_read), doubts[n]) for n in doubts}
+        else:
+            readers = [_Prober(source, before_read) for source in sources]
+            doubts = {n: one.reads for n, one in enumerate(readers) if not _by_key(one, rng)}
+            kinds = dict.fromkeys(doubts, "unknown")
+        found = [(kinds.get(n, "indexed"), type(one).__name__) for n, one in enumerate(sources)]
+        found.sort(key=lambda pair: _LEAST_DEPENDABLE.index(pair[0]))
+        classes = {name: kind for kind, name in reversed(found)}
+        reads = pickle.dumps(doubts) if doubts and not earlier else b""
+        return Verdict(found[0][0] if found else "indexed", reads, classes)
 
     # Streaming sources choose their shard by the name of the thread.
     with concurrent.futures.ThreadPoolExecutor(1, "grain-prefetch") as thread:

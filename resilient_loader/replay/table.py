@@ -59,8 +59,11 @@ def first_strategy(position: LanePosition, mode: Mode, *, has_bookmarks: bool) -
             # It may have no seed, and then no fast-forward can help.
             can_give_up = not streams or _has_way_back(position)
             return Strategy.TRY_FORWARD if can_give_up else Strategy.FORWARD
-        if position.bookmark and not position.bookmarks_failed:
-            return Strategy.BOOKMARK
+        if streams and not position.bookmarks_failed:
+            if position.fingerprint and (position.bookmark or position.can_reread):
+                return Strategy.BOOKMARK
+            if not position.fingerprint and (position.state_bookmark or position.can_reread):
+                return Strategy.RESTORE
         if streams:
             return Strategy.FORWARD
     return Strategy.REMAKE if position.fingerprint else Strategy.RESTORE
@@ -68,7 +71,7 @@ def first_strategy(position: LanePosition, mode: Mode, *, has_bookmarks: bool) -
 
 def _has_way_back(position: LanePosition) -> bool:
     """Whether a stream can try a fast-forward from its start, and be restored if that differs."""
-    return bool(position.state_bookmark) and not position.origin
+    return position.can_reread or (bool(position.state_bookmark) and not position.origin)
 
 
 def after(
@@ -88,6 +91,8 @@ def after(
             return Rerouted(position, Strategy.TRY_FORWARD)
         case Strategy.REMAKE, Outcome.SHORT if position.source == "indexed":
             return Rerouted(inexact, Strategy.RESTORE)  # a random filter has dropped the rest
+        case Strategy.BOOKMARK, Outcome.SHORT if position.rereads:
+            return Rerouted(position, Strategy.FORWARD)  # the stream may pause, and go on
         case _, Outcome.SHORT:
             return TryAgain()
         case Strategy.REMAKE | Strategy.TRY_FORWARD, _:
@@ -98,7 +103,7 @@ def after(
             failed = position._replace(bookmarks_failed=True, forward=True)
             other = Strategy.TRY_FORWARD if _has_way_back(position) else Strategy.FORWARD
             return Rerouted(failed, other)
-        case Strategy.BOOKMARK, Outcome.ASTRAY if position.state_bookmark:
+        case Strategy.BOOKMARK, Outcome.ASTRAY if position.state_bookmark or position.can_reread:
             return Rerouted(position, Strategy.RESTORE)
         case _, Outcome.ASTRAY if mode == "auto":
             return Lost()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 from resilient_loader.errors import StateError
@@ -144,14 +144,14 @@ def count(state: Mapping[str, Any], name: str, least: int = 0, most: int = 2**63
     return value
 
 
-def nodes(state: Any) -> Iterator[dict[str, Any]]:
-    """Every dict in a parsed state, outermost first."""
+def nodes(state: Any, key: Callable[[Any], str] | None = None) -> Iterator[dict[str, Any]]:
+    """Every dict in a parsed state, outermost first. `key` sorts the entries of each."""
     if isinstance(state, dict):
         yield state
-        state = list(state.values())
+        state = [state[name] for name in sorted(state, key=key)] if key else list(state.values())
     if isinstance(state, list | tuple):
         for child in state:
-            yield from nodes(child)
+            yield from nodes(child, key)
 
 
 def our_node(state: dict[str, Any]) -> dict[str, Any] | None:

@@ -43,6 +43,7 @@ MAX_SHARDS = 1 << 20  # far above any real count, so that a damaged state cannot
 _SINCE_FORMAT_1 = (
     *("bookmark", "bookmarks_failed"),
     *("state_bookmark", "doubt", "doubt_is_generator", "has_dropped"),
+    *("rereads", "counts", "tallies"),
 )
 
 _T = TypeVar("_T")
@@ -79,6 +80,7 @@ class SavedPipeline:
         cut: What the lanes depend on and grain's part does not, such as an elastic batch size.
         facts: What identifies the pipeline.
         lanes: Their `state` is empty wherever grain's part holds it.
+        sources: Their names, in the order of each lane's counts.
     """
 
     grain: State
@@ -88,6 +90,7 @@ class SavedPipeline:
     cut: str
     facts: dict[str, str]
     lanes: tuple[LanePosition, ...]
+    sources: list[str]
     version: int = VERSION
 
     @classmethod
@@ -117,6 +120,7 @@ class SavedPipeline:
             cut=field(ours, "cut", str),
             facts={name: field(facts, name, str) for name in facts},
             lanes=tuple(_read_lane(lane, count(ours, "version")) for lane in lanes),
+            sources=_read_names(ours),
             version=count(ours, "version"),
         )
 
@@ -129,9 +133,18 @@ class SavedPipeline:
             "turn": self.turn,
             "cut": self.cut,
             "pipeline": dict(self.facts),
+            "sources": json.dumps(self.sources),
             "lanes": [_write_lane(lane) for lane in self.lanes],
         }
         return seal({**self.grain, KEY: ours})
+
+
+def _read_names(ours: State) -> list[str]:
+    try:
+        names = json.loads(expect("'sources'", ours.get("sources", "[]"), str))
+    except (ValueError, RecursionError) as error:
+        raise StateError(f"'sources' in the state is damaged: {error}") from None
+    return [expect("a source's name", name, str) for name in expect("'sources'", names, list)]
 
 
 def _write_lane(lane: LanePosition) -> State:
@@ -150,17 +163,20 @@ def _write_lane(lane: LanePosition) -> State:
         probed.
     forward: Whether grain's state alone is not enough.
     inexact: Whether a replay has failed to reproduce a batch.
-    skipped: JSON text. For each dropped record: its place in the lane, its key, the cause, and
-        whether the key is dropped in later epochs too.
+    skipped: JSON text. For each dropped record: its place in the lane, its key, the cause,
+        whether the key is dropped in later epochs too, its stream, and whether it is a file.
     bookmark: JSON text that takes the lane's streams to `before`, or "".
     bookmarks_failed: Whether a bookmark gave a wrong batch, so that none is used.
     state_bookmark: The same for grain's state after the last batch; "=" if it is `bookmark`.
     doubt: What a transform was seen to keep that no state holds, or "".
     doubt_is_generator: Whether that is only a random generator.
     has_dropped: Whether the lane is known to drop records, so that `skip` must make each batch.
+    rereads: The names of the sources that a resume reads again from their start.
+    counts: JSON text. The records that each source has given, or [] if they were not counted.
+    tallies: JSON text. The counts of the user's iterators in grain's part of the state.
 
-    Format 2 lacks the last four. Format 1 also lacks the two before them, the part of a digest
-    after the "+", and the last value of a skip.
+    Format 2 lacks the last seven, and the last two values of a skip. Format 1 also lacks the two
+    before them, the part of a digest after the "+", and one more value of a skip.
     """
     doubt, shares_bookmark = lane.doubt or Doubt(""), lane.bookmark == lane.state_bookmark != ""
     return {
@@ -181,6 +197,9 @@ def _write_lane(lane: LanePosition) -> State:
         "doubt": doubt.reason,
         "doubt_is_generator": doubt.is_generator,
         "has_dropped": lane.has_dropped,
+        "rereads": lane.rereads,
+        "counts": json.dumps(lane.counts),
+        "tallies": json.dumps(lane.tallies),
     }
 
 
@@ -194,10 +213,13 @@ def _read_lane(saved: Any, version: int) -> LanePosition:
     source: Any = field(saved, "source", str)
     if source not in get_args(SourceKind):
         raise StateError(f"'source' in the state is {brief(source)}, which is no kind of source")
-    texts = {name: field(saved, name, str) for name in ("state", "before", "origin", "skipped")}
+    names = ("state", "before", "origin", "skipped", "counts", "tallies")
+    texts = {name: field(saved, name, str) for name in names}
     try:
         state, before, origin = (_from_text(texts[name]) for name in ("state", "before", "origin"))
         skipped = tuple(Skip(*skip) for skip in json.loads(texts["skipped"]))
+        counts = tuple(map(int, json.loads(texts["counts"])))
+        tallies = tuple((int(node), int(records)) for node, records in json.loads(texts["tallies"]))
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise StateError(f"a lane in the state is damaged: {error}") from None
     bookmark, state_bookmark = field(saved, "bookmark", str), field(saved, "state_bookmark", str)
@@ -219,6 +241,9 @@ def _read_lane(saved: Any, version: int) -> LanePosition:
         state_bookmark=bookmark if state_bookmark == "=" else state_bookmark,
         doubt=doubt if doubt.reason else None,
         has_dropped=field(saved, "has_dropped", bool),
+        rereads=field(saved, "rereads", str),
+        counts=counts,
+        tallies=tallies,
     )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from resilient_loader.errors import StateError
 from resilient_loader.state.parsing import CYCLE_KEY, KEY, brief, count, expect, field
+from resilient_loader.state.tallies import TALLY
 
 # What grain's own stages keep in their states. A user's stage may change its keys as it goes.
 _COUNTERS = frozenset(
@@ -109,6 +110,6 @@ def comparable(state: Any) -> Any:
     its datasets exhausted after a `repeat` has rewound them.
     """
     if isinstance(state, dict):
-        ignored = ("hf_state_dict", "exhausted" if CYCLE_KEY in state else "")
+        ignored = (TALLY, "hf_state_dict", "exhausted" if CYCLE_KEY in state else "")
         return {name: comparable(child) for name, child in state.items() if name not in ignored}
     return list(map(comparable, state)) if isinstance(state, list | tuple) else state

@@ -3,9 +3,12 @@
 A record is bad only if it fails `max_attempts` times, a trial without it then makes the batch, and
 it fails once more after that. An outage fails the trial, or passes the last try. A failure that is
 not the record's counts on its own, so a stray fault does not undo the search.
+
+A file is judged in the same way, but what may pass first gets all of `retry_for`.
 """
 
 from resilient_loader.core.messages import Reading, SupervisorOptions
+from resilient_loader.core.positions import PLACE_BITS
 from resilient_loader.events import FaultKind
 from resilient_loader.supervisor.retries import Failure, Retries, Retry, quick_retry
 
@@ -25,6 +28,7 @@ class BadRecordSearch(Retries):
         self._strikes = 0  # failures at that record since another was blamed
         self._changes_of_blame = 0
         self._trial_stalls = 0
+        self._has_waited = False
         self._convictable = False  # it has stood trial, and its neighbours could be read
 
     def failed(self, failure: Failure, now: float) -> Retry | None:
@@ -35,6 +39,12 @@ class BadRecordSearch(Retries):
         if convictable and record == self._blamed:
             return Retry(skip=record)
         self._note(failure)
+        if record is not None and record.is_file and failure.retryable and not self._has_waited:
+            self.proven = True
+            if retry := self._within_limits(failure, now):
+                return retry
+            self._has_waited, self._blamed = True, record
+            self._strikes = self._options.max_attempts
         if record is not None:
             return self._blame(failure, record, now)
         if self.attempts == 1:  # only the try after a failure says which record it reads
@@ -58,21 +68,21 @@ class BadRecordSearch(Retries):
             return self._stop_holding(now)
         if self._strikes < self._options.max_attempts:
             return quick_retry(self._strikes)
-        assert record.place is not None
-        self.suspects = (record.place,)
+        self.suspects = (record,)
         return Retry()
 
     def _trial_failed(self, failure: Failure, record: Reading, now: float) -> Retry | None:
-        if record.place is None or record.place <= self.suspects[-1]:
+        if (gap := _gap(self.suspects[-1], record)) is not None and gap <= 0:
             return self._within_limits(failure, now)  # it says nothing of the neighbours
         self._trial_stalls += failure.kind is FaultKind.STALLED
         run = self.suspects[-_LONGEST_BAD_RUN:]
-        outage = len(run) == record.place - run[0] == _LONGEST_BAD_RUN
+        is_unbroken = _gap(run[0], record) == len(run) or all(one.is_file for one in run)
+        outage = is_unbroken and len(run) == _LONGEST_BAD_RUN
         too_many = (
             len(self.suspects) >= _MOST_SUSPECTS or self._trial_stalls >= _LONGEST_HANGING_RUN
         )
         if not (outage or too_many):
-            self.suspects += (record.place,)
+            self.suspects += (record,)
             return Retry()
         self._held.append(failure)
         return self.trial_ended(readable=False, now=now)
@@ -84,3 +94,10 @@ class BadRecordSearch(Retries):
         for failure in earlier:
             self._count(failure)
         return self._within_limits(last, now)
+
+
+def _gap(first: Reading, second: Reading) -> int | None:
+    """How many places lie between them, if they are records of one dataset."""
+    assert first.place is not None and second.place is not None
+    is_apart = first.stream != second.stream or (first.place ^ second.place) >> PLACE_BITS
+    return None if is_apart or first.is_file or second.is_file else second.place - first.place

@@ -194,7 +194,9 @@ class Lane:
             case p.Ended():
                 self.finish(message)
             case p.Probed():
-                self._position = self._position._replace(source=message.source, trial=message.trial)
+                self._position = self._position._replace(
+                    source=message.source, trial=message.trial, verdicts=message.verdicts
+                )
                 self._outage.may_probe = bool(message.reads)
                 self._outage.probe_reads = message.reads
                 if message.problem:
@@ -242,9 +244,8 @@ class Lane:
             self._tell(fault)
             self._retry(backoff(outage.idle_deaths), now)
         else:
-            failure = Failure(
-                kind, attempt.record, retryable=message.is_outage or not message.started
-            )
+            suspect = self._suspect(is_outage=False)
+            failure = Failure(kind, suspect, retryable=message.is_outage or not message.started)
             self._failed(p.Failed(fault), failure, now)
 
     def close(self) -> None:
@@ -329,13 +330,23 @@ class Lane:
 
     def _raised(self, message: p.Raised, now: float) -> None:
         kind, cause = FaultKind.RAISED, f"raised {message.error.summary}"
-        failed = p.Failed(p.FaultReport(kind, cause, record=message.record), message.error)
+        failed = p.Failed(
+            p.FaultReport(kind, cause, record=message.record, is_file=message.is_file),
+            message.error,
+        )
         if message.final:
             self.finish(failed)
         else:
             self._retries.proven |= message.is_outage
-            failure = Failure(kind, self.attempt.record, message.retryable, message.short)
-            self._failed(failed, failure, now)
+            suspect = self._suspect(is_outage=message.is_outage)
+            self._failed(failed, Failure(kind, suspect, message.retryable, message.short), now)
+
+    def _suspect(self, *, is_outage: bool) -> p.Reading | None:
+        """What was being read, if it is of a kind that may be skipped."""
+        record, options = self.attempt.record, self._options
+        if record is not None and record.is_file:
+            return record if options.skips_files and not is_outage else None
+        return record if options.skips_records else None
 
     def _failed(self, failed: p.Failed, failure: Failure, now: float) -> None:
         on_trial = bool(self._retries.suspects) and failure.record is not None
@@ -345,9 +356,10 @@ class Lane:
             fault = failed.fault._replace(
                 batches=self._position.batches, attempt=self._retries.attempts
             )
-            if failure.record and not failed.error:  # an exception knows its own record
-                fault = fault._replace(record=failure.record.key)
-            at_a_record = self.attempt.indexed and self.attempt.ended_in is Phase.WORKING
+            if (read := self.attempt.record) and not failed.error:  # an exception knows its own
+                fault = fault._replace(record=read.key, is_file=read.is_file)
+            at_a_record = self.attempt.ended_in is Phase.WORKING
+            at_a_record &= self.attempt.indexed or bool(fault.record)
             self._outage.last_failure = p.Failed(fault, failed.error, at_a_record)
             if retry is not None and retry.skip is None:
                 self._tell(fault)
@@ -360,7 +372,7 @@ class Lane:
             self.finish(failed)
             return
         if retry.skip is not None and retry.skip.place is not None:
-            skip = Skip(retry.skip.place, retry.skip.key, failed.fault.cause, retry.skip.lasting)
+            skip = Skip(cause=failed.fault.cause, **retry.skip._asdict())
             self._position = self._position._replace(skipped=(*self._position.skipped, skip))
             self._outage.retries = self._new_retries(proven=self._retries.proven)
         self._retry(retry.delay_seconds, now)

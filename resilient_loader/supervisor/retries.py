@@ -35,7 +35,7 @@ class Retries:
         self._options = options
         self.proven = proven
         self.attempts = 0
-        self.suspects: tuple[int, ...] = ()
+        self.suspects: tuple[Reading, ...] = ()
         self._stalls = 0
         self._crashes = 0
         self._errors = 0

@@ -49,6 +49,7 @@ class History:
 
     source: SourceKind = ""
     trial: str | None = None
+    verdicts: dict[str, SourceKind] | None = None
 
 
 @dataclasses.dataclass
@@ -138,6 +139,8 @@ class LaneBuffer:
             position = position._replace(source=self._history.source)
         if position.trial is None:
             position = position._replace(trial=self._history.trial)
+        if position.verdicts is None:
+            position = position._replace(verdicts=self._history.verdicts)
         return p.Open(lane, self.assignment, position, self.credit, proven, inline, self.waypoint)
 
     def receive(
@@ -189,6 +192,7 @@ class LaneBuffer:
         self.position, self.waypoint = position.with_skips_of(self.position), None
         self.tally.has_delivered |= position.batches > self.opened_at
         self._history.source, self._history.trial = position.source, position.trial
+        self._history.verdicts = position.verdicts
 
     def first(self) -> ReceivedBatch | Callable[[], BaseException]:
         """Wait for the oldest batch, and leave it in place; or for what makes the lane's error."""

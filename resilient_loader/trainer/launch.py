@@ -35,7 +35,9 @@ class Launch(NamedTuple):
             stall_timeout=float(recovery.stall_timeout),
             startup_timeout=float(recovery.startup_timeout),
             retry_for=float(recovery.retry_for),
-            skipping=bool(recovery.max_skipped_records),
+            skipping=bool(recovery.max_skipped_records or recovery.max_skipped_files),
+            skips_records=bool(recovery.max_skipped_records),
+            skips_files=bool(recovery.max_skipped_files),
         )
         modules = ("resilient_loader.pipelines.kinds", "resilient_loader.pipelines.lane.quicker")
         config = p.Configure(supervising, modules[: 1 + options.fast_path], options.preload)

@@ -10,6 +10,7 @@ from resilient_loader.core import messages as p
 from resilient_loader.core.feed import Position
 from resilient_loader.errors import LoaderError, WorkerFailedError
 from resilient_loader.events import FaultKind
+from resilient_loader.options import Recovery
 from resilient_loader.system import processes
 from resilient_loader.transport import exceptions
 
@@ -51,7 +52,8 @@ def _frame(path: str, line: str, function: str) -> str:
 
 
 def _place(fault: p.FaultReport, step: int) -> str:
-    return f"at step {step}" + (f" (record {fault.record})" if fault.record else "")
+    kind = "file" if fault.is_file else "record"
+    return f"at step {step}" + (f" ({kind} {fault.record})" if fault.record else "")
 
 
 def of_worker(fault: p.FaultReport, worker: str, step: int) -> str:
@@ -68,7 +70,9 @@ def of_host(fault: p.FaultReport) -> str:
 
 def failure(failed: p.Failed, worker: str, step: int, could_skip: bool) -> BaseException:
     fault = failed.fault
-    skip_advice = f" {_SKIP_ADVICE}" if could_skip and failed.at_a_record else ""
+    skip_advice = (
+        f" {_SKIP_ADVICE}" if could_skip and failed.at_a_record and not fault.is_file else ""
+    )
     times = f" {fault.attempt} times" if fault.attempt > 1 else ""
     if failed.error is not None:
         error = exceptions.unpack(failed.error)
@@ -108,13 +112,21 @@ def unchecked(worker: str, step: int) -> str:
     )
 
 
-def too_many_skips(before: Position, after: Position, limit: int) -> WorkerFailedError | None:
-    """The error to raise, if moving on to `after` drops more records than allowed."""
-    skips = after.skips
-    if len(skips) <= limit or len(skips) <= len(before.skips):
+def too_many_skips(
+    before: Position, after: Position, recovery: Recovery
+) -> WorkerFailedError | None:
+    """The error to raise, if moving on to `after` drops more records or files than allowed."""
+    if not after.skips:
         return None
-    listed = "; ".join(f"record {skip.key} {skip.cause}" for skip in skips)
-    return WorkerFailedError(
-        f"{len(skips)} records always fail, and max_skipped_records is {limit}: {listed}. "
-        "Mend the data, or raise Recovery(max_skipped_records=...)."
-    )
+    limits = {"record": recovery.max_skipped_records, "file": recovery.max_skipped_files}
+    for kind, limit in limits.items():
+        old, new = (
+            [s for s in at.skips if s.is_file == (kind == "file")] for at in (before, after)
+        )
+        if len(new) > max(limit, len(old)):
+            listed = "; ".join(f"{kind} {skip.key} {skip.cause}" for skip in new)
+            return WorkerFailedError(
+                f"{len(new)} {kind}s always fail, and max_skipped_{kind}s is {limit}: {listed}. "
+                f"Mend the data, or raise Recovery(max_skipped_{kind}s=...)."
+            )
+    return None

@@ -8,10 +8,11 @@ from typing import Any
 from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import Adapter
 from resilient_loader.core.feed import Feed, Position
-from resilient_loader.core.positions import UNKNOWN_STATE, LanePosition, PipelinePosition
+from resilient_loader.core.positions import UNKNOWN_STATE, PipelinePosition
 from resilient_loader.errors import LoaderError
 from resilient_loader.state.equality import same
 from resilient_loader.state.parsing import parse
+from resilient_loader.state.shapes import comparable
 from resilient_loader.trainer.lane_buffer import History, LaneBuffer, ReceivedBatch
 from resilient_loader.trainer.round_robin import RoundRobin
 from resilient_loader.trainer.run import Run
@@ -84,14 +85,14 @@ class HostOpener:
                 "record_keys needs a last batch; call it after next or skip, and before the data "
                 "ends"
             )
-        if lane.needs_forward or lane.bookmark or lane.before == UNKNOWN_STATE:
+        if lane.replays_from_start or lane.before == UNKNOWN_STATE:
             raise LoaderError(
-                "record_keys needs an indexed source, and stages whose state says all that they "
-                "hold; this pipeline streams, or holds records back"
+                "record_keys needs stages whose state says all that they hold, and this pipeline "
+                "has to be replayed from its start"
             )
-        before = LanePosition(
-            state=lane.before, source=lane.source, skipped=lane.skipped, trial=lane.trial
-        )
+        before = lane._replace(
+            batches=0, state=lane.before, fingerprint="", milestones=(), inexact=False
+        )._replace(before=b"", bookmark="", state_bookmark=lane.bookmark, origin=lane.before)
         start = position._replace(lanes=(before,) * len(position.lanes))
         buffer = self._buffer(start, number, 0, lambda _: step, traced=True)
         try:
@@ -101,7 +102,7 @@ class HostOpener:
         finally:
             self._run.release(buffer)
         if first.position.ended or not same(
-            pickle.loads(first.position.state), pickle.loads(lane.state)
+            *(comparable(pickle.loads(one.state)) for one in (first.position, lane))
         ):
             raise LoaderError("record_keys could not make the last batch again; seed every filter")
         return first.batch if isinstance(first.batch, list) else [first.batch]

@@ -100,7 +100,8 @@ class Reporter:
 
     def forwarding(self, report: p.Forwarding, buffer: LaneBuffer) -> None:
         of_total = f" of {report.total}" if report.total else ""
-        message = f"{buffer.name} is fast-forwarding: {report.done}{of_total} batches made again."
+        what = f"records of {report.source} read" if report.source else "batches made"
+        message = f"{buffer.name} is fast-forwarding: {report.done}{of_total} {what} again."
         self._progress("forwarding", buffer, message, report.done, report.total)
 
     def passed(self, buffer: LaneBuffer) -> None:
@@ -122,8 +123,9 @@ class Reporter:
             logger.warning(f"{buffer.name}: {notice.text}" if buffer else notice.text)
 
     def skipped(self, skip: Skip, buffer: LaneBuffer, step: int) -> None:
-        message = f"skipped record {skip.key} at step {step}: {buffer.name} {skip.cause} on it."
-        logger.warning(message)  # every one: `max_skipped_records` bounds them
+        what = "the rest of the file" if skip.is_file else "record"
+        message = f"skipped {what} {skip.key} at step {step}: {buffer.name} {skip.cause} on it."
+        logger.warning(message)  # every one: the limits bound them
         worker = buffer.assignment.number
         self._emit(
             Skipped(message=message, worker=worker, step=step, key=skip.key, cause=skip.cause)

@@ -35,7 +35,6 @@ class RoundRobin:
         self._latest = [origin]
         self._head: tuple[PipelinePosition, Item] | None = None
         self._closed = False
-        self._limit = run.options.recovery.max_skipped_records
         self._buffers: list[LaneBuffer] = []
         self._renew_buffers(0)
 
@@ -122,7 +121,7 @@ class RoundRobin:
         moved, batch, blanks = self._wait(self._buffers[position.turn], lane)
         dropped = (batch is None if blanks is None else blanks) if self._drops_none else 0
         after = position.after(moved, delivered=moved.batches - lane.batches - dropped)
-        if error := messages.too_many_skips(position, after, self._limit):
+        if error := messages.too_many_skips(position, after, self._run.options.recovery):
             raise self._failed(error)
         return batch, after
 

@@ -1,5 +1,6 @@
 """One iterator's use of a pool: its pickled pipelines, and the lanes that run them."""
 
+import collections
 import contextlib
 import threading
 import time
@@ -8,6 +9,8 @@ import psutil
 
 from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import Adapter
+from resilient_loader.core.feed import Position, fast_forwards
+from resilient_loader.core.positions import records_by_source
 from resilient_loader.errors import ClosedError, ConfigError
 from resilient_loader.options import HostOptions
 from resilient_loader.shipping import script
@@ -15,7 +18,7 @@ from resilient_loader.shipping.modules import Journal
 from resilient_loader.shipping.pipeline_file import PickledPipeline, PipelineFile
 from resilient_loader.shipping.settings import Settings
 from resilient_loader.shipping.worker_options import WorkerOptions
-from resilient_loader.stats import StageStats, Stats, WorkerStats
+from resilient_loader.stats import SourceStats, StageStats, Stats, WorkerStats
 from resilient_loader.system import kernel, processes
 from resilient_loader.trainer.client import SupervisorClient
 from resilient_loader.trainer.lane_buffer import LaneBuffer, Tally
@@ -117,7 +120,9 @@ class Run:
         self.rest(keep_warm=keep_warm)
         self._file.close()
 
-    def stats(self, *, batches: int, skipped: int, wait_seconds: float, seconds: float) -> Stats:
+    def stats(
+        self, *, batches: int, position: Position, wait_seconds: float, seconds: float
+    ) -> Stats:
         client, buffers = self._client, list(self._buffers)
         workers = tuple(map(_worker_stats, buffers))
         capacity = sum(
@@ -125,6 +130,9 @@ class Run:
         )
         stages = self.tally.stage_seconds.most_common()
         timed = sum(s for _, s in stages)
+        records: collections.Counter[str] = collections.Counter()
+        for one in position.pipelines:
+            records.update(records_by_source(one.writer.source_names, one.lanes))
         return Stats(
             batches=batches,
             batches_per_second=batches / seconds if seconds else 0.0,
@@ -133,7 +141,10 @@ class Run:
             buffer_fill=min(sum(w.buffered for w in workers) / capacity, 1.0) if capacity else 0.0,
             restarts=self.tally.restarts + self.reporter.restarts - self._earlier_restarts,
             inexact_recoveries=self.tally.inexact_recoveries,
-            skipped_records=skipped,
+            skipped_records=sum(not skip.is_file for skip in position.skips),
+            skipped_files=sum(skip.is_file for skip in position.skips),
+            resume_fast_forwards=fast_forwards(position),
+            sources=tuple(SourceStats(name=name, records=n) for name, n in records.items()),
             shared_bytes=client.shared_bytes if client else 0,
             supervisor_pid=client.supervisor_pid if client else None,
             workers=workers,

@@ -1,5 +1,6 @@
 """Makes a lane's batches, and keeps its position."""
 
+import operator
 import pickle
 import time
 from typing import Any
@@ -56,6 +57,8 @@ class Producer:
                 pickled = dumps_state(state)
                 origin = job.position.origin if job.position.batches else pickled
                 self._position = job.position._replace(state=pickled, origin=origin)
+        counts = lane.new_counts(guess=not job.position.counts)
+        self._position = self._position._replace(counts=job.position.counts or tuple(counts))
 
     def run(self) -> LastMessage:
         return self._pass_batches() or self._make_batches()
@@ -141,6 +144,7 @@ class Producer:
             self._advance(batch)
             if not self._may_seek():
                 self._lane.set_state(pickle.loads(start.state))
+                self._lane.new_counts()
                 self._position = start._replace(has_dropped=True)
                 break
 
@@ -153,7 +157,9 @@ class Producer:
         if position.inexact:
             return True
         self._lane.set_state(pickle.loads(position.before))
-        return fingerprint(next(self._lane, END)) == position.fingerprint
+        again = fingerprint(next(self._lane, END))
+        self._lane.new_counts()
+        return again == position.fingerprint
 
     def _seek(self, batches: int) -> None:
         position = self._position
@@ -185,6 +191,9 @@ class Producer:
             doubt=self._lane.doubt or (None if self._has_made_all else old.doubt),
             has_dropped=old.has_dropped or (batch is None and self._lane.can_seek),
             trial=old.trial,
+            verdicts=old.verdicts,
+            rereads=", ".join(self._lane.rereads),
+            counts=tuple(map(operator.add, old.counts, self._lane.new_counts())),
         )
         self._bookmark, self._has_made = bookmark, True
         self._observer.batch_made()

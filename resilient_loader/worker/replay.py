@@ -16,6 +16,7 @@ from resilient_loader.replay import approach, table
 from resilient_loader.replay.table import Outcome
 from resilient_loader.state.equality import same
 from resilient_loader.state.shapes import check_shape, comparable
+from resilient_loader.state.tallies import TALLY
 from resilient_loader.transport.classes import dumps_state
 from resilient_loader.transport.fingerprint import fingerprint
 
@@ -33,7 +34,13 @@ class Replay:
     ) -> None:
         self._lane, self._recipe, self._job = lane, recipe, job
         self._recovery, self._send = recovery, send
-        self._position = position = job.position
+        position = job.position._replace(can_reread=lane.can_reread)
+        if position.trial and TALLY.encode() not in (position.before or position.state):
+            position = position._replace(can_reread=False, bookmark="", state_bookmark="")
+        if (position.bookmark or position.state_bookmark) and not lane.takes_bookmarks:
+            position = position._replace(bookmark="", state_bookmark="", forward=True)
+        self._position = position._replace(rereads=", ".join(lane.rereads))
+        lane.watch_rereads(self._reread)
         self._has_hidden_state = bool(position.doubt and not position.doubt.is_generator)
         self._began = self._reported = time.monotonic()
         self._waypoint: p.Waypoint | None = None
@@ -73,7 +80,7 @@ class Replay:
                     # An index alone cannot say where in its stream a streaming source was.
                     lost = self._job.assignment.spec.base and position.source in STREAMS
                     return Outcome.ASTRAY if lost else Outcome.EXACT
-                case Strategy.RESTORE if position.state_bookmark and self._lane.has_bookmarks:
+                case Strategy.RESTORE if position.state_bookmark:
                     self._resume(position.state, position.state_bookmark)
                     return Outcome.EXACT
                 case Strategy.RESTORE:
@@ -90,12 +97,12 @@ class Replay:
         if position.before == UNKNOWN_STATE:
             return Outcome.REFUSED
         try:
-            if by_bookmark:
+            if by_bookmark and position.bookmark:
                 self._resume(position.before, position.bookmark)
             elif position.before:
                 self._lane.set_state(pickle.loads(position.before))
         except Exception as error:
-            if isinstance(error, CutShort) or is_retried(error, self._recovery):
+            if isinstance(error, CutShort | WorkerFailedError) or is_retried(error, self._recovery):
                 raise
             return Outcome.REFUSED  # a fast-forward needs no `set_state`
         made = self._next_fingerprint()
@@ -142,10 +149,26 @@ class Replay:
             return position.doubt.reason if position.doubt else position.trial or ""
         if self._lane.has_bookmarks or position.source == "indexed":
             return ""
+        if position.rereads:
+            return " ".join(dict.fromkeys(self._lane.rereads.values()))
         return f"{self._recipe.traits.why_not_restorable} {self._lane.why_no_bookmark}".strip()
 
     def _resume(self, state: bytes, bookmark: str) -> None:
-        self._lane.resume(pickle.loads(state), bookmark, lambda: self._send(p.Alive()))
+        self._lane.resume(pickle.loads(state), bookmark, self._note_progress)
+
+    def _note_progress(self, cost: str = "") -> None:
+        self._send(p.Notice("one shard", cost) if cost else p.Alive())
+
+    def _reread(self, source: str, done: int, total: int) -> None:
+        if done == 1:
+            rereads = self._lane.rereads or {source: "The state has no bookmark for it."}
+            names, reasons = " and ".join(map(repr, rereads)), dict.fromkeys(rereads.values())
+            text = (
+                f"It fast-forwards {names} alone, by reading {total:,} records again, which grows "
+                f"with the step. {' '.join(reasons)}"
+            )
+            self._send(p.Notice(p.NO_BOOKMARK, text))
+        self._report(done, total, now=done in (1, total), source=source)
 
     def _fast_forward(self, *, is_try: bool) -> Outcome:
         position = self._position
@@ -229,17 +252,18 @@ class Replay:
             raise CutShort from None
         return fingerprint(batch) if needed else ""
 
-    def _report(self, done: int, total: int | None, *, now: bool) -> None:
+    def _report(self, done: int, total: int | None, *, now: bool, source: str = "") -> None:
         moment, limit = time.monotonic(), self._recovery.max_fast_forward_seconds
         if limit is not None and moment - self._began > limit:
             raise WorkerFailedError(
-                f"a fast-forward had made {done} of {total or 'an unknown number of'} batches "
+                f"a fast-forward had made {done} of {total or 'an unknown number of'} "
+                f"{f'records of {source}' if source else 'batches'} "
                 f"after {limit:g} s. Raise Recovery(max_fast_forward_seconds=...), or use a "
                 "source that can be read by index or has state_dict and load_state_dict."
             )
         if now or moment - self._reported >= self._job.options.progress_interval:
             self._reported = moment
-            self._send(p.Forwarding(done, total, self._waypoint))
+            self._send(p.Forwarding(done, total, self._waypoint, source))
 
 
 def in_doubt(lane: LaneIterator, position: LanePosition, mode: table.Mode) -> p.Rerouted | None:

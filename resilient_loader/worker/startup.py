@@ -62,39 +62,44 @@ class Startup:
     def probe(self, recipe: LaneRecipe, link: Link) -> p.Probed | None:
         """Read from the pipeline to learn of it, which spoils this process, if that is of use."""
         position = self._job.position
-        if not self._job.may_probe or position.bookmark:
+        if not self._job.may_probe:
             return None
         probed = self._probe_sources(recipe, link)
         source = probed.source if probed else recipe.traits.source or position.source
         if (probed and probed.reads) or not self._wants_trial(recipe, source):
             return probed
+        verdicts = probed.verdicts if probed else position.verdicts
+        found = p.Probed(source, verdicts=verdicts)
         for stage in probe.representatives(recipe.unknown_stages()):
             try:
                 trial = Trial(stage, saved=_copied, before_read=lambda: link.send(p.Probing()))
                 if reason := trial.why_not_exact():
                     is_lost = not stage.parents and not trial.repeats
-                    return p.Probed("unrepeatable" if is_lost else source, trial=reason)
+                    return found._replace(
+                        source="unrepeatable" if is_lost else source, trial=reason
+                    )
             except Exception as error:
                 if is_retried(error, self.options.recovery):
                     raise
                 name = type(stage).__name__
-                return p.Probed(source, trial=f"Saving and restoring {name} raised {error!r}.")
-        return p.Probed(source, trial="")
+                return found._replace(trial=f"Saving and restoring {name} raised {error!r}.")
+        return found._replace(trial="")
 
     def _wants_trial(self, recipe: LaneRecipe, source: SourceKind) -> bool:
-        position = self._job.position
+        position, traits = self._job.position, recipe.traits
+        restores = source in ("indexed", "random", "opaque") and not traits.why_not_restorable
+        may_be_entered = not traits.has_unknown_stage and source != "unrepeatable"
         return (
             bool(position.state)
             and position.trial is None
             and self.options.recovery.replay == "auto"
-            and source in ("indexed", "random", "opaque")
-            and recipe.traits.needs_trial
-            and not recipe.traits.why_not_restorable
+            and traits.needs_trial
+            and (restores or may_be_entered)
         )
 
     def _probe_sources(self, recipe: LaneRecipe, link: Link) -> p.Probed | None:
         job, position = self._job, self._job.position
-        if recipe.traits.source:
+        if recipe.traits.source or (position.bookmark and not recipe.traits.has_unplaced_source):
             return None
         # A probe uses up the records of a queue, so one is not read unless it has to be.
         may_read = not recipe.traits.has_keyless_source
@@ -103,12 +108,15 @@ class Startup:
         matters |= self.options.always_probe or (may_read and job.assignment.skip_to > 0)
         gains = self.options.fast_path and recipe.traits.gains_from_probe
         helps = may_read and (job.careful or gains)
-        wanted = (matters and table.is_unsure(position)) or (helps and not position.source)
+        # If one class of source streams, the others need not be read again with it.
+        is_mixed = position.source == "streams" and recipe.traits.doubtful_classes > 1
+        is_unsure = table.is_unsure(position) or (is_mixed and position.verdicts is None)
+        wanted = (matters and is_unsure) or (helps and not position.source)
         if not (wanted or job.probe_reads):
             return None
         cause = None
         try:
-            kind, reads = probe.probe(
+            kind, reads, classes = probe.probe(
                 recipe.doubtful_sources(),
                 earlier=job.probe_reads,
                 seed=job.assignment.number + position.batches,
@@ -124,7 +132,7 @@ class Startup:
             kind = "opaque"  # only a sample of its datasets was seen
         # Telling a stream from a random source costs one more load, and can wait for a replay.
         again = matters or time.monotonic() - self._began < _QUICK_LOAD_SECONDS
-        return p.Probed(kind, reads if again else b"")
+        return p.Probed(kind, reads if again else b"", verdicts=classes)
 
     def position(self, recipe: LaneRecipe, link: Link) -> LanePosition:
         """The job's position, with what the recipe says. Raises if the source will not do."""
@@ -144,17 +152,12 @@ class Startup:
                 f"{lanes} workers delivers the same records."
             )
             link.send(p.Notice("divided source", text))
-        if job.options.skipping and source not in ("indexed", ""):
+        if source == "unrepeatable" and (job.options.skipping or job.assignment.traced):
             raise ConfigError(
-                "max_skipped_records needs a source that gives the same record for a key every "
-                f"time, so that a record can be singled out; this one {_HABITS[source]}. "
-                "Read the source by key, and move any randomness into a random_map"
+                "a record of this source cannot be singled out, to skip it or to name it, since "
+                "the source gives other records each time that it is read from its start"
             )
-        if job.assignment.traced and source not in ("indexed", "random"):
-            raise LoaderError(
-                f"record_keys needs an indexed source, and this one {_HABITS[source]}"
-            )
-        if self._wants_trial(recipe, source) and not job.position.bookmark:
+        if self._wants_trial(recipe, source):
             trial = "Its stages could not be tried."
         forward = source in STREAMS or recipe.traits.holds_records_back or bool(trial)
         forward |= job.position.forward or bool(recipe.traits.why_not_restorable)

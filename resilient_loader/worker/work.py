@@ -8,26 +8,15 @@ import traceback
 from typing import NoReturn
 
 from resilient_loader.core import messages as p
-from resilient_loader.core.adapter import CutShort
 from resilient_loader.core.feed import END
-from resilient_loader.core.outages import Prospect, is_retried, prospect
-from resilient_loader.core.positions import STREAMS
-from resilient_loader.core.reading import ReaderOptions
-from resilient_loader.errors import LoaderError, PicklingError, WorkerFailedError
-from resilient_loader.shipping.pipeline_file import UnpicklingFailed
+from resilient_loader.core.reading import Origin, ReaderOptions
 from resilient_loader.system import kernel, processes
-from resilient_loader.transport import exceptions
-from resilient_loader.worker import cleanup
+from resilient_loader.worker import cleanup, failures
 from resilient_loader.worker.link import Dismissed, Link
-from resilient_loader.worker.observer import BadRecordObserver
+from resilient_loader.worker.observer import BadRecordObserver, NothingLeft
 from resilient_loader.worker.producer import Producer
 from resilient_loader.worker.replay import Replay
 from resilient_loader.worker.startup import Startup
-
-_CUT_SHORT = (
-    "the data ended during a replay, before the last batch that had been delivered. The source was "
-    "cut off, or has shrunk since; restore it, and go on from get_state()"
-)
 
 
 def main(fd: int) -> NoReturn:
@@ -53,18 +42,22 @@ def _serve(link: Link) -> object:
     job, (pipeline_fd, stack_fd) = link.receive()
     faulthandler.enable(stack_fd)
     faulthandler.register(processes.STACK_SIGNAL, stack_fd, chain=True)
-    startup = Startup(job, pipeline_fd)
+    startup, observer = Startup(job, pipeline_fd), BadRecordObserver(job, link.send)
     try:
-        last = _run(link, job, startup)
+        last = _run(link, job, startup, observer)
     except (SystemExit, Dismissed):
         raise
     except BaseException as error:
-        last = _raised(error, job, startup)
+        origin = startup.recipe.origin_of(error) if startup.recipe else Origin()
+        observer.failed(origin)
+        last = failures.report(error, origin, job, startup.options.recovery)
+        if isinstance(error, NothingLeft) and job.suspects:
+            last = p.Neighbours(readable=False)
     link.send(last)
     return last
 
 
-def _run(link: Link, job: p.Job, startup: Startup) -> object:
+def _run(link: Link, job: p.Job, startup: Startup, observer: BadRecordObserver) -> object:
     """Return the worker's last message."""
     inherited_bytes = kernel.anonymous_bytes()
     link.send(p.Running(os.getpid(), inherited_bytes))
@@ -73,7 +66,7 @@ def _run(link: Link, job: p.Job, startup: Startup) -> object:
     if probed := startup.probe(recipe, link):
         return probed
     job = job._replace(position=startup.position(recipe, link))
-    recovery, observer = startup.options.recovery, BadRecordObserver(job, link.send)
+    recovery, position = startup.options.recovery, job.position
     reading = ReaderOptions(
         index=job.assignment.number,
         count=job.assignment.spec.lanes,
@@ -81,6 +74,9 @@ def _run(link: Link, job: p.Job, startup: Startup) -> object:
         indexed=job.position.source == "indexed",
         observer=observer,
         traced=job.assignment.traced,
+        verdicts=position.verdicts or {},
+        source=position.source or ("unknown" if position.state else ""),
+        trial=position.trial or "",
         recovery=recovery,
     )
     lane = recipe.open(job.assignment.spec, reading)
@@ -95,7 +91,7 @@ def _run(link: Link, job: p.Job, startup: Startup) -> object:
     if job.suspects:
         made = next(lane, END) is not END
         replay_has_read = bool(job.position.fingerprint) and not job.position.inexact
-        return p.Neighbours(readable=made or observer.has_read or replay_has_read)
+        return p.Neighbours(observer.vouches_for_storage(has_made_a_batch=made or replay_has_read))
     return Producer(
         link,
         recipe,
@@ -117,33 +113,3 @@ def _outlive_the_trainers_signals() -> None:
             signal.signal(number, signal.SIG_DFL)
 
     os.register_at_fork(after_in_child=restore)
-
-
-def _raised(error: BaseException, job: p.Job, startup: Startup) -> p.Raised:
-    if isinstance(error, CutShort):
-        report = exceptions.pack(WorkerFailedError(_CUT_SHORT))
-        return p.Raised(report, retryable=True, final=False, short=True)
-    cause, recovery = error.__cause__, startup.options.recovery
-    record = startup.recipe.record_of(error) if startup.recipe else ""
-    if isinstance(error, UnpicklingFailed) and cause is not None:
-        if is_retried(cause, recovery) or processes.limit_advice(cause):
-            cause.add_note(f"It was raised while {error} was unpickled.")
-            error = cause
-        else:
-            error = PicklingError(
-                f"{error} cannot be unpickled in a worker ({type(cause).__name__}: {cause})"
-            )
-            error.__cause__ = cause
-    keyed = job.position.source not in STREAMS and not job.position.bookmark
-    retryable, final = is_retried(error, recovery), isinstance(error, LoaderError)
-    outlook = prospect(error)
-    is_in_doubt = not (retryable or final or outlook is Prospect.PERMANENT)
-    if is_in_doubt and startup.recipe and startup.recipe.is_from_a_source(error):
-        names = [kind.__name__ for kind in (*(recovery.retry_on or (OSError,)), type(error))]
-        error.add_note(
-            "It came from a source, and was not retried. If it is a passing failure of storage, "
-            "raise an OSError from it there, or retry only what you list: "
-            f"Recovery(retry_on=({', '.join(names)}))."
-        )
-    report, is_outage = exceptions.pack(error), retryable and outlook is Prospect.OUTAGE
-    return p.Raised(report, retryable, final, record if keyed else "", is_outage=is_outage)

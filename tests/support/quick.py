@@ -1,12 +1,21 @@
-"""Puts a lane on the fast path in this process, as a worker would."""
+"""Assembles a lane in this process, as a worker would."""
 
+import functools
+
+from resilient_loader.pipelines.kinds.data_loader import _lane_of
 from resilient_loader.pipelines.lane import quicker
+from resilient_loader.pipelines.lane.assembly import Assembly
 from resilient_loader.pipelines.stages.plan import Plan
+from resilient_loader.replay.hidden_state import Findings
+
+
+def assemble(dataset, reading):
+    return Assembly(Plan(dataset), reading, Findings())
 
 
 def accelerate(dataset, reading):
-    return quicker.accelerate(Plan(dataset), reading)
+    return assemble(dataset, reading).dataset()
 
 
 def direct(loader, reading):
-    return quicker.direct(loader, Plan(loader._dataset), reading)
+    return assemble(_lane_of(loader), reading).bypass(functools.partial(quicker.direct, loader))

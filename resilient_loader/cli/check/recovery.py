@@ -43,7 +43,10 @@ def check_state(reference: Reference, *, repeatable: bool, step: int) -> Answer:
         return finding(f"No: {error}.", "have get_state return only numbers, text and containers.")
     legacy = reference.adapter.plan.holds_records_back
     steps = sorted({reference.size // 3 | 1, 2 * reference.size // 3} - {0, reference.size})
-    if reference.has_bookmarks and repeatable and steps:
+    if reference.rereads and not reference.streams:
+        cause = f"{reference.rereads} has no bookmarks"
+        return _needs_fast_forward(reference, step, cause, "see the reason above.")
+    if reference.has_bookmarks and not reference.rereads and repeatable and steps:
         return _check_bookmarks(reference, steps, step)
     if saved_pipeline(reference.state_at(reference.size)).spec.divides_a_stream:
         return _needs_fast_forward(reference, step, *_DIVIDED)

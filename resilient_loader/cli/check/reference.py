@@ -47,6 +47,11 @@ class Reference:
         return any(lane.bookmark for lane in self._lanes)
 
     @property
+    def rereads(self) -> str:
+        """The sources that a resume reads again from their start."""
+        return max(lane.rereads for lane in self._lanes)
+
+    @property
     def streams(self) -> bool:
         """Whether the workers' probe found a source that ignores its key."""
         return any(lane.source in STREAMS for lane in self._lanes)

@@ -9,6 +9,7 @@ import os
 import signal
 import threading
 import time
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -156,7 +157,8 @@ class Rig:
 
 
 def _stats(run: Run) -> Stats:
-    return run.stats(batches=0, skipped=0, wait_seconds=0, seconds=0)
+    nowhere: Any = types.SimpleNamespace(skips=(), pipelines=())
+    return run.stats(batches=0, position=nowhere, wait_seconds=0, seconds=0)
 
 
 def _kill_workers(run: Run) -> None:

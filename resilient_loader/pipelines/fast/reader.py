@@ -161,10 +161,7 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         return True
 
     def _is_skipped(self, index: int) -> bool:
-        keys = self._observer.skipped_keys
-        if keys and index >= keys.get(self._names(index), index + 1):
-            return True
-        return index in self._observer.skipped
+        return self._observer.drops(index, self._names)
 
     def _read_with_care(self, index: int) -> Any:
         self._plain_until = 0

@@ -22,6 +22,7 @@ from resilient_loader.pipelines.stages import files, mends
 from resilient_loader.pipelines.stages.counting import Regular
 from resilient_loader.pipelines.stages.plan import Plan
 from resilient_loader.pipelines.stages.workers import enter_worker
+from resilient_loader.state import tallies
 from resilient_loader.state.merge import own_state
 from resilient_loader.state.records import SavedPipeline, Shard, State
 from resilient_loader.system import kernel
@@ -126,6 +127,10 @@ class BaseAdapter:
         shard = Shard.read(self.facts["shard"])
         return f"shard {shard}" if shard and shard.total > 1 else ""
 
+    @functools.cached_property
+    def source_names(self) -> list[str]:
+        return [self.plan.names[leaf] for leaf in self.plan.leaves]
+
     @property
     def reads_the_hub(self) -> bool:
         return files.reads_the_hub(self.plan)
@@ -167,6 +172,13 @@ class BaseAdapter:
         form, lanes = self.format(position.spec.layout), position.lanes
         assert form is not None
         states = [pickle.loads(lane.state) if lane.state else None for lane in lanes]
+        if form.holds_lanes:
+            lanes = tuple(
+                lane._replace(
+                    state=b"", tallies=tallies.take_out(state) if _has_tallies(lane) else ()
+                )
+                for lane, state in zip(lanes, states, strict=True)
+            )
         where = Lanes(position.spec, position.turn, states, [lane.ended for lane in lanes])
         return SavedPipeline(
             grain=form.write(where, sum(lane.batches for lane in lanes)),
@@ -175,7 +187,8 @@ class BaseAdapter:
             turn=position.turn,
             cut=self.cut,
             facts=self.facts,
-            lanes=tuple(lane._replace(state=b"") for lane in lanes) if form.holds_lanes else lanes,
+            lanes=lanes,
+            sources=self.source_names,
         ).write()
 
     def read(self, state: State, *, allow_changes: bool = False) -> PipelinePosition:
@@ -215,6 +228,10 @@ class BaseAdapter:
         # To check a state's shape, grain's own iterator is made, and that may open a file.
         read = functools.partial(self.read, state, allow_changes=options.allow_changed_pipeline)
         return run(patiently(read, options.recovery), skip)
+
+
+def _has_tallies(lane: LanePosition) -> bool:
+    return tallies.TALLY.encode() in lane.state
 
 
 def refuse_overrides(pipeline: Any, base: type, methods: Iterable[str], fix: str) -> None:

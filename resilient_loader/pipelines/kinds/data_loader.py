@@ -7,11 +7,11 @@ from typing import Any
 import grain
 
 from resilient_loader.core.positions import LaneSpec
-from resilient_loader.core.reading import ReaderOptions
 from resilient_loader.errors import ConfigError, StateError
 from resilient_loader.pipelines.kinds.adapter import BaseAdapter, Workers, refuse_overrides
 from resilient_loader.pipelines.kinds.formats import Bare, Format, Interleave, Lanes, lane_length
 from resilient_loader.pipelines.lane import user_code
+from resilient_loader.pipelines.lane.assembly import Assembly
 from resilient_loader.pipelines.lane.recipe import Recipe
 from resilient_loader.pipelines.stages import identity
 from resilient_loader.pipelines.stages import internals as g
@@ -111,12 +111,10 @@ class _LoaderRecipe(Recipe):
         loader._dataset = loader._create_dataset()
         return Plan(self.unsliced(spec))
 
-    def direct(self, plan: Plan, reading: ReaderOptions) -> Any:
-        if not reading.fast:
-            return None
+    def direct(self, assembly: Assembly) -> Any:
         from resilient_loader.pipelines.lane import quicker
 
-        return quicker.direct(self._loader, plan, reading)
+        return assembly.bypass(functools.partial(quicker.direct, self._loader))
 
 
 class _LoaderFormat(Format):

@@ -10,7 +10,7 @@ import grain
 
 from resilient_loader.core.adapter import CutShort, RunLanes
 from resilient_loader.core.feed import END, Item
-from resilient_loader.core.positions import Skip
+from resilient_loader.core.positions import PipelinePosition, Skip
 from resilient_loader.core.prefetch import Prefetcher
 from resilient_loader.errors import ClosedError, LoaderError, StateError
 from resilient_loader.options import HostOptions
@@ -101,8 +101,12 @@ class _LanesIterator(grain.DatasetIterator):  # type: ignore[misc]
 class _WholePosition(NamedTuple):
     saved: dict[str, Any]
     step: int
-    skips: tuple[Skip, ...]
+    pipelines: tuple[PipelinePosition, ...]
     doubt: str
+
+    @property
+    def skips(self) -> list[Skip]:
+        return [skip for one in self.pipelines for skip in one.skips]
 
     def state(self) -> dict[str, Any]:
         state = copy.deepcopy(self.saved)
@@ -151,8 +155,8 @@ class LaterStages:
         )
 
         def position(step: int) -> _WholePosition:
-            skips = sum((one.position.skips for one in list(lanes.iterators)), ())
-            return _WholePosition(copy.deepcopy(iterator.get_state()), step, skips, self._kept)
+            beneath = tuple(one.position for one in list(lanes.iterators))
+            return _WholePosition(copy.deepcopy(iterator.get_state()), step, beneath, self._kept)
 
         def produce() -> Item:
             nonlocal step

@@ -1,6 +1,7 @@
 """Turns a saved state into a pipeline's position, or says why it is not this pipeline's."""
 
 import collections
+import copy
 import logging
 import re
 from typing import Any, Protocol
@@ -13,9 +14,11 @@ from resilient_loader.core.positions import (
     PipelinePosition,
     StateWriter,
     distinct_skips,
+    records_by_source,
 )
 from resilient_loader.errors import StateError
 from resilient_loader.pipelines.kinds.formats import Format, Interleave, Lanes
+from resilient_loader.state import tallies
 from resilient_loader.state.checksum import check_seal
 from resilient_loader.state.parsing import KEY, brief
 from resilient_loader.state.records import SavedPipeline, State
@@ -91,7 +94,7 @@ def restore(adapter: Target, state: State, *, allow_changes: bool) -> PipelinePo
     if changes or saved.cut != adapter.cut:
         if isinstance(form, Interleave):
             lanes = lanes._replace(spec=saved.spec)
-        return _of_plain(adapter, form, lanes, step=saved.step)
+        return _with_counts(_of_plain(adapter, form, lanes, step=saved.step), saved)
     if _takes_configured_count(adapter, form, saved):
         return _recut(adapter, saved, position)
     return position
@@ -159,13 +162,20 @@ def _of_ours(
         )
     unchecked = check and not form.check(lanes)
     positions = tuple(
-        lane._replace(state=lane.state or cloudpickle.dumps(state or {}), unchecked_shape=unchecked)
+        lane._replace(
+            state=lane.state or cloudpickle.dumps(_with_tallies(state or {}, lane)),
+            unchecked_shape=unchecked,
+        )
         if lane.batches or lane.origin
         else lane._replace(state=b"")
         for lane, state in zip(saved.lanes, states, strict=True)
     )
     skips = distinct_skips(positions)
     return PipelinePosition(adapter, saved.spec, saved.turn, positions, saved.step, skips)
+
+
+def _with_tallies(state: State, lane: LanePosition) -> State:
+    return tallies.put_back(copy.deepcopy(state), lane.tallies) if lane.tallies else state
 
 
 def _of_plain(adapter: Target, form: Format, lanes: Lanes, *, step: int) -> PipelinePosition:
@@ -198,6 +208,17 @@ def _recut(adapter: Target, saved: SavedPipeline, position: PipelinePosition) ->
     cut = _of_plain(adapter, form, form.read(saved.grain, strict=True), step=saved.step)
     # Places are those of the old lanes, so records are now left out by their keys, or found again.
     skips = tuple(skip._replace(place=-1) for skip in position.skips)
-    return cut._replace(
-        lanes=tuple(lane._replace(skipped=skips) for lane in cut.lanes), skips=skips
+    return _with_counts(
+        cut._replace(lanes=tuple(lane._replace(skipped=skips) for lane in cut.lanes), skips=skips),
+        saved,
     )
+
+
+def _with_counts(position: PipelinePosition, saved: SavedPipeline) -> PipelinePosition:
+    """For lanes that were cut anew. The first takes over what the old ones had counted."""
+    totals = [*records_by_source(saved.sources, saved.lanes).values()]
+    if len(totals) != len(position.writer.source_names) or not any(totals):
+        return position
+    counts = [tuple(totals), *[(0,) * len(totals)] * (len(position.lanes) - 1)]
+    pairs = zip(position.lanes, counts, strict=True)
+    return position._replace(lanes=tuple(lane._replace(counts=own) for lane, own in pairs))

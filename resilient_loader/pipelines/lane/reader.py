@@ -6,8 +6,8 @@ from typing import Any
 
 from resilient_loader.core.positions import Doubt
 from resilient_loader.pipelines.lane import user_code
+from resilient_loader.pipelines.lane.assembly import Assembly
 from resilient_loader.pipelines.lane.timing import StageTimer
-from resilient_loader.pipelines.sources.bookmarks import Bookmarks
 from resilient_loader.pipelines.stages.counting import Regular
 from resilient_loader.pipelines.stages.plan import Plan
 from resilient_loader.replay.hidden_state import Findings
@@ -16,14 +16,33 @@ from resilient_loader.replay.hidden_state import Findings
 class LaneReader:
     """Implements `core.adapter.LaneIterator`."""
 
-    def __init__(self, plan: Plan, iterator: Any, bookmarks: Bookmarks, findings: Findings) -> None:
-        self._plan, self._iterator, self._bookmarks = plan, iterator, bookmarks
+    def __init__(self, plan: Plan, iterator: Any, assembly: Assembly, findings: Findings) -> None:
+        self._plan, self._iterator, self._bookmarks = plan, iterator, assembly.marks
+        self._counts = assembly.counts
         self._findings, self._regular = findings, Regular.of(plan)
         self._timer = StageTimer(plan, iterator)
 
     @property
     def has_bookmarks(self) -> bool:
         return self._bookmarks.available
+
+    @property
+    def takes_bookmarks(self) -> bool:
+        return not self._bookmarks.is_refused
+
+    @property
+    def can_reread(self) -> bool:
+        return self._bookmarks.can_reread
+
+    @property
+    def rereads(self) -> dict[str, str]:
+        return self._bookmarks.rereads
+
+    def watch_rereads(self, report: Callable[[str, int, int], None]) -> None:
+        self._bookmarks.on_reread = report
+
+    def new_counts(self, *, guess: bool = False) -> list[int]:
+        return self._counts.guess() if guess else self._counts.take()
 
     @functools.cached_property
     def can_seek(self) -> bool:
@@ -49,7 +68,7 @@ class LaneReader:
         state, bookmark = self._bookmarks.take(self._iterator)
         return state, bookmark or ""
 
-    def resume(self, state: Any, bookmark: str, progress: Callable[[], None]) -> None:
+    def resume(self, state: Any, bookmark: str, progress: Callable[..., None]) -> None:
         self._bookmarks.resume(self._iterator, state, bookmark, progress=progress)
 
     def is_regular(self, batches: int, origin: Any, state: Any) -> bool:
@@ -60,7 +79,7 @@ class LaneReader:
         assert self._regular is not None
         batches, state = self._regular.ahead(batches, before, state)
         if batches:
-            self._iterator.set_state(state)
+            self._counts.note_jump(lambda: self._iterator.set_state(state))
         return batches
 
     def begin_batch(self) -> dict[str, float]:

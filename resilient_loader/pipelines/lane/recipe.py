@@ -10,15 +10,16 @@ import numpy as np
 
 from resilient_loader.core.adapter import Traits
 from resilient_loader.core.positions import LaneSpec, SourceKind
-from resilient_loader.core.reading import ReaderOptions
+from resilient_loader.core.reading import Origin, ReaderOptions
 from resilient_loader.pipelines.lane import user_code
+from resilient_loader.pipelines.lane.assembly import Assembly
 from resilient_loader.pipelines.lane.reader import LaneReader
-from resilient_loader.pipelines.records import blame, keys
-from resilient_loader.pipelines.sources import coverage, division
+from resilient_loader.pipelines.records import blame
+from resilient_loader.pipelines.sources import division
 from resilient_loader.pipelines.sources.changes import Found
 from resilient_loader.pipelines.stages import internals as g
 from resilient_loader.pipelines.stages import workers
-from resilient_loader.pipelines.stages.plan import Plan, sources_of
+from resilient_loader.pipelines.stages.plan import Plan, offers_position, sources_of
 from resilient_loader.replay.hidden_state import Findings
 from resilient_loader.transport.stack import is_flat
 
@@ -57,7 +58,7 @@ class Recipe:
         user_code.guard(plan, findings)
         return plan
 
-    def direct(self, plan: Plan, reading: ReaderOptions) -> Any:
+    def direct(self, assembly: Assembly) -> Any:
         """A quicker iterator that bypasses the dataset altogether, if there is one."""
         return None
 
@@ -74,6 +75,8 @@ class Recipe:
         readers = [stage for stage in plan.stages if stage.threads]
         racing = [r.threads for r in readers if any(s.verdict != "indexed" for s in sources_of(r))]
         sliced = plan.top.below(sliced_only=True)
+        doubtful = [source for source in plan.sources if source.verdict != "indexed"]
+        held = (source.reader for source in doubtful)
         return Traits(
             source=kind,
             makes_datasets=plan.makes_datasets,
@@ -87,6 +90,9 @@ class Recipe:
             holds_records_back=plan.holds_records_back,
             needs_trial=plan.makes_datasets or bool(plan.unknown_stages),
             why_not_restorable=plan.why_not_restorable,
+            has_unknown_stage=any(s.inputs and not (s.kind or s.is_indexed) for s in plan.own),
+            doubtful_classes=len({source.name for source in doubtful}),
+            has_unplaced_source=plan.makes_datasets or not all(map(offers_position, held)),
         )
 
     def doubtful_sources(self) -> list[Any]:
@@ -106,42 +112,24 @@ class Recipe:
             return batch
         return jax.tree_util.tree_map(_distinct, batch)
 
-    def is_from_a_source(self, error: BaseException) -> bool:
-        return blame.is_from_a_source(error, self._plan)
-
-    def record_of(self, error: BaseException) -> str:
-        return blame.record_of(error, self._plan)
+    def origin_of(self, error: BaseException) -> Origin:
+        return blame.origin_of(error, self._plan)
 
     def open(self, spec: LaneSpec, reading: ReaderOptions) -> LaneReader:
         findings = Findings()
         plan = self.guarded(spec, findings)
-        dataset = plan.top.node
         if reading.observer.alone:
             user_code.before_varying_stage = reading.observer.before_varying_stage
         if reading.count > 1:
             if spec.divides_a_stream:
                 division.divide(plan, reading.index, reading.count)
-            g.set_slice(dataset, slice(reading.index, None, reading.count), spec.sequential)
-        bookmarks, iterator = coverage.attach(plan, indexed=reading.indexed or reading.traced), None
-        bookmarks.recovery = reading.recovery
-        if reading.traced:
-            dataset = keys.trace(plan, reading.observer)
-        elif bookmarks.available or (iterator := self.direct(plan, reading)) is None:
-            _prepare(plan, reading)
+            g.set_slice(plan.top.node, slice(reading.index, None, reading.count), spec.sequential)
+        assembly = Assembly(plan, reading, findings)
+        iterator = self.direct(assembly) if reading.fast and assembly.is_plain else None
         if iterator is None:
-            iterator = workers.lane_iterator(dataset, reading.index, reading.count, self.options)
-        return LaneReader(plan, iterator, bookmarks, findings)
-
-
-def _prepare(plan: Plan, reading: ReaderOptions) -> None:
-    if reading.needs_our_reader:
-        from resilient_loader.pipelines.lane import quicker
-
-        quicker.accelerate(plan, reading)
-    for stage in plan.stages:
-        if stage.row.gives == "batches" and not stage.is_indexed:
-            own, name = vars(stage.node), stage.row.function
-            own[name] = reading.observer.before_batching(own[name])
+            lane = assembly.dataset()
+            iterator = workers.lane_iterator(lane, reading.index, reading.count, self.options)
+        return LaneReader(plan, iterator, assembly, findings)
 
 
 def _distinct(leaf: Any) -> Any:

@@ -24,7 +24,7 @@ _DUTY = 0.005  # of a worker's time goes on timing
 _SETUP_SECONDS = 300e-6
 _PLUMBING = (
     *("Prefetch", "Reader", "Map", "Filter", "Batch", "Options", "Context", "Seed"),
-    *("Anchoring", "Renewing", "Direct"),
+    *("Anchoring", "Renewing", "Direct", "Counted", "Numbered", "Watched", "Relay"),
 )
 
 

@@ -13,7 +13,6 @@ from typing import Any
 
 import grain
 
-from resilient_loader.core.positions import Doubt
 from resilient_loader.pipelines.lane import timing
 from resilient_loader.pipelines.stages import hugging_face
 from resilient_loader.pipelines.stages import internals as g
@@ -39,10 +38,7 @@ def guard(plan: Plan, findings: Findings) -> Any:
     """Guard every stage in place, and those of the datasets that an interleave will make."""
 
     def guard_made(dataset: Any) -> Any:
-        made = Plan(dataset)
-        if reason := made.why_not_restorable:
-            findings.add(Doubt(reason))
-        return guard(made, findings)
+        return guard(Plan(dataset), findings)
 
     for stage in plan.stages:
         guard_stage(stage, findings)

@@ -1,22 +1,25 @@
 """Works out which records of the sources an element was made from.
 
 A key is the index that a source was asked for or, with several sources, a pair of the source's
-number and that index. A stage that joins elements has a list of their keys.
+number and that index. A stream's is its number in
+the lane, or a path and a row. A stage that joins elements has a list of their keys.
 """
 
 import copy
+import dataclasses
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import grain
+import numpy as np
 
-from resilient_loader.core.reading import RecordObserver
 from resilient_loader.errors import LoaderError
+from resilient_loader.pipelines.stages.internals import thread_count
 from resilient_loader.pipelines.stages.plan import Plan, Stage
-from resilient_loader.pipelines.stages.table import READER
 
 _FEATURE = "resilient_loader_key"
+_MOST_IN_A_ROW = 1 << 16
 
 
 def of_elements(dataset: Any, plan: Plan) -> Any:
@@ -50,11 +53,30 @@ def of_elements(dataset: Any, plan: Plan) -> Any:
     return of(Plan(dataset).top)
 
 
-def as_text(key: Any) -> str:
+def as_text(key: Any, plan: Plan) -> str:
     """A key as messages and saved states have it; "" unless it is that of one record."""
     if isinstance(key, tuple):
-        return f"{key[1]} of source {key[0]}"
+        return f"{key[1]} of source {plan.given_names.get(plan.leaves[key[0]], key[0])}"
     return str(key) if isinstance(key, int) else ""
+
+
+def source_of(key: Any, plan: Plan) -> tuple[Stage, int] | None:
+    """The source of one record, and its key there."""
+    if isinstance(key, tuple):
+        return plan.leaves[key[0]], key[1]
+    return (plan.leaves[0], key) if isinstance(key, int) else None
+
+
+def given(iterator: Any) -> int:
+    """How many records a Hugging Face stream, or an iterator that we count, has given."""
+    return int(iterator.count if hasattr(iterator, "count") else iterator._count_elements_read)
+
+
+def replace_input(reader: Any, dataset: Any, *, one_thread: bool) -> None:
+    reader._parents = (dataset,)
+    if one_thread:  # no more is wanted than one batch
+        threads = min(thread_count(reader._read_options), 1)
+        reader._read_options = grain.ReadOptions(threads, threads)
 
 
 class _SourceKeys(grain.MapDataset):  # type: ignore[misc]
@@ -84,55 +106,38 @@ class _Repeat:
         return [element] * self.max_fan_out
 
 
-class _Traced(NamedTuple):
+class Traced(NamedTuple):
     element: Any
     key: Any
 
 
-def trace(plan: Plan, observer: RecordObserver) -> Any:
-    """Change a worker's own `IterDataset` into one with the same states, which yields keys."""
+def trace(plan: Plan) -> None:
+    """Have a worker's own stages hand on the keys that its streams give with their records."""
     if reason := plan.why_no_keys:
         raise LoaderError(reason)
-    for stage in (stage for stage in plan.stages if not stage.is_indexed):
+    for stage in (stage for stage in plan.own if not (stage.is_indexed or stage.is_stream)):
         node, rule = stage.node, stage.row.keys
-        if stage.row is READER:
-            node._parents = (_WithKeys(node._parent, of_elements(node._parent, plan), observer),)
-            threads = min(stage.threads, 1)  # no more is wanted than one batch
-            node._read_options = grain.ReadOptions(threads, threads)
-        elif rule == "pack":
-            _trace_packer(node)
+        if rule in ("pack", "split"):
+            _trace_packer(node, splits=rule == "split")
         elif rule != "pass":
             setattr(node, stage.row.function, _TRACED[rule](getattr(node, stage.row.function)))
-    return plan.top.node.map(operator.attrgetter("key"))
 
 
-class _WithKeys(grain.MapDataset):  # type: ignore[misc]
-    def __init__(self, parent: Any, keys: Any, observer: RecordObserver) -> None:
-        super().__init__(parent)
-        self._keys, self._observer = keys, observer
-
-    def __len__(self) -> int:
-        return len(self._parent)
-
-    def __getitem__(self, index: int) -> _Traced | None:
-        key, observer = self._keys[index], self._observer
-        if index in observer.skipped or index >= observer.skipped_keys.get(as_text(key), index + 1):
-            return None
-        element = self._parent[index]
-        return None if element is None else _Traced(element, key)
+def only_keys(dataset: Any) -> Any:
+    return dataset.map(operator.attrgetter("key"))
 
 
 def _traced_map(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*arguments: Any) -> _Traced | None:
-        (traced,) = (a for a in arguments if type(a) is _Traced)
+    def call(*arguments: Any) -> Traced | None:
+        (traced,) = (a for a in arguments if type(a) is Traced)
         result = function(*(traced.element if a is traced else a for a in arguments))
-        return None if result is None else _Traced(result, traced.key)
+        return None if result is None else Traced(result, traced.key)
 
     return call
 
 
-def _traced_batch(combine: Callable[[list[Any]], Any]) -> Callable[[list[_Traced]], _Traced]:
-    return lambda rows: _Traced(
+def _traced_batch(combine: Callable[[list[Any]], Any]) -> Callable[[list[Traced]], Traced]:
+    return lambda rows: Traced(
         combine([r and r.element for r in rows]), [r and r.key for r in rows]
     )
 
@@ -141,8 +146,8 @@ class _TracedFlatMap:
     def __init__(self, transform: Any) -> None:
         self._transform, self.max_fan_out = transform, transform.max_fan_out
 
-    def flat_map(self, traced: _Traced) -> list[_Traced]:
-        return [_Traced(part, traced.key) for part in self._transform.flat_map(traced.element)]
+    def flat_map(self, traced: Traced) -> list[Traced]:
+        return [Traced(part, traced.key) for part in self._transform.flat_map(traced.element)]
 
 
 _TRACED: dict[str, Callable[[Any], Any]] = {
@@ -153,20 +158,28 @@ _TRACED: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _trace_packer(node: Any) -> None:
-    """Pack each key as a feature with no length, so that it has no say in the choice of a bin."""
+def _trace_packer(node: Any, *, splits: bool) -> None:
+    """Pack each key as a meta feature, which has no say in where an element goes."""
     keys: list[Any] = []
 
-    def add(traced: _Traced) -> dict[str, Any]:
+    def add(traced: Traced) -> dict[str, Any]:
         keys.append(traced.key)
-        return {**traced.element, _FEATURE: len(keys) - 1}
+        return {**traced.element, _FEATURE: len(keys)}
 
-    def remove(row: dict[str, Any]) -> _Traced:
-        return _Traced(row, [keys[number] for number in row.pop(_FEATURE)])
+    def remove(row: dict[str, Any]) -> Traced:
+        return Traced(row, [keys[n - 1] for n in np.trim_zeros(np.asarray(row.pop(_FEATURE)))])
 
     packer = copy.copy(node)
     packer._parents = (node._parent.map(add),)
-    packer._meta_features = (*node._meta_features, _FEATURE)
+    if splits:
+        lengths = {**node._config.length_struct}
+        lengths[_FEATURE] = max(_MOST_IN_A_ROW, sum(lengths.values()))
+        meta = (*node._config.meta_features, _FEATURE)
+        packer._config = dataclasses.replace(
+            node._config, length_struct=lengths, meta_features=meta
+        )
+    else:
+        packer._meta_features = (*node._meta_features, _FEATURE)
     # In place, since the stage above may hold this one under any name.
     traced = packer.map(remove)
     node.__class__, node.__dict__ = type(traced), vars(traced)

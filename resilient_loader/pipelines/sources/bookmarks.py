@@ -1,37 +1,47 @@
 """Takes the anchors out of a lane's state as a bookmark, and puts them back to resume."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from resilient_loader.options import Recovery
 from resilient_loader.pipelines.sources import places
 from resilient_loader.pipelines.sources.places import Anchor, Mismatch, Path, Place, Progress
 from resilient_loader.state import lossless
+from resilient_loader.state.parsing import CYCLE_KEY
 
 _VERSION = 2
 _LIMIT_BYTES = 100_000
 
 
 class Bookmarks:
-    """The bookmarks of one lane. `attach` makes it.
+    """The bookmarks of one lane.
 
     Attributes:
-        available: Whether the lane was given bookmarks. It never changes.
-        why_not: A sentence if it was not, or if the latest `take` gave none; otherwise "".
+        available: Whether it has any. The datasets of an interleave show that as they are opened.
+        can_reread: Whether each stream can go to its place with no bookmark.
+        rereads: The sources that never have one, and why.
+        on_reread: Called with a source's name, and the records read again and to be read.
+        why_not: A sentence if it has none, or if the latest `take` gave none; otherwise "".
         recovery: Which errors of a source are retried.
-        streams: How many places a state of the lane has.
+        streams: How many places a state of the lane has, outside its interleaves.
     """
 
-    def __init__(self, why_not: str = "") -> None:
-        self.available, self.why_not = not why_not, why_not
-        self.streams, self._given_up, self.recovery = 0, "", Recovery()
+    def __init__(self, recovery: Recovery) -> None:
+        self.available = self.can_reread = self.is_refused = False
+        self.why_not = "The pipeline reads no stream, so it needs no bookmark."
+        self.rereads: dict[str, str] = {}
+        self.on_reread: Callable[[str, int, int], None] = lambda *_: None
+        self.streams, self._given_up, self.recovery = 0, "", recovery
         self._anchors: dict[Path, Anchor] | None = None
         self._text = ""
 
+    def refuse(self, why_not: str) -> None:
+        self.is_refused, self.why_not = True, why_not
+
     def give_up(self, why_not: str) -> None:
         """Offer no bookmark from now on, not even for states that stages have kept."""
-        self._given_up = why_not
+        self._given_up, self.can_reread = why_not, False
 
     def take(self, iterator: Any) -> tuple[Any, str | None]:
         """grain's state of `iterator`, and the bookmark that belongs with that state, if any."""
@@ -51,7 +61,7 @@ class Bookmarks:
             ]
             self._text = json.dumps([_VERSION, streams], separators=(",", ":"))
             reasons = [self._given_up, *(anchor.why_not for anchor in anchors.values())]
-            if len(anchors) != self.streams:
+            if _outside_interleaves(anchors) != self.streams:
                 reasons.append("A stage still holds the state that set_state gave it.")
             if len(self._text) >= _LIMIT_BYTES:
                 reasons.append(f"The position of the stream takes over {_LIMIT_BYTES:,} bytes.")
@@ -59,7 +69,7 @@ class Bookmarks:
         return state, None if self.why_not else self._text
 
     def resume(
-        self, iterator: Any, state: Any, bookmark: str, progress: Callable[[], None] | None = None
+        self, iterator: Any, state: Any, bookmark: str, progress: Callable[..., None] | None = None
     ) -> None:
         """Bring a fresh iterator to where `take` gave `state` and `bookmark`.
 
@@ -70,12 +80,13 @@ class Bookmarks:
             CutShort: The stream ended before that position.
             Mismatch: The bookmark does not fit this lane or this state.
         """
-        if not self.available:
+        if self.is_refused:
             raise Mismatch(self.why_not)
         pulse = Progress(progress)
         try:
             version, streams = json.loads(bookmark)
-            if version != _VERSION or len(streams) != self.streams:
+            paths = (lossless.decode(path) for path, *_ in streams)
+            if version != _VERSION or _outside_interleaves(paths) != self.streams:
                 raise ValueError(f"it has version {version} and {len(streams)} streams")
             for path, *fields in streams:
                 state = _with_anchor(state, lossless.decode(path), Anchor(*fields), pulse)
@@ -85,6 +96,10 @@ class Bookmarks:
             iterator.set_state(state)
         finally:
             pulse.close()
+
+
+def _outside_interleaves(paths: Iterable[Path]) -> int:
+    return sum(CYCLE_KEY not in path for path in paths)
 
 
 def _with_anchor(state: Any, path: Path, anchor: Anchor, progress: Progress) -> Any:

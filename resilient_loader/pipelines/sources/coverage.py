@@ -1,87 +1,145 @@
-"""Decides whether a lane can have bookmarks, and changes it only if all of it can."""
+"""Gives each stream of a lane its way back to a place: a bookmark, or else being read again.
+
+A pipeline is changed only if all of its streams have one. Any other lane fast-forwards.
+"""
 
 import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
+from resilient_loader.core.reading import ReaderOptions
 from resilient_loader.pipelines.sources import hf_stages, keyed, packer, repeat
 from resilient_loader.pipelines.sources.bookmarks import Bookmarks
 from resilient_loader.pipelines.sources.maxtext_source import MaxTextPosition
 from resilient_loader.pipelines.sources.places import Unsupported
 from resilient_loader.pipelines.stages import hugging_face
-from resilient_loader.pipelines.stages.plan import Plan, Stage, offers_position, sources_of
+from resilient_loader.pipelines.stages.plan import Plan, Source, Stage, offers_position, sources_of
 from resilient_loader.pipelines.stages.table import READER
+from resilient_loader.replay.bytecode import ignores_key
+
+_BY_KEY = ("indexed", "random", "opaque")
 
 
-def attach(plan: Plan, *, indexed: bool) -> Bookmarks:
-    """Give bookmarks to a worker's own, sliced `IterDataset`, which is changed in place if so.
+def streams(source: Source, reading: ReaderOptions) -> bool:
+    """Whether it may ignore its key. Before a probe, only what is plain to see counts."""
+    if source.verdict == "indexed" or (verdict := reading.verdict_on(source.name)) in _BY_KEY:
+        return False
+    return bool(verdict) or offers_position(source.reader) or ignores_key(source.reader)
 
-    Args:
-        indexed: Whether all sources that are read by key are known to honour it.
+
+class Coverage:
+    """Of a worker's own, sliced `IterDataset`. It raises `Unsupported`, and changes nothing.
+
+    Attributes:
+        rereads: The streams that can be read again up to a place. Each has the reason why it
+            always must be, or "" if it has bookmarks.
+        placed: The stages whose record numbers carry anchors.
+        used: Whatever has a position, once for each time that it is read.
     """
-    marks = Bookmarks()
-    try:
-        changes = _changes(plan, indexed, marks)
-    except Unsupported as reason:
-        return Bookmarks(str(reason))
-    for change in changes:
-        change()
-    return marks
+
+    def __init__(self, plan: Plan, reading: ReaderOptions, *, is_repeated: bool = False) -> None:
+        self.rereads: dict[Stage, str] = {}
+        self.placed: set[Stage] = set()
+        self.used: list[Any] = []
+        self._reading, self._is_repeated = reading, is_repeated
+        self._changes: list[Callable[[Bookmarks], None]] = []
+        stages = [stage for stage in plan.top.below(sliced_only=True) if not stage.is_indexed]
+        self._repeats = [stage for stage in stages if stage.kind == "RepeatIterDataset"]
+        self._interleaves = any(stage.is_interleave for stage in stages)
+        if reading.source == "unrepeatable":
+            raise Unsupported("Its stream gives other records each time.")
+        for stage in stages:
+            if stage.row is READER:
+                self._cover_reader(stage)
+            elif stage.is_hugging_face and stage.kind:
+                self._cover_hugging_face(stage)
+            elif not (stage.kind or stage.inputs or stage.is_interleave):
+                if reading.trial:
+                    self._must_reread(stage, reading.trial)
+            elif not stage.row.passes_bookmarks:
+                raise Unsupported(f"The stage {stage.name} is not known to pass bookmarks on.")
+            elif stage.kind == "PackAndBatchOperation":
+                self._cover_packer(stage)
+        if len(set(map(id, self.used))) < len(self.used):
+            raise Unsupported(SHARED)
+
+    def install(self, marks: Bookmarks) -> None:
+        """All but the rereading, which goes around the iterators that are chosen after this."""
+        for change in self._changes:
+            change(marks)
+        for stage in self._repeats if self.placed or self._interleaves else ():
+            repeat.install(stage.node)
+        marks.available |= bool(self.placed or any(map(offers_position, self.used)))
+
+    def is_repeated(self, stage: Stage) -> bool:
+        return self._is_repeated or any(stage in epochs.below() for epochs in self._repeats)
+
+    def _must_reread(self, stage: Stage, why: str) -> None:
+        if self.is_repeated(stage):
+            raise Unsupported(f"{why} And RepeatIterDataset does not rewind it.")
+        self.rereads[stage] = why
+
+    def _cover_reader(self, reader: Stage) -> None:
+        found = [source for source in sources_of(reader) if streams(source, self._reading)]
+        if not found:
+            return
+        if reader.threads > 1:
+            raise Unsupported(
+                f"{found[0].name} is read on {reader.threads} threads, in no fixed order; "
+                "use ReadOptions(num_threads=1)."
+            )
+        self.used += [source.reader for source in found]
+        try:
+            positions = _positions(reader, found)
+        except Unsupported as reason:
+            self._must_reread(reader, str(reason))
+            return
+        if self._is_repeated:
+            raise Unsupported("RepeatIterDataset does not rewind the streams of an interleave.")
+        _check_repeats(reader, self._repeats)
+        size = math.prod(s.batching[0] for s in reader.below() if s.row.gives == "batches")
+        self._changes.append(functools.partial(keyed.install, reader.node, positions, size))
+        self.placed.add(reader)
+        if not self.is_repeated(reader):
+            self.rereads[reader] = ""
+
+    def _cover_hugging_face(self, stage: Stage) -> None:
+        from resilient_loader.pipelines.sources import hf_source
+
+        rows = stage.contents
+        if not hugging_face.is_dataset(rows) and not hasattr(rows, "shard"):
+            # grain's own state is enough, if it passes the trial.
+            self.used += [rows] * offers_position(rows)
+            if self._reading.trial:
+                self._must_reread(stage, self._reading.trial)
+            return
+        self.used += hugging_face.walk(rows) or [rows]
+        if self.is_repeated(stage) and hugging_face.is_dataset(rows):
+            hf_source.check_unread(rows)
+        try:
+            hf_stages.stages_of(rows)
+        except Unsupported as reason:
+            if hugging_face.is_dataset(rows):
+                self.rereads[stage] = str(reason)
+            else:
+                self._must_reread(stage, str(reason))
+            return
+        self._changes.append(lambda _: hf_source.install(stage.node))
+        self.placed.add(stage)
+        self.rereads[stage] = ""
+
+    def _cover_packer(self, stage: Stage) -> None:
+        (below,) = stage.inputs
+        while below.row.is_stateless:
+            (below,) = below.inputs
+        if below.row is not READER:
+            raise Unsupported(f"{stage.name} follows {below.name}, which regroups records.")
+        self._changes.append(lambda _: packer.install(stage.node))
+        self.placed.add(below)
 
 
-def _keeps_its_own_position(rows: Any) -> bool:
-    """Whether grain's own state of `HFIterDataset(rows)` is enough.
-
-    It is not for a Hugging Face dataset, nor for anything else that a restore may `shard` again.
-    """
-    return offers_position(rows) and not hasattr(rows, "shard")
-
-
-def _changes(plan: Plan, indexed: bool, marks: Bookmarks) -> list[Callable[[], None]]:
-    changes: list[Callable[[], None]] = []
-    used: list[Any] = []  # Whatever has a position, once for each time that it is read.
-    placed: set[Stage] = set()  # The stages whose record numbers carry anchors.
-    stages = [stage for stage in plan.top.below(sliced_only=True) if not stage.is_indexed]
-    repeats = [stage for stage in stages if stage.kind == "RepeatIterDataset"]
-    for stage in stages:
-        _check_passes_bookmarks(stage)
-        if stage.row is READER and not indexed:
-            if positions := _positions(stage):
-                _check_repeats(stage, repeats)
-                used += [position.source for position in positions]
-                size = math.prod(s.batching[0] for s in stage.below() if s.row.gives == "batches")
-                changes.append(functools.partial(keyed.install, stage.node, positions, size, marks))
-                placed.add(stage)
-        elif stage.is_hugging_face and _keeps_its_own_position(stage.contents):
-            used.append(stage.contents)
-        elif stage.is_hugging_face:
-            from resilient_loader.pipelines.sources import hf_source
-
-            used += hf_stages.stages_of(stage.contents)
-            if repeats:
-                hf_source.check_unread(stage.contents)
-            changes.append(functools.partial(hf_source.install, stage.node))
-            placed.add(stage)
-        elif stage.kind == "PackAndBatchOperation":
-            (below,) = stage.inputs
-            while below.row.is_stateless:
-                (below,) = below.inputs
-            if below.row is not READER:
-                raise Unsupported(f"{stage.name} follows {below.name}, which regroups records.")
-            changes.append(functools.partial(packer.install, stage.node))
-            placed.add(below)
-    if not changes and not used:
-        raise Unsupported("The pipeline reads no stream, so it needs no bookmark.")
-    if len(set(map(id, used))) < len(used):
-        raise Unsupported("Two parts of the pipeline read the same stream, and share its position.")
-    marks.streams = len(placed)
-    return changes + [functools.partial(repeat.install, stage.node) for stage in repeats]
-
-
-def _check_passes_bookmarks(stage: Stage) -> None:
-    if not stage.row.passes_bookmarks:
-        raise Unsupported(f"The stage {stage.name} is not known to pass bookmarks on.")
+SHARED = "Two parts of the pipeline read the same stream, and share its position."
 
 
 def _check_repeats(reader: Stage, repeats: list[Stage]) -> None:
@@ -94,21 +152,14 @@ def _check_repeats(reader: Stage, repeats: list[Stage]) -> None:
             )
 
 
-def _positions(reader: Stage) -> list[keyed.SourcePosition]:
-    positions = []
-    for source in sources_of(reader):
-        if offers_position(source.reader):
-            if reader.threads > 1:
-                raise Unsupported(
-                    f"{source.name} is read on {reader.threads} threads, in no fixed order; "
-                    "use ReadOptions(num_threads=1)."
-                )
-            is_maxtexts = hugging_face.is_maxtexts(source.reader)
-            kind = MaxTextPosition if is_maxtexts else keyed.SourcePosition
-            positions.append(kind(source.reader))
-        elif source.verdict != "indexed":
+def _positions(reader: Stage, sources: list[Source]) -> list[keyed.SourcePosition]:
+    for source in sources:
+        if not offers_position(source.reader):
             raise Unsupported(f"{source.name} has no state_dict and load_state_dict.")
     for stage in reader.below():
-        if stage.inputs:
-            _check_passes_bookmarks(stage)
-    return positions
+        if stage.inputs and not stage.row.passes_bookmarks:
+            raise Unsupported(f"The stage {stage.name} is not known to pass bookmarks on.")
+    return [
+        (MaxTextPosition if hugging_face.is_maxtexts(s.reader) else keyed.SourcePosition)(s.reader)
+        for s in sources
+    ]

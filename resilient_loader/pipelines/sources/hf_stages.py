@@ -28,6 +28,7 @@ from resilient_loader.pipelines.stages.hugging_face import inputs, walk
 Address = Any
 Items = Iterator[Any]
 
+_MANY_ROWS = 10_000
 _VERSIONS = re.compile(r"5\.[1-9]")  # 5.0 shuffles in another way.
 
 
@@ -138,6 +139,11 @@ class _Files(Follower):
 
     def _entered(self) -> Items:
         self.state["shard_idx"], self.state["shard_example_idx"] = self.own
+        if (rows := self.own[1]) >= _MANY_ROWS and self.stage.num_shards == 1:
+            self.progress.tell(
+                f"It fast-forwards a Hugging Face stream alone, by {rows:,} rows, which grows with "
+                "the step. The stream has one shard; give it more files, or lists in gen_kwargs."
+            )
         for name in vars(self.stage).keys() & {"generate_tables_fn", "generate_examples_fn"}:
             setattr(self.stage, name, functools.partial(self._noisily, getattr(self.stage, name)))
         items = self._tables() if self.tables else self.own_items()

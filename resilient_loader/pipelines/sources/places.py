@@ -42,7 +42,7 @@ class Anchor(NamedTuple):
 class Progress:
     """Passes on signs of life from any thread, one at a time, until it is closed."""
 
-    def __init__(self, report: Callable[[], None] | None = None) -> None:
+    def __init__(self, report: Callable[..., None] | None = None) -> None:
         self._report, self._lock, self._due = report, threading.Lock(), 0.0
 
     def __call__(self) -> None:
@@ -51,6 +51,12 @@ class Progress:
                 self._due = time.monotonic() + _PROGRESS_SECONDS
                 if self._report is not None:
                     self._report()
+
+    def tell(self, text: str) -> None:
+        """Of a cost that the user should know."""
+        with self._lock:
+            if self._report is not None:
+                self._report(text)
 
     def close(self) -> None:
         with self._lock:

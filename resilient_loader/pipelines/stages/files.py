@@ -32,8 +32,13 @@ def of_streams(plan: Plan) -> list[list[str]]:
 
 def _files_of(rows: Any) -> Iterator[list[str]]:
     for inner in hugging_face.walk(rows):
-        arguments = vars(inner).get("kwargs", {})
-        yield next(filter(None, (paths_in(arguments.get(name)) for name in _HF_FILE_LISTS)), [])
+        yield of_shard(vars(inner).get("kwargs", {}))
+
+
+def of_shard(arguments: Any) -> list[str]:
+    """The paths among the arguments with which a Hugging Face stream reads a shard, or several."""
+    listed = (arguments.get(name) for name in _HF_FILE_LISTS if isinstance(arguments, dict))
+    return next(filter(None, map(paths_in, listed)), [])
 
 
 def _own_files(stage: Stage) -> Iterator[list[str]]:

@@ -1,5 +1,6 @@
 """Finds the stages within a Hugging Face stream, without importing `datasets`."""
 
+import copy
 import sys
 from typing import Any
 
@@ -27,6 +28,14 @@ def walk(dataset: Any) -> list[Any]:
     for stage in stages:  # it grows
         stages += inputs(stage)
     return stages
+
+
+def with_own_stages(rows: Any) -> Any:
+    """A copy that can be read at the same time as the original, if it is a dataset."""
+    if is_dataset(rows):
+        rows = copy.copy(rows)
+        rows._ex_iterable = copy.deepcopy(rows._ex_iterable)
+    return rows
 
 
 def inputs(stage: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from grain._src.python.dataset import base, dataset, elastic_iterator
 from grain._src.python.dataset.transformations import (
     batch,
     interleave,
+    mix,
     prefetch,
     process_prefetch,
     source,
@@ -29,6 +30,7 @@ __all__ = [
     "grain_logging",
     "interleave",
     "iterate_with",
+    "mix",
     "operations",
     "prefetch",
     "process_prefetch",
@@ -37,6 +39,7 @@ __all__ = [
     "slicing",
     "source",
     "thread_count",
+    "wrap_iterators",
 ]
 
 set_slice: Any = getattr(dataset, "set_slice", None) or prefetch._set_slice_iter_dataset
@@ -66,3 +69,9 @@ def iterate_with(node: Any, make: Callable[[Any], Any]) -> None:
     Its class is changed, since the stage above may hold it under any name.
     """
     node.__class__ = type(type(node).__name__, (type(node),), {"__iter__": make})
+
+
+def wrap_iterators(node: Any, wrap: Callable[[Any], Any]) -> None:
+    """Have a worker's own dataset give `wrap(iterator)` for each of its iterators."""
+    own = type(node).__iter__
+    iterate_with(node, lambda dataset: wrap(own(dataset)))

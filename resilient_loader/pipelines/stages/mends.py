@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from grain._src.python.dataset.transformations import interleave, rebatch
+from grain._src.python.dataset.transformations import interleave, rebatch, shuffle
 
 from resilient_loader.state.parsing import nodes
 
@@ -42,6 +42,20 @@ class _InterleaveDatasetIterator(interleave.InterleaveDatasetIterator):  # type:
             iterator.close()
 
 
+class _WindowShuffleDatasetIterator(shuffle._WindowShuffleDatasetIterator):  # type: ignore[misc]
+    """Restored between windows, grain's fills the next at once, when no record can be skipped."""
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        if state["pos_in_window"]:
+            super().set_state(state)
+            return
+        self._fill_and_shuffle_window = self._window.clear
+        try:
+            super().set_state(state)
+        finally:
+            del self._fill_and_shuffle_window
+
+
 _MENDED = {cls.__base__: cls for cls in (_RebatchDatasetIterator, _InterleaveDatasetIterator)}
 
 
@@ -49,6 +63,7 @@ def mend_process() -> None:
     """For a worker, where that reaches the stages that user code makes later too."""
     rebatch._RebatchDatasetIterator = _RebatchDatasetIterator
     interleave.InterleaveDatasetIterator = _InterleaveDatasetIterator
+    shuffle._WindowShuffleDatasetIterator = _WindowShuffleDatasetIterator
 
 
 def mend_iterator(iterator: Any) -> Any:

@@ -4,9 +4,13 @@ A plan runs no user code but `len`. It is made before the pipeline is sliced, so
 number in every lane. Each `why_` is a reason, or "" if there is nothing in the way.
 """
 
+import collections
+import contextlib
+import copy
 import dataclasses
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import grain
@@ -30,8 +34,6 @@ _FILE_READERS = (
     grain.experimental.ParquetIterDataset,
     grain.experimental.TFRecordIterDataset,
 )
-_READER = "to_iter_dataset()"
-_CATCH = "catch the error in your own code instead"
 
 
 @dataclasses.dataclass(eq=False)
@@ -68,6 +70,47 @@ class Stage:
         for one in () if sliced_only and self.is_interleave else self.inputs:
             yield from one.below(sliced_only=sliced_only)
         yield self
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether it counts as one source, as an interleave does with all of its datasets."""
+        return self.is_interleave or not self.inputs
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether records enter a lane's `IterDataset`s here."""
+        return self.row is table.READER or (self.is_leaf and not self.is_indexed)
+
+    @property
+    def branches(self) -> dict[str, "Stage"]:
+        """The inputs of an `IterDataset.mix`, by their keys or their numbers."""
+        if self.kind != "MixedIterDataset":
+            return {}
+        given, inputs = self.node._parents_structure, {id(one.node): one for one in self.inputs}
+        pairs = given.items() if isinstance(given, Mapping) else enumerate(given)
+        found = {str(key): inputs[id(node)] for key, node in pairs if id(node) in inputs}
+        return found if len(found) == len(self.inputs) else {}
+
+    @property
+    def names_its_branches(self) -> bool:
+        return bool(self.branches) and isinstance(self.node._parents_structure, Mapping)
+
+    def file_of(self, key: int) -> tuple[str, int] | None:
+        """The path and the row of a record of an ArrayRecord source."""
+        if not isinstance(self.reader, grain.sources.ArrayRecordDataSource):
+            return None
+        number, row = self.reader._reader_idx_and_position(key)
+        return str(self.reader._read_instructions[number].filename), row
+
+    def can_read_beside(self, key: int) -> bool:
+        """Whether the first or the last record of that record's file can be read."""
+        number, _ = self.reader._reader_idx_and_position(key)
+        stop = self.reader._prefix_sums[number]
+        for other in {stop - self.reader._read_instructions[number].num_records, stop - 1} - {key}:
+            with contextlib.suppress(Exception):
+                self.reader[other]
+                return True
+        return False
 
     @property
     def read_options(self) -> Any:
@@ -137,7 +180,13 @@ def length(source: Any) -> int | None:
 
 
 class Plan:
-    """`stages` has each stage once, after its inputs, and `top` is the last of them."""
+    """Of one pipeline.
+
+    Attributes:
+        stages: Each stage once, after its inputs. `top` is the last of them.
+        own: The same without the datasets of interleaves, which have plans of their own in a lane.
+        leaves: Its sources, in the order of their numbers.
+    """
 
     def __init__(self, root: Any) -> None:
         found: dict[int, Stage] = {}
@@ -151,7 +200,8 @@ class Plan:
         self.top = visit(root)
         self.stages = list(found.values())
         self.makes_datasets = any(stage.makes_datasets for stage in self.stages)
-        leaves = [stage for stage in self.top.below() if not stage.inputs]
+        self.own = list(dict.fromkeys(self.top.below(sliced_only=True)))
+        self.leaves = leaves = [one for one in self.top.below(sliced_only=True) if one.is_leaf]
         self._numbers: dict[int, int] = {}
         for number, leaf in enumerate(leaves if len(leaves) > 1 else ()):
             self._numbers.setdefault(id(leaf.node), number)
@@ -167,6 +217,51 @@ class Plan:
         return self._numbers.get(id(leaf.node), self._numbers.get(id(leaf.reader)))
 
     @functools.cached_property
+    def branch_of(self) -> dict[Stage, tuple[str, ...]]:
+        """For each stage, the branch that it lies in of each mixture above it."""
+        found: dict[Stage, tuple[str, ...]] = {self.top: ()}
+        for stage in reversed(self.stages):
+            keys = {one: (key,) for key, one in stage.branches.items()}
+            for one in stage.inputs:
+                found.setdefault(one, found[stage] + keys.get(one, ()))
+        return found
+
+    @functools.cached_property
+    def alike(self) -> dict[tuple[tuple[str, ...], bool], list[Stage]]:
+        """The streams of each branch, and under True its window shuffles."""
+        found = collections.defaultdict(list)
+        for stage in self.own:
+            if stage.is_stream or stage.kind == "WindowShuffleIterDataset":
+                found[self.branch_of[stage], not stage.is_stream].append(stage)
+        return found
+
+    @functools.cached_property
+    def given_names(self) -> dict[Stage, str]:
+        """Of the sources that lie in a named mixture."""
+        mixtures = (stage for stage in self.own if stage.names_its_branches)
+        named = {one for stage in mixtures for one in stage.below(sliced_only=True) if one.is_leaf}
+        return _distinct({s: "/".join(self.branch_of[s]) for s in self.leaves if s in named})
+
+    @functools.cached_property
+    def names(self) -> dict[Stage, str]:
+        """Of each source: its key in a named mixture, or else the name of its class."""
+        given = self.given_names
+        return _distinct({s: given.get(s, type(s.reader).__name__) for s in self.leaves})
+
+    def copy(self) -> "Plan":
+        """Of a pipeline whose `IterDataset`s may be changed without changing this one's."""
+        copies: dict[int, Any] = {}
+        for stage in (stage for stage in self.own if not stage.is_indexed):
+            if stage.kind or stage.inputs:
+                twin = copy.copy(stage.node)
+                replace_inputs(twin, copies)
+            else:  # the user's own, which may keep count in its attributes
+                twin = object.__new__(type(stage.node))
+                twin.__dict__ = vars(stage.node)
+            copies[id(stage.node)] = twin
+        return Plan(copies[id(self.top.node)])
+
+    @functools.cached_property
     def sources(self) -> list[Source]:
         return sources_of(self.top)
 
@@ -177,7 +272,7 @@ class Plan:
     @property
     def divided_streams(self) -> list[Stage]:
         """The `HFIterDataset`s that lanes divide between them."""
-        return [s for s in dict.fromkeys(self.top.below(sliced_only=True)) if s.is_hugging_face]
+        return [stage for stage in self.own if stage.is_hugging_face]
 
     @property
     def keyless(self) -> list[Any]:
@@ -218,34 +313,49 @@ class Plan:
 
     @property
     def why_no_keys(self) -> str:
-        for stage in self.stages:
-            if stage.row is table.READER or (stage.is_indexed and not stage.inputs):
+        for stage in self.own:
+            if stage.is_stream or stage.is_leaf:
                 continue
             reads_its_kind = all(one.is_indexed == stage.is_indexed for one in stage.inputs)
             is_unnamed = stage.row.keys == "pack" and not isinstance(
                 stage.node._length_struct, dict
             )
-            if is_unnamed or not (stage.row.keys and stage.inputs and reads_its_kind):
+            if is_unnamed or not (stage.row.keys and reads_its_kind):
                 return f"record_keys cannot tell which records the stage {stage.name} reads"
         return ""
 
     @property
     def why_not_skippable(self) -> str:
         """Why a failure cannot be pinned on one record."""
-        stage = self.top
-        while stage.row.keeps_order and not stage.is_indexed:
-            (stage,) = stage.inputs
-        if stage.row is table.READER:
-            return _why_not_one_record(stage)
-        if stage.is_operation:
-            return f"the operation {stage.name} may hold records back; {_CATCH}"
-        if stage.is_indexed:
-            return f"{stage.name} is iterated without to_iter_dataset(); call that first"
-        if stage.is_interleave or not stage.inputs:
-            return f"{stage.name} does not read its records by index; {_CATCH}"
-        if len(stage.inputs) > 1:
-            return f"{stage.name} draws on several datasets after {_READER}; mix them before it"
-        return f"{stage.name} may reorder, repeat or hold back records; do that before {_READER}"
+        for stage in self.stages:
+            if stage.is_operation and not stage.row.keeps_order:
+                return (
+                    f"the operation {stage.name} may hold records back; catch the error in your "
+                    "own code instead"
+                )
+            if stage.row is table.READER and (reason := _why_not_one_record(stage)):
+                return reason
+            if stage.is_indexed or stage.is_stream:
+                continue
+            for one in (one for one in stage.inputs if one.is_indexed):
+                return f"{one.name} is iterated without to_iter_dataset(); call that first"
+        return ""
+
+
+def replace_inputs(node: Any, copies: dict[int, Any]) -> None:
+    """In every attribute, since a user's stage may keep its parent under a name of its own."""
+    for name, value in vars(node).items():
+        if type(value) in (list, tuple) and any(id(item) in copies for item in value):
+            value = type(value)(copies.get(id(item), item) for item in value)
+        elif type(value) is dict and any(id(item) in copies for item in value.values()):
+            value = {key: copies.get(id(item), item) for key, item in value.items()}
+        vars(node)[name] = copies.get(id(value), value)
+
+
+def _distinct(names: dict[Stage, str]) -> dict[Stage, str]:
+    uses = collections.Counter(names.values())
+    numbers = {name: itertools.count() for name in uses}
+    return {s: f"{n}/{next(numbers[n])}" if uses[n] > 1 else n for s, n in names.items()}
 
 
 def _inputs(node: Any) -> list[Any]:

@@ -32,7 +32,9 @@ class Row(NamedTuple):
     restores: bool = True
     passes_bookmarks: bool = True
     is_stateless: bool = False
-    keys: Literal["", "pass", "map", "filter", "flat map", "batch", "pack", "zip", "sample"] = ""
+    keys: Literal[
+        "", "pass", "map", "filter", "flat map", "batch", "pack", "split", "zip", "sample"
+    ] = ""
     function: str = ""
     twin: str = ""
 
@@ -88,13 +90,13 @@ ROWS: dict[str, Row] = {
     "RebatchIterDataset": Row(passes_bookmarks=False),
     "FirstFitPackIterDataset": _PACKS,
     "BestFitPackIterDataset": _PACKS,
-    "ConcatThenSplitIterDataset": Row(keeps_order=True, twin="concatenated"),
+    "ConcatThenSplitIterDataset": Row(keeps_order=True, keys="split", twin="concatenated"),
     "LimitIterDataset": Row(keeps_order=True, keys="pass"),
     "RepeatIterDataset": Row(keys="pass"),
     "WindowShuffleIterDataset": Row(keys="pass"),
     "CacheIterDataset": Row(passes_bookmarks=False),
     "MixedIterDataset": Row(keys="pass"),
-    "InterleaveIterDataset": Row(passes_bookmarks=False, keys="pass"),
+    "InterleaveIterDataset": Row(keys="pass"),
     "ZipIterDataset": Row(),
     # Legacy operations. One that holds records back leaves them out of grain's state.
     "MapOperation": _OPERATES._replace(function="map_function"),

@@ -11,7 +11,7 @@ import grain
 from resilient_loader.errors import ConfigError
 from resilient_loader.pipelines.stages import internals as g
 from resilient_loader.pipelines.stages import mends
-from resilient_loader.pipelines.stages.plan import Plan, Stage
+from resilient_loader.pipelines.stages.plan import Plan, Stage, replace_inputs
 
 _Options = grain.multiprocessing.MultiprocessingOptions
 RUNNING_ITERATORS = ("base_iterator", "_default_iterator")
@@ -71,19 +71,11 @@ class MpPrefetch(NamedTuple):
         """Copy the stages above and beside it, with `new` in its place. Nothing is changed."""
         copies, below = {id(self.stage.node): new}, set(self.stage.below())
 
-        def swapped(value: Any) -> Any:
-            if type(value) in (list, tuple) and any(id(item) in copies for item in value):
-                return type(value)(copies.get(id(item), item) for item in value)
-            if type(value) is dict and any(id(item) in copies for item in value.values()):
-                return {name: copies.get(id(item), item) for name, item in value.items()}
-            return copies.get(id(value), value)
-
         for stage in plan.stages:
             is_above = any(id(one.node) in copies for one in stage.inputs)
             if stage not in below and (is_above or (stage.kind and stage.inputs)):
                 twin = copies[id(stage.node)] = copy.copy(stage.node)
-                # Every attribute, since a user's stage may keep its parent under a name of its own.
-                vars(twin).update({name: swapped(value) for name, value in vars(twin).items()})
+                replace_inputs(twin, copies)
                 if on_copy is not None:
                     on_copy(Stage(twin, stage.inputs))
         return copies[id(plan.top.node)]

@@ -16,7 +16,7 @@ from grain._src.python.dataset import base, dataset
 from grain._src.python.dataset.transformations import prefetch
 from support import streamed
 from support.helpers import TESTS, assert_same, take
-from support.quick import accelerate
+from support.quick import assemble
 from support.streamed import (
     LENGTH,
     PositionedStream,
@@ -29,12 +29,24 @@ from support.streamed import (
 
 from resilient_loader.core.adapter import CutShort
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
-from resilient_loader.pipelines.sources import coverage, keyed, places
-from resilient_loader.pipelines.stages.plan import Plan, offers_position
+from resilient_loader.pipelines.sources import keyed, places
+from resilient_loader.pipelines.stages.plan import offers_position
 from resilient_loader.state.lossless import dumps, loads
 
 x = grain.experimental
 pytestmark = pytest.mark.keeps_sockets
+
+
+def assembled(dataset, lane=None, *, indexed=False):
+    reading = ReaderOptions(
+        index=lane.index if lane else 0,
+        count=lane.count if lane else 1,
+        fast=bool(lane and lane.fast),
+        indexed=lane.indexed if lane else indexed,
+        observer=RecordObserver(),
+    )
+    assembly = assemble(dataset, reading)
+    return assembly.marks, assembly.dataset()
 
 
 class Lane:
@@ -55,16 +67,10 @@ class Lane:
         if self.count > 1:
             set_slice = getattr(dataset, "set_slice", None) or prefetch._set_slice_iter_dataset
             set_slice(lane, slice(self.index, None, self.count))
-        marks = None if plain else coverage.attach(Plan(lane), indexed=self.indexed)
-        if self.fast and not plain:
-            reading = ReaderOptions(
-                index=self.index,
-                count=self.count,
-                fast=True,
-                indexed=False,
-                observer=RecordObserver(),
-            )
-            lane = accelerate(lane.map(lambda batch: batch), reading)  # so batches are whole
+        marks = None
+        if not plain:
+            # With one more stage, so that batches are whole.
+            marks, lane = assembled(lane.map(lambda batch: batch), self)
         context = base.MultiprocessingContext(process_index=self.index, process_count=self.count)
         return marks, prefetch._MpContextIterDataset(lane, context).__iter__()
 
@@ -403,7 +409,7 @@ def test_a_lane_that_is_not_covered_says_why_and_is_left_alone(reason):
     lane = Lane(REFUSED[reason]())
     marks, iterator = lane.open()
     assert not marks.available
-    assert reason in marks.why_not
+    assert reason in " ".join([marks.why_not, *marks.rereads.values()])
     state, bookmark = marks.take(iterator)
     assert bookmark is None
     assert_same([state], [lane.open(plain=True)[1].get_state()])
@@ -730,9 +736,9 @@ REFUSED_DATASETS = {
 @pytest.mark.parametrize("reason", REFUSED_DATASETS)
 def test_a_dataset_that_is_not_covered_says_why(data, reason):
     lane = x.RepeatIterDataset(x.HFIterDataset(hf(data, REFUSED_DATASETS[reason])), 2)
-    marks = coverage.attach(Plan(lane), indexed=True)
+    marks, lane = assembled(lane, indexed=True)
     assert not marks.available
-    assert reason in marks.why_not
+    assert reason in " ".join([marks.why_not, *marks.rereads.values()])
 
 
 @pytest.mark.parametrize("version", ["4.8.5", "5.0.1", "6.0.0"])
@@ -741,7 +747,7 @@ def test_another_version_of_datasets_gets_no_bookmark(data, monkeypatch, version
     monkeypatch.setattr("datasets.__version__", version)
     marks, _ = lane.open()
     assert not marks.available
-    assert version in marks.why_not
+    assert version in marks.rereads["HFIterDataset"]
 
 
 @pytest.mark.slow
@@ -752,14 +758,13 @@ def test_a_fresh_process_resumes_and_imports_datasets_only_for_a_dataset(data, d
     (tmp_path / "jobs").write_bytes(cloudpickle.dumps(jobs))
     script = """
         import pathlib, pickle, sys
-        from resilient_loader.pipelines.sources import coverage
-        from resilient_loader.pipelines.stages.plan import Plan
+        from test_bookmarks import assembled
         path, results = pathlib.Path(sys.argv[1]), []
         for pickled, position in pickle.loads(path.read_bytes()):
             assert "datasets" not in sys.modules
             lane = pickle.loads(pickled)
-            marks, iterator = coverage.attach(Plan(lane), indexed=False), lane.__iter__()
-            marks.resume(iterator, *position)
+            marks, lane = assembled(lane)
+            marks.resume(iterator := lane.__iter__(), *position)
             results.append(list(iterator))
         path.write_bytes(pickle.dumps(results))
     """

@@ -96,7 +96,8 @@ class Worker(Process):
         if job.suspects:
             self.stage = "on trial"
             made = yield from self._next(position)
-            readable = bool(made) or self._observer.has_read or self._has_replayed
+            made = bool(made) or self._has_replayed
+            readable = self._observer.vouches_for_storage(has_made_a_batch=made)
             if not readable:
                 self.suffer("no neighbours", "fatal")
             raise _LastWords(p.Neighbours(readable))

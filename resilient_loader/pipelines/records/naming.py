@@ -1,0 +1,75 @@
+"""What the records of one pipeline are called, be it a lane or a dataset of an interleave."""
+
+import dataclasses
+from typing import Any
+
+from resilient_loader.core.positions import PLACE_BITS
+from resilient_loader.pipelines.records import keys
+from resilient_loader.pipelines.stages import files
+from resilient_loader.pipelines.stages.plan import Plan, Stage
+
+
+@dataclasses.dataclass(frozen=True)
+class Naming:
+    """Attributes:
+    share: The lane's index and the count of lanes.
+    outer: For a dataset of an interleave: the naming around it, that stage, and its number there.
+    """
+
+    plan: Plan
+    share: tuple[int, int]
+    outer: tuple["Naming", Stage, int] | None = None
+
+    def within(self, interleave: Stage, number: int, plan: Plan) -> "Naming":
+        return Naming(plan, (0, 1), (self, interleave, number))
+
+    def source(self, stage: Stage) -> str:
+        """The name of the lane's source that a stream belongs to."""
+        if self.outer:
+            return self.outer[0].source(self.outer[1])
+        return self.plan.names[next(stage.below(sliced_only=True))]
+
+    def stream(self, stage: Stage) -> tuple[str, int]:
+        """What skips call a stream or a window, and the place of its first record.
+
+        It stays the same if a named mixture gains or loses a source.
+        """
+        branch, is_window = self.plan.branch_of[stage], not stage.is_stream
+        alike = self.plan.alike[branch, is_window]
+        number = alike.index(stage)
+        name = "/".join(branch) + " window" * is_window + (f" {number}" if number else "")
+        if not self.outer:
+            return name, 0
+        around, base = self.outer[0].stream(self.outer[1])
+        return f"{around}/{name}", (base + self.outer[2]) << PLACE_BITS
+
+    def key(self, key: Any, *, names_a_file: bool = False) -> Any:
+        """As `record_keys` gives it, from a key within this pipeline."""
+        if not self.outer:
+            return key
+        around, interleave, _ = self.outer
+        key = key if names_a_file else (self._dataset, key)
+        return around.key(around.numbered(interleave, key), names_a_file=names_a_file)
+
+    def numbered(self, leaf: Stage, key: Any) -> Any:
+        number = self.plan.number_of(leaf)
+        return key if number is None else (number, key)
+
+    def text(self, key: Any, *, is_the_lanes: bool = False) -> str:
+        """As messages and skips have it. A number that `is_the_lanes` holds in one lane alone."""
+        text = keys.as_text(key, self.plan)
+        if text and self.outer:
+            held = (path for one in self.plan.leaves for path in files.paths_in(one.paths))
+            around, interleave, _ = self.outer
+            return (
+                f"{text} of {next(held, f'dataset {self._dataset} of {around.source(interleave)}')}"
+            )
+        index, count = self.share
+        return f"{text} in lane {index}" if is_the_lanes and count > 1 else text
+
+    @property
+    def _dataset(self) -> int:
+        """Its number before the lanes divided the interleave."""
+        assert self.outer is not None
+        index, count = self.outer[0].share
+        return index + count * self.outer[2]

@@ -1,0 +1,131 @@
+"""The rows of one Parquet or TFRecord file, which knows its path and its row.
+
+The file is opened only when a row is wanted, so one that is skipped, or that a state merely
+names, is never touched.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import grain
+
+from resilient_loader.core.reading import RecordObserver, note_origin
+from resilient_loader.pipelines.stages.internals import iterate_with
+from resilient_loader.pipelines.stages.plan import Stage
+
+_ROW_BITS = 32
+
+
+def reads_one_file(stage: Stage) -> bool:
+    is_one_table = stage.kind == "ParquetIterDataset" and len(stage.paths) == 1
+    return is_one_table or stage.kind == "TFRecordIterDataset"
+
+
+def path_of(stage: Stage) -> str:
+    return str(stage.paths[0] if stage.kind == "ParquetIterDataset" else stage.paths)
+
+
+def install(stage: Stage, observer: RecordObserver) -> None:
+    kind = _ParquetRows if stage.kind == "ParquetIterDataset" else _TFRecordRows
+    own, path = type(stage.node).__iter__, path_of(stage)
+    iterate_with(stage.node, lambda node: kind(path, functools.partial(own, node), observer))
+
+
+class FileRows(grain.DatasetIterator):  # type: ignore[misc]
+    """Attributes:
+    row: The number of the next row, or None until it is known.
+    """
+
+    start: dict[str, int]
+
+    def __init__(self, path: str, opener: Callable[[], Any], observer: RecordObserver) -> None:
+        super().__init__()
+        self.path, self._opener, self._observer = path, opener, observer
+        self._cut = observer.skipped_files.get(path, math.inf)
+        self._rows: Any = None
+        self._state = self.start
+        self.row: int | None = 0
+
+    def place_of(self, state: dict[str, int]) -> int:
+        """A number that rises as the file is read."""
+        raise NotImplementedError
+
+    def count_rows(self) -> int:
+        """Those that an open file has given. It may read them again."""
+        raise NotImplementedError
+
+    def __next__(self) -> Any:
+        if self._observer.report or self._cut < math.inf:
+            if (place := self.place_of(self.get_state())) >= self._cut:
+                self._observer.passed_skipped_file(whole=True)
+                raise StopIteration
+            self._observer.reading_file(place, self.path)
+        try:
+            record = next(self._rows or self._open())
+        except StopIteration:
+            raise
+        except Exception as error:
+            note_origin(error, path=self.path, row=self.row, is_unreadable=True)
+            raise
+        if self.row is not None:
+            self.row += 1
+        return record
+
+    def _open(self) -> Any:
+        rows = self._opener()
+        if self._state != self.start:
+            rows.set_state(self._state)
+        self._rows = rows
+        self._observer.opened_file()
+        return rows
+
+    def last_row(self) -> int:
+        if self.row is None:
+            self.row = self.count_rows()
+        return self.row - 1
+
+    def start_prefetch(self) -> None:
+        if self._rows is None and self._cut == math.inf and not self._observer.report:
+            with contextlib.suppress(Exception):  # it shows when a row is wanted
+                self._open()
+
+    def get_state(self) -> dict[str, int]:
+        return dict(self._rows.get_state() if self._rows else self._state)
+
+    def set_state(self, state: dict[str, int]) -> None:
+        self._rows, self._state = None, {name: state[name] for name in self.start}
+        self.row = 0 if self._state == self.start else None
+
+
+class _ParquetRows(FileRows):
+    start = {"row_group": 0, "index_within_row_group": 0}  # noqa: RUF012
+
+    def place_of(self, state: dict[str, int]) -> int:
+        return (state["row_group"] << _ROW_BITS) + state["index_within_row_group"]
+
+    def _open(self) -> Any:
+        rows = super()._open()
+        self.row = self.count_rows()
+        return rows
+
+    def count_rows(self) -> int:
+        state, metadata = self.get_state(), self._rows._pq_file.metadata
+        earlier = sum(metadata.row_group(n).num_rows for n in range(state["row_group"]))
+        return int(earlier + state["index_within_row_group"])
+
+
+class _TFRecordRows(FileRows):
+    start = {"reader_offset": 0}  # noqa: RUF012
+
+    def place_of(self, state: dict[str, int]) -> int:
+        return state["reader_offset"]
+
+    def count_rows(self) -> int:
+        goal, again, count = self.get_state(), self._opener(), 0
+        while self.place_of(again.get_state()) < self.place_of(goal):
+            next(again)
+            count += 1
+        return count

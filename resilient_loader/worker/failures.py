@@ -1,0 +1,74 @@
+"""Turns an exception into a worker's last message: where it came from, and whether to try again."""
+
+from resilient_loader.core import messages as p
+from resilient_loader.core.adapter import CutShort
+from resilient_loader.core.outages import Prospect, is_retried, prospect
+from resilient_loader.core.positions import STREAMS
+from resilient_loader.core.reading import Origin
+from resilient_loader.errors import LoaderError, PicklingError, WorkerFailedError
+from resilient_loader.options import Recovery
+from resilient_loader.shipping.pipeline_file import UnpicklingFailed
+from resilient_loader.system import processes
+from resilient_loader.transport import exceptions
+
+_CUT_SHORT = (
+    "the data ended during a replay, before the last batch that had been delivered. The source was "
+    "cut off, or has shrunk since; restore it, and go on from get_state()"
+)
+
+
+def report(error: BaseException, origin: Origin, job: p.Job, recovery: Recovery) -> p.Raised:
+    if isinstance(error, CutShort):
+        packed = exceptions.pack(WorkerFailedError(_CUT_SHORT))
+        return p.Raised(packed, retryable=True, final=False, short=True)
+    if isinstance(error, UnpicklingFailed):
+        error = _of_unpickling(error, recovery)
+    retryable, final = is_retried(error, recovery), isinstance(error, LoaderError)
+    outlook = prospect(error)
+    if not final and (where := _in_words(origin)):
+        error.add_note(where)
+    if origin.is_from_a_source and not (retryable or final or outlook is Prospect.PERMANENT):
+        names = [kind.__name__ for kind in (*(recovery.retry_on or (OSError,)), type(error))]
+        error.add_note(
+            "It came from a source, and was not retried. If it is a passing failure of storage, "
+            "raise an OSError from it there, or retry only what you list: "
+            f"Recovery(retry_on=({', '.join(names)}))."
+        )
+    record = origin.record if job.position.source not in STREAMS or origin.path else ""
+    if origin.path and not record:
+        is_file = origin.is_unreadable or origin.is_hugging_face
+        record = origin.path if is_file else f"{origin.row} of {origin.path}"
+    is_file, is_outage = record == origin.path != "", retryable and outlook is Prospect.OUTAGE
+    if origin.is_unreadable and not (recovery.max_skipped_files or is_outage):
+        error.add_note(
+            "To drop the rest of a file that always fails, set Recovery(max_skipped_files=...)."
+        )
+    return p.Raised(exceptions.pack(error), retryable, final, record, False, is_outage, is_file)
+
+
+def _in_words(origin: Origin) -> str:
+    row = "" if origin.row is None else f"row {origin.row}"
+    source, file = (
+        origin.source and f"source {origin.source!r}",
+        origin.path and f"file {origin.path}",
+    )
+    if not (where := ", ".join(filter(None, (source, file, row)))):
+        return ""
+    advice = (
+        " The loader cannot skip a file of a Hugging Face stream. Mend it, or if its format has "
+        'that option, give load_dataset on_bad_files="skip".'
+    )
+    return f"The data was that of {where}." + advice * origin.is_hugging_face
+
+
+def _of_unpickling(failure: UnpicklingFailed, recovery: Recovery) -> BaseException:
+    if (cause := failure.__cause__) is None:
+        return failure
+    if is_retried(cause, recovery) or processes.limit_advice(cause):
+        cause.add_note(f"It was raised while {failure} was unpickled.")
+        return cause
+    error = PicklingError(
+        f"{failure} cannot be unpickled in a worker ({type(cause).__name__}: {cause})"
+    )
+    error.__cause__ = cause
+    return error
