@@ -15,10 +15,12 @@ import grain
 import numpy as np
 import xxhash
 
-from benchmarks import pipelines
+from benchmarks import corpora, pipelines
 
 WORKERS = 3
 MEMORY_LIMIT = 100 * 2**20
+NEVER = "never"  # the name of an order that is never given
+_BAD_RECORD = b"777"
 _leaked: list[bytes] = []
 
 FAULTS = {
@@ -100,16 +102,47 @@ def bookmarked_stream(order: Path) -> Any:
     return _in_workers(_packed(grain.MapDataset.source(Counter()), order))
 
 
-def hugging_face_stream(order: Path) -> Any:
-    """It has one worker, since grain loses rows under more."""
+def write_files(folder: Path) -> None:
+    """Those of `mixture`. The records are their own keys."""
+    for part in range(4):
+        keys = range(part * 500, (part + 1) * 500)
+        corpora.write_parquet(folder / f"{part}.parquet", {"key": list(keys)}, 100)
+        corpora.write_array_record(folder / f"{part}.array_record", (b"%d" % key for key in keys))
+    (folder / "bad.parquet").write_text("This upload was cut short.")
+
+
+def _decode(record: bytes) -> int:
+    return ctypes.string_at(0) if record == _BAD_RECORD else int(record)  # type: ignore[return-value]
+
+
+def mixture(order: Path) -> Any:
+    """It has one worker, since plain grain loses Hugging Face rows under more.
+
+    Plain grain gets the good data alone: a filter drops the bad record, and the bad file is empty.
+    """
     os.environ["USE_TORCH"] = "0"  # or each worker imports torch, and passes the memory limit
     import datasets
 
+    x, folder, is_plain = grain.experimental, order.parent, order.name == NEVER
+
+    def table(path: Path) -> Any:
+        if is_plain and path.stem == "bad":
+            return x.ParquetIterDataset(str(path.with_stem("0"))).filter(lambda _: False)
+        return x.ParquetIterDataset(str(path))
+
+    tables = grain.MapDataset.source(sorted(folder.glob("*.parquet"))).repeat().map(table)
+    records = grain.sources.ArrayRecordDataSource(sorted(map(str, folder.glob("*.array_record"))))
+    code = grain.MapDataset.source(records).shuffle(seed=0).repeat()
+    code = code.filter(lambda record: record != _BAD_RECORD) if is_plain else code
     rows = datasets.Dataset.from_dict({"key": range(10_007)}).to_iterable_dataset(num_shards=20)
-    stream = grain.experimental.HFIterDataset(rows.shuffle(seed=0, buffer_size=100))
-    return _packed(
-        grain.experimental.RepeatIterDataset(stream).map(operator.itemgetter("key")), order
-    )
+    books = x.HFIterDataset(rows.shuffle(seed=0, buffer_size=100)).repeat()
+    sources = {
+        "books": books.map(operator.itemgetter("key")),
+        "code": code.map(_decode).to_iter_dataset(pipelines.inline()),
+        "web": x.InterleaveIterDataset(tables, cycle_length=2).map(operator.itemgetter("key")),
+    }
+    mixed = x.WindowShuffleIterDataset(grain.IterDataset.mix(sources), window_size=50, seed=0)
+    return _packed(mixed, order)
 
 
 def data_loader(order: Path) -> Any:
@@ -129,7 +162,7 @@ PIPELINES = {
         data_loader,
         packing_under_thread_prefetch,
         bookmarked_stream,
-        hugging_face_stream,
+        mixture,
     )
 }
 

@@ -95,12 +95,14 @@ class Soak:
             stall_timeout=0.5,
             startup_timeout=60,
             worker_memory_limit=saboteur.MEMORY_LIMIT,
+            max_skipped_records=int(is_mixture := pipeline == "mixture"),
+            max_skipped_files=int(is_mixture),
         )
         self._new_loader = lambda: ResilientLoader(
             saboteur.PIPELINES[pipeline](order),
             recovery=recovery,
             on_event=self._on_event,
-            preload=["datasets"] if "hugging_face" in pipeline else [],
+            preload=["datasets"] if is_mixture else [],
         )
         self._loader = self._new_loader()
         self.batches = iter(self._loader)
@@ -296,10 +298,11 @@ def _is_gone(process: psutil.Process) -> bool:
 
 @contextlib.contextmanager
 def _plain_grain(pipeline: str, folder: Path) -> Iterator[Iterator[int]]:
+    saboteur.write_files(folder)
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(
-        target=saboteur.send_reference, args=(theirs, pipeline, folder / "never")
+        target=saboteur.send_reference, args=(theirs, pipeline, folder / saboteur.NEVER)
     )
     process.start()
     theirs.close()
@@ -335,13 +338,15 @@ def _soak(pipeline: str, plan: list[str], batches: int, seed: int) -> dict[str, 
                     raise TimeoutError(f"the machine is too busy for {name} to be proven")
                 struck[name].append(time.monotonic() - start)
                 soak.read(batches * done // len(plan) - soak.checked)
+            stats = soak.batches.stats()
         except Exception:
             traceback.print_exc()  # now, since the other pipelines may run on for long
             raise
         finally:
             soak.batches.close()
     counts = {"checked": soak.checked, "inexact": soak.inexact, "forwards": soak.fast_forwards}
-    return {"struck": struck, "usage": usage, **counts}
+    skips = stats.skipped_records + stats.skipped_files
+    return {"struck": struck, "usage": usage, "skips": skips, **counts}
 
 
 def main() -> int:
@@ -383,6 +388,7 @@ def main() -> int:
         record.target("batches, all equal to plain grain's", checked, "at least", 100_000),
         record.target("inexact recoveries", inexact, "at most", 0),
         record.target("fast-forwards", forwards, "at most", 0),
+        record.target("bad records and files, skipped", runs["mixture"]["skips"], "at least", 2),
         *_flatness([run["usage"] for run in runs.values()]),
     ]
     return record.finish("soak", args.output, figures, targets)

@@ -1,4 +1,4 @@
-"""Recovery and resume of a shuffled, tokenized and packed Parquet stream, against the step.
+"""Recovery and resume, against the step, of a Hugging Face stream and of a mixture of files.
 
 Each clock runs until the first batch that the new worker has made, and the batches after it are
 compared with those of an undisturbed run of plain grain. A resume is a new loader, so it includes
@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import record, streaming_data
+from benchmarks.corpora import Corpus
 from resilient_loader import Recovery, ResilientLoader
 from resilient_loader.cli.arguments import at_least
 
@@ -81,55 +82,66 @@ def _row(step: int, turns: list[dict[str, float]]) -> dict[str, Any]:
     return {"step": step, **medians, "grain_wrong": turns[-1]["grain_wrong"]}
 
 
+def _rows(pipeline: Any, steps: list[int], runs: int) -> list[dict[str, Any]]:
+    plain, done, points = iter(copy.deepcopy(pipeline)), 0, []
+    with iter(ResilientLoader(pipeline, preload=_PRELOAD)) as batches:
+        for before, step in zip([0, *steps], steps, strict=False):
+            batches.skip(step - before)
+            sum(1 for _ in itertools.islice(plain, step - done))
+            states = batches.get_state(), copy.deepcopy(plain.get_state())
+            points.append((*states, _take(plain, _COMPARED)))
+            done = step + _COMPARED
+    plain.close()
+    turns: dict[int, list[dict[str, float]]] = {step: [] for step in steps}
+    for run in range(runs):
+        for step, point in zip(steps, points, strict=True):
+            turns[step].append(_turn(pipeline, *point, with_fast_forward=run == 0))
+    return [_row(step, turns[step]) for step in steps]
+
+
+def _targets(name: str, rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    for way, seconds in (("recovery", 1), ("resume", 5)):
+        slowest = max(row[way] for row in rows)
+        yield record.target(f"{name}: slowest {way}", slowest, "under", seconds, " s")
+    growth = rows[-1]["resume"] / rows[0]["resume"]
+    yield record.target(f"{name}: the last resume against the first", growth, "at most", 1.25, "x")
+
+
 def main() -> int:
     parser = record.parser(__doc__)
     parser.add_argument("--last", type=at_least(10_000), default=10_000, help="the latest step")
     parser.add_argument("--runs", type=at_least(1), default=5, help="of each way, at each step")
     args = parser.parse_args()
     logging.getLogger("resilient_loader").setLevel(logging.ERROR)
-    steps, points = [args.last // 100, args.last // 10, args.last], []
+    steps = [args.last // 100, args.last // 10, args.last]
     with tempfile.TemporaryDirectory() as name:
         files = streaming_data.write_corpus(Path(name), (args.last + 1000) * _DOCUMENTS_A_BATCH)
-        pipeline = streaming_data.pipeline(files, Path(name) / "cache")
-        plain, done = iter(copy.deepcopy(pipeline)), 0
-        with iter(ResilientLoader(pipeline, preload=_PRELOAD)) as batches:
-            for before, step in zip([0, *steps], steps, strict=False):
-                batches.skip(step - before)
-                sum(1 for _ in itertools.islice(plain, step - done))
-                states = batches.get_state(), copy.deepcopy(plain.get_state())
-                points.append((*states, _take(plain, _COMPARED)))
-                done = step + _COMPARED
-        turns: dict[int, list[dict[str, float]]] = {step: [] for step in steps}
-        for run in range(args.runs):
-            for step, point in zip(steps, points, strict=True):
-                turns[step].append(_turn(pipeline, *point, with_fast_forward=run == 0))
-    rows = [_row(step, turns[step]) for step in steps]
+        cache, corpus = Path(name) / "cache", Corpus(Path(name) / "corpus").write()
+        pipelines = {
+            "stream": streaming_data.pipeline(files, cache),
+            "mixture": streaming_data.mixture(files, cache, corpus),
+        }
+        rows = {name: _rows(pipeline, steps, args.runs) for name, pipeline in pipelines.items()}
     print(tables({"rows": rows}))
-    targets = [
-        record.target(f"slowest {_WAYS[way]}", max(row[way] for row in rows), "under", 5, " s")
-        for way in ("recovery", "resume")
-    ]
-    growth = rows[-1]["resume"] / rows[0]["resume"]
-    targets.append(
-        record.target("resume at the last step against the first", growth, "at most", 1.25, "x")
-    )
+    targets = [target for name in rows for target in _targets(name, rows[name])]
     return record.finish("streaming", args.output, {"rows": rows}, targets)
 
 
 def tables(result: dict[str, Any]) -> str:
     headings = [
-        "step",
+        *("pipeline", "step"),
         *(f"{way}, s" for way in _WAYS.values()),
         f"grain's wrong batches, of {_COMPARED}",
     ]
-    return record.table(headings, [list(row.values()) for row in result["rows"]])
+    rows = [[name, *row.values()] for name, own in result["rows"].items() for row in own]
+    return record.table(headings, rows)
 
 
 def draw(result: dict[str, Any], path: Path) -> None:
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(figsize=(7.5, 3.6), layout="constrained")
-    rows = result["rows"]
+    rows = result["rows"]["mixture"]
     for way, color in zip(_WAYS, ("tab:blue", "tab:cyan", "tab:orange", "tab:gray"), strict=True):
         wrong = way == "grain" and any(row["grain_wrong"] for row in rows)
         label = _WAYS[way] + " (wrong batches)" * wrong
@@ -141,7 +153,7 @@ def draw(result: dict[str, Any], path: Path) -> None:
             label=label,
         )
     axes.set(xscale="log", yscale="log", xlabel="step", ylabel="seconds to the next batch")
-    axes.set_title("A shuffled, tokenized and packed Parquet stream")
+    axes.set_title("A shuffled, packed mixture of ArrayRecord, Parquet and Hugging Face files")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_major_formatter("{x:,.0f}")
     figure.legend(loc="outside right center", frameon=False)

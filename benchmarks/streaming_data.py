@@ -1,5 +1,6 @@
-"""A shuffled, tokenized and packed stream of Parquet files. It needs `datasets` and grain 0.2.19.
+"""A shuffled, tokenized and packed stream of Parquet files, alone or in a mixture.
 
+It needs `datasets` and grain 0.2.19.
 The text is Python's language reference, so nothing is downloaded. A batch takes about 50 documents.
 """
 
@@ -13,14 +14,14 @@ from typing import Any
 import grain
 import numpy as np
 
-BATCH_SIZE, LENGTH, VOCABULARY = 4, 512, 50_000
+from benchmarks.corpora import VOCABULARY, Corpus, of_row, write_parquet
+
+BATCH_SIZE, LENGTH = 4, 512
 _WORD = re.compile(rb"\w+|\S")
 
 
 def write_corpus(directory: Path, documents: int, *, per_file: int = 10_000) -> list[str]:
     """Write the files, and return their paths. Each document begins with its own number."""
-    import pyarrow.parquet
-
     parts = (" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
     paragraphs = list(filter(None, parts))
     rng, paths = np.random.default_rng(0), []
@@ -28,7 +29,7 @@ def write_corpus(directory: Path, documents: int, *, per_file: int = 10_000) -> 
         drawn = rng.integers(len(paragraphs), size=min(per_file, documents - first))
         texts = [f"{number} {paragraphs[i]}" for number, i in enumerate(drawn, first)]
         paths.append(str(directory / f"part-{len(paths):05}.parquet"))
-        pyarrow.parquet.write_table(pyarrow.table({"text": texts}), paths[-1], row_group_size=1000)
+        write_parquet(Path(paths[-1]), {"text": texts}, 1000)
     return paths
 
 
@@ -60,3 +61,18 @@ def pipeline(files: list[str], cache: Path, *, buffer_size: int = 1000) -> grain
         num_packing_bins=4 * BATCH_SIZE,
     )
     return packed.batch(BATCH_SIZE, drop_remainder=True)
+
+
+def mixture(files: list[str], cache: Path, corpus: Corpus) -> grain.IterDataset:
+    """The same stream beside ArrayRecord files and interleaved Parquet files."""
+    sources = {
+        "books": grain.experimental.HFIterDataset(rows(files, cache)).map(of_row),
+        "code": corpus.array_record(),
+        "web": corpus.parquet(),
+    }
+    mixed = grain.IterDataset.mix(sources, {"books": 2, "code": 1, "web": 2})
+    shuffled = grain.experimental.WindowShuffleIterDataset(mixed, window_size=1000, seed=0)
+    packed = grain.experimental.ConcatThenSplitIterDataset(
+        shuffled, length_struct={"tokens": LENGTH}
+    )
+    return packed.batch(BATCH_SIZE)

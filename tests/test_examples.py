@@ -65,3 +65,15 @@ def test_the_image_classifier_resumes_to_the_weights_that_plain_grain_gives(tmp_
     assert "100/200" in wrapped.stderr and "200/200" in wrapped.stderr
     assert wrapped.stdout == plain
     assert float(plain.split()[1].rstrip(",")) > 0.6
+
+
+@pytest.mark.slow
+@pytest.mark.hugging_face
+def test_the_mixture_gets_past_its_bad_file_and_resumes_to_the_same_batch(tmp_path):
+    def output(folder, steps):
+        command = [sys.executable, EXAMPLES / "mix_files.py", tmp_path / folder, f"--steps={steps}"]
+        return run(command).stdout
+
+    whole, first = output("whole", 60), output("halves", 30)
+    assert output("halves", 30) == whole != first
+    assert "skipped files: 1" in whole and "books: " in whole
