@@ -40,6 +40,7 @@ READ_GRAINS_PRIVATE_NAMES = {
     *("fast/bins", "fast/compiled", "fast/concatenating", "fast/data_loader", "fast/reader"),
     *("fast/stages", "sources/hf_source", "sources/packer", "sources/repeat"),
     *("kinds/data_loader", "kinds/elastic", "records/blame", "records/keys", "self_test/shapes"),
+    *("sources/file_rows", "sources/interleaving", "sources/rereading", "records/watching"),
     "maxtext/_pipelines",
 }
 

@@ -35,6 +35,13 @@ class Replay:
         self._lane, self._recipe, self._job = lane, recipe, job
         self._recovery, self._send = recovery, send
         position = job.position._replace(can_reread=lane.can_reread)
+        if (
+            job.careful
+            and lane.has_bookmarks
+            and not (position.bookmark or position.state_bookmark)
+        ):
+            # Reading again has failed. A fast-forward notes bookmarks, and goes on after an error.
+            position = position._replace(can_reread=False)
         if position.trial and TALLY.encode() not in (position.before or position.state):
             position = position._replace(can_reread=False, bookmark="", state_bookmark="")
         if (position.bookmark or position.state_bookmark) and not lane.takes_bookmarks:

@@ -296,7 +296,8 @@ def hf_in_two_workers():
 def test_workers_that_divide_an_hf_dataset_lose_no_row(capfd):
     _, checks = check(capfd, hf_in_two_workers, "--records=500")
     assert not_ok(checks) == {"state": "finding"}
-    assert "divide an HFIterDataset that has no bookmarks" in checks["state"]["message"]
+    assert "HFIterDataset has no bookmarks" in checks["state"]["message"]
+    assert "Shardable is not" in checks["state"]["message"]
 
 
 # Targets that cannot be run

@@ -73,7 +73,10 @@ def test_each_kind_of_state_is_described(inspect, name, expected):
         "lanes": [1],
         "fast_forward": None if plain else False,
         "bookmarks": False,
+        "rereads": [],
+        "sources": None,
         "skipped_records": 0,
+        "skipped_files": 0,
         "inexact": False,
         **expected,
     }

@@ -14,7 +14,7 @@ def verdict_on(*sources, seed=0):
     """Each probe has a copy of its own, as each has a process of its own."""
     reads = b""
     while True:
-        kind, reads = probe(copy.deepcopy(sources), earlier=reads, seed=seed, before_read=int)
+        kind, reads, _ = probe(copy.deepcopy(sources), earlier=reads, seed=seed, before_read=int)
         if not reads:
             return kind
 

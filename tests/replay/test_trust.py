@@ -87,14 +87,11 @@ def case(name, make, *rest, marks=()):
     ("make", "reason"),
     [
         case("a rare iterator", lambda: rarely(Own(k.Counts, saves=False)), "iterator of Own"),
-        case("a rare stream", lambda: rarely(read(k.Keyless())), "Keyless ignores its key"),
+        case("a rare stream", lambda: rarely(read(k.Keyless())), "'Keyless' alone"),
         case("a buffer", lambda: rarely(Own(k.Buffers, numbers(), saves=False)), "iterator of Own"),
         case("an iterator's memory", lambda: Own(k.Remembers, with_repeats()), "adding to 'seen'"),
-        case(
-            "a shuffle", shuffled_shards, "leaves out its buffers", marks=pytest.mark.hugging_face
-        ),
         case("made on demand", lambda: on_demand(last_is_stateless, 9), "iterator of Own"),
-        case("not sampled", lambda: on_demand(one_is_keyless, 9), "Keyless ignores its key"),
+        case("not sampled", lambda: on_demand(one_is_keyless, 9), "has no state_dict"),
         case("a filter", lambda: with_repeats().filter(k.IsNew()), "IsNew keeps changing 'seen'"),
         case("a closure", lambda: with_repeats().filter(k.is_new_by_closure()), "changing 'seen'"),
         case(
@@ -134,6 +131,7 @@ def test_what_no_state_holds_is_made_again_and_the_reason_is_given_once(warm, ca
     [
         case("a complete source", lambda: rarely(Own(k.Counts, saves=True)), False),
         case("a complete buffer", lambda: Own(k.Buffers, numbers(), saves=True), False),
+        case("shuffled shards", shuffled_shards, False, marks=pytest.mark.hugging_face),
         case("a lazy load", lambda: numbers().map(k.LoadsLazily()), False),
         case("a declared cache", lambda: numbers().map(k.Caches()), False),
         case("a rebatch", lambda: ex.RebatchIterDataset(numbers().batch(6), 1), False),
@@ -189,13 +187,12 @@ def test_a_stream_that_never_repeats_raises_unless_a_fast_forward_is_asked_for(w
     assert next(iterator)[:, 0].astype(int).tolist() == [41, 42, 43, 44]
 
 
-def test_a_stream_whose_filter_was_edited_is_not_counted_to_another_place(warm):
+def test_a_stream_whose_filter_was_edited_goes_on_where_it_stood(warm):
     iterator = warm(read(k.Keyless()).filter(lambda row: row % 2).batch(4))
     take(iterator, 10)
     edited = warm(read(k.Keyless()).filter(lambda row: row % 3).batch(4))
     edited.set_state(iterator.get_state())
-    with pytest.raises(DivergenceError, match="another place in the data"):
-        next(edited)
+    assert next(edited).tolist() == [80, 82, 83, 85]
 
 
 def test_an_index_alone_does_not_start_a_stream_again(warm):

@@ -223,5 +223,6 @@ def test_a_state_keeps_the_division_of_rows_that_it_was_saved_under(caplog):
             batches.set_state(state)
             assert_same(take(batches, 2), theirs[STEP : STEP + 2])
             goes_on(batches, json.dumps(batches.get_state()), theirs[STEP + 2 :])
-    (line,) = loader_warnings(caplog)
-    assert "saved while grain divided the HFIterDataset" in line
+    division, rereading = loader_warnings(caplog)
+    assert "saved while grain divided the HFIterDataset" in division
+    assert "no bookmark for it" in rereading

@@ -16,7 +16,6 @@ from support.helpers import (
     worker_pid,
 )
 from support.parts import (
-    ONE_THREAD,
     Apply,
     FailsAt,
     Jitter,
@@ -162,8 +161,9 @@ def test_skipping_is_refused_where_no_record_can_be_singled_out():
     recovery = Recovery(max_skipped_records=1)
     with pytest.raises(ConfigError, match="singled out"):
         ResilientLoader(rows().batch(4), recovery=recovery)
-    with pytest.raises(ConfigError, match="streaming source"):
-        next(iter(ResilientLoader(data_loader(Streaming(), read=ONE_THREAD), recovery=recovery)))
+    with pytest.raises(ConfigError, match="read on 2 threads"):
+        racing = data_loader(Streaming(), read=grain.ReadOptions(2, 2))
+        next(iter(ResilientLoader(racing, recovery=recovery)))
 
 
 def test_a_record_of_a_zip_is_dropped_and_a_batch_of_a_subclass_is_not(warm):

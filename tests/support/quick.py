@@ -5,6 +5,7 @@ import functools
 from resilient_loader.pipelines.kinds.data_loader import _lane_of
 from resilient_loader.pipelines.lane import quicker
 from resilient_loader.pipelines.lane.assembly import Assembly
+from resilient_loader.pipelines.stages.internals import set_slice
 from resilient_loader.pipelines.stages.plan import Plan
 from resilient_loader.replay.hidden_state import Findings
 
@@ -18,4 +19,7 @@ def accelerate(dataset, reading):
 
 
 def direct(loader, reading):
-    return assemble(_lane_of(loader), reading).bypass(functools.partial(quicker.direct, loader))
+    lane = _lane_of(loader)
+    if reading.count > 1:
+        set_slice(lane, slice(reading.index, None, reading.count))
+    return assemble(lane, reading).bypass(functools.partial(quicker.direct, loader))

@@ -45,7 +45,7 @@ def check_state(reference: Reference, *, repeatable: bool, step: int) -> Answer:
     steps = sorted({reference.size // 3 | 1, 2 * reference.size // 3} - {0, reference.size})
     if reference.rereads and not reference.streams:
         cause = f"{reference.rereads} has no bookmarks"
-        return _needs_fast_forward(reference, step, cause, "see the reason above.")
+        return _needs_fast_forward(reference, step, cause, _STREAMS[1])
     if reference.has_bookmarks and not reference.rereads and repeatable and steps:
         return _check_bookmarks(reference, steps, step)
     if saved_pipeline(reference.state_at(reference.size)).spec.divides_a_stream:

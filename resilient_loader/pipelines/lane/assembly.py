@@ -51,6 +51,7 @@ class Assembly:
             return None
         covered.install(marks)
         marks.streams = len(covered.placed)
+        marks.why_not = " ".join(filter(None, covered.rereads.values())) or marks.why_not
         inner = reading.source in ("streams", "unknown") or reading.trial or plan.why_not_restorable
         has_streams = covered.rereads or (inner and any(one.is_interleave for one in plan.own))
         unrewound = covered.placed - covered.rereads.keys()

@@ -21,6 +21,7 @@ from resilient_loader.stats import NO_CORE, OVERHEAD
 from resilient_loader.system import kernel
 
 _DUTY = 0.005  # of a worker's time goes on timing
+_FIRST_SAMPLES = 24  # in a row, so that a window or a packer refills within them
 _SETUP_SECONDS = 300e-6
 _PLUMBING = (
     *("Prefetch", "Reader", "Map", "Filter", "Batch", "Options", "Context", "Seed"),
@@ -99,6 +100,7 @@ class StageTimer:
             return False
         if not self._samples:
             self._started = time.perf_counter()
+        if self._samples < _FIRST_SAMPLES:
             return True
         pace = (time.perf_counter() - self._started) / (self._batches - 2)
         return self._draw() * self._spent / self._samples < _DUTY * pace

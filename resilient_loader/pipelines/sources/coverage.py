@@ -18,12 +18,13 @@ from resilient_loader.pipelines.stages.plan import Plan, Source, Stage, offers_p
 from resilient_loader.pipelines.stages.table import READER
 from resilient_loader.replay.bytecode import ignores_key
 
-_BY_KEY = ("indexed", "random", "opaque")
-
 
 def streams(source: Source, reading: ReaderOptions) -> bool:
     """Whether it may ignore its key. Before a probe, only what is plain to see counts."""
-    if source.verdict == "indexed" or (verdict := reading.verdict_on(source.name)) in _BY_KEY:
+    verdict = reading.verdict_on(source.name)
+    if verdict == "opaque":  # it was made on demand, and the probe's sample had none like it
+        verdict = ""
+    if source.verdict == "indexed" or verdict in ("indexed", "random"):
         return False
     return bool(verdict) or offers_position(source.reader) or ignores_key(source.reader)
 
@@ -42,7 +43,7 @@ class Coverage:
         self.rereads: dict[Stage, str] = {}
         self.placed: set[Stage] = set()
         self.used: list[Any] = []
-        self._reading, self._is_repeated = reading, is_repeated
+        self._reading, self._is_repeated, self._keeps_its_place = reading, is_repeated, False
         self._changes: list[Callable[[Bookmarks], None]] = []
         stages = [stage for stage in plan.top.below(sliced_only=True) if not stage.is_indexed]
         self._repeats = [stage for stage in stages if stage.kind == "RepeatIterDataset"]
@@ -70,7 +71,7 @@ class Coverage:
             change(marks)
         for stage in self._repeats if self.placed or self._interleaves else ():
             repeat.install(stage.node)
-        marks.available |= bool(self.placed or any(map(offers_position, self.used)))
+        marks.available |= bool(self.placed or self._keeps_its_place)
 
     def is_repeated(self, stage: Stage) -> bool:
         return self._is_repeated or any(stage in epochs.below() for epochs in self._repeats)
@@ -113,6 +114,8 @@ class Coverage:
             self.used += [rows] * offers_position(rows)
             if self._reading.trial:
                 self._must_reread(stage, self._reading.trial)
+            else:
+                self._keeps_its_place |= offers_position(rows)
             return
         self.used += hugging_face.walk(rows) or [rows]
         if self.is_repeated(stage) and hugging_face.is_dataset(rows):

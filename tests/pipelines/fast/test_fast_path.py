@@ -649,10 +649,10 @@ def test_a_key_names_its_source_in_a_mix_and_is_an_index_where_it_is_unknown():
     assert names(Reversed(first)) == ["index 0", "index 1", "index 2"]
 
 
-def test_a_record_can_be_singled_out_where_stages_keep_the_order():
+def test_a_record_can_be_singled_out_beneath_any_later_stage():
     source = Logged(9)
     dataset = grain.MapDataset.source(source).seed(1).shuffle().repeat().to_iter_dataset()
-    for name in ITER_STAGES.keys() - {"repeat", "window shuffle"}:
+    for name in ITER_STAGES:
         assert why_not_skippable(ITER_STAGES[name](dataset)) is None
     assert why_not_skippable(make_loader(source, *OPERATIONS, operations.MapOperation(abs))) is None
     assert source.reads == []
@@ -664,10 +664,6 @@ def test_a_record_can_be_singled_out_where_stages_keep_the_order():
         (lambda ds: ds.batch(2).map(abs).to_iter_dataset(), "batch() comes before"),
         (lambda ds: one_epoch(ds.batch(2)), "batch() comes before"),
         (lambda ds: experimental.FlatMapMapDataset(ds, Split()).to_iter_dataset(), "flat map"),
-        (lambda ds: experimental.RepeatIterDataset(one_epoch(ds)).batch(2), "RepeatIterDataset"),
-        (lambda ds: ITER_STAGES["window shuffle"](ds.to_iter_dataset()), "WindowShuffle"),
-        (lambda ds: grain.IterDataset.mix([one_epoch(ds), one_epoch(ds)]), "several datasets"),
-        (lambda ds: experimental.InterleaveIterDataset([ds], cycle_length=1), "Interleave"),
         (lambda ds: make_loader(ds, lambda records: records), "may hold records back"),
     ],
 )

@@ -197,7 +197,7 @@ def test_skipping_is_advised_only_where_it_could_help(warm):
     failing = FailsAt({0: "value_error"})
     assert advised(rows().map(failing), ValueError)
     assert not advised(rows().map(failing).batch(2), ValueError)
-    assert not advised(data_loader(Streaming(), failing, read=ONE_THREAD, workers=0), ValueError)
+    assert advised(data_loader(Streaming(), failing, read=ONE_THREAD, workers=0), ValueError)
     assert not advised(rows().map(out_of_descriptors), OSError)
 
 

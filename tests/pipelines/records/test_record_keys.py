@@ -6,11 +6,9 @@ import pytest
 from support.helpers import take
 from support.parts import (
     INLINE,
-    ONE_THREAD,
     FailsAt,
     Keep,
     Rows,
-    Streaming,
     data_loader,
     prefetched,
 )
@@ -93,10 +91,7 @@ def test_skipped_records_are_left_out_in_every_epoch(warm):
 def test_keys_that_cannot_be_known_are_refused_with_the_reason(warm):
     documents = shuffled().map(ragged).to_iter_dataset(INLINE)
     cases = {
-        "streams": data_loader(Streaming(), read=ONE_THREAD, workers=0),
-        "ConcatThenSplitIterDataset": ex.ConcatThenSplitIterDataset(
-            documents, length_struct={"tokens": 8}
-        ),
+        "ZipIterDataset": ex.ZipIterDataset([documents, documents.map(dict)]),
         "after mp_prefetch": prefetched(documents).map(np.size),
     }
     for reason, pipeline in cases.items():

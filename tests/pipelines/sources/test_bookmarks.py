@@ -695,15 +695,12 @@ def test_plain_grain_goes_on_exactly_from_the_state_of_a_shuffled_dataset(data):
 
 
 @pytest.mark.hugging_face
-def test_a_state_of_plain_grain_restores_as_there_and_bookmarks_begin_with_the_next_pass(data):
+def test_a_state_of_plain_grain_is_read_up_to_and_has_bookmarks_at_once(data):
     lane = Lane(x.RepeatIterDataset(x.HFIterDataset(hf(data, DATASETS["json"])), 2).batch(10))
     (marks, ours), (_, theirs) = lane.open(), lane.open(plain=True)
     take(theirs, 5)
     ours.set_state(theirs.get_state())
     assert_same(take(ours, 3), take(theirs, 3))
-    assert marks.take(ours) == (theirs.get_state(), None)
-    assert "plain grain saved" in marks.why_not
-    assert_same(take(ours, 15), take(theirs, 15))
     assert_same(lane.run(start=dumps(marks.take(ours)))[0], take(theirs))
 
 
@@ -728,7 +725,6 @@ REFUSED_DATASETS = {
     ),
     "load_state_dict": given_a_state,
     "has not been read": peeked,
-    "list is not": lambda d, **_: [1, 2],
 }
 
 
