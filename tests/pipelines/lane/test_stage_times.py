@@ -74,7 +74,7 @@ def slowest(iterator, batches):
 
 def test_a_slow_stage_is_found_beneath_one_that_reads_in_bursts(warm):
     rows = grain.MapDataset.range(10**5).map(burn).to_iter_dataset(INLINE)
-    window = grain.experimental.WindowShuffleIterDataset(rows, window_size=32, seed=0)
+    window = grain.experimental.WindowShuffleIterDataset(rows, window_size=128, seed=0)
     with warm(window.batch(8)) as iterator:
         assert slowest(iterator, 160) == "burn"
 
