@@ -135,7 +135,7 @@ def mixture(order: Path) -> Any:
     code = grain.MapDataset.source(records).shuffle(seed=0).repeat()
     code = code.filter(lambda record: record != _BAD_RECORD) if is_plain else code
     rows = datasets.Dataset.from_dict({"key": range(10_007)}).to_iterable_dataset(num_shards=20)
-    books = x.HFIterDataset(rows.shuffle(seed=0, buffer_size=100)).repeat()
+    books = x.RepeatIterDataset(x.HFIterDataset(rows.shuffle(seed=0, buffer_size=100)))
     sources = {
         "books": books.map(operator.itemgetter("key")),
         "code": code.map(_decode).to_iter_dataset(pipelines.inline()),

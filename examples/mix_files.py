@@ -59,7 +59,7 @@ def pipeline(folder: Path) -> grain.IterDataset:
     sources = {
         "web": x.InterleaveIterDataset(tables, cycle_length=2).map(of_row),
         "code": records.shuffle(seed=0).repeat().map(of_bytes).to_iter_dataset(),
-        "books": x.HFIterDataset(rows.shuffle(seed=0, buffer_size=100)).repeat().map(of_row),
+        "books": x.HFIterDataset(rows.shuffle(seed=0, buffer_size=100).repeat(None)).map(of_row),
     }
     documents = grain.IterDataset.mix(sources, WEIGHTS)
     documents = x.WindowShuffleIterDataset(documents, window_size=200, seed=0)

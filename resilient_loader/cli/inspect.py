@@ -70,7 +70,7 @@ class _Pipeline:
     fast_forward: bool | None = None
     bookmarks: bool = False
     skipped_records: int = 0
-    skipped_files: int = 0
+    skipped_files: frozenset[str] = frozenset()
     rereads: frozenset[str] = frozenset()
     sources: dict[str, int] = dataclasses.field(default_factory=dict)
     inexact: bool = False
@@ -143,7 +143,7 @@ def _describe(state: State, hosts: int | None) -> dict[str, Any]:
         "rereads": sorted({name for p in pipelines for name in p.rereads}),
         "sources": {name: sum(p.sources.get(name, 0) for p in pipelines) for name in names} or None,
         "skipped_records": sum(p.skipped_records for p in pipelines),
-        "skipped_files": sum(p.skipped_files for p in pipelines),
+        "skipped_files": len({path for p in pipelines for path in p.skipped_files}),
         "inexact": any(p.inexact for p in pipelines),
     }
 
@@ -167,7 +167,7 @@ def _pipeline(state: State) -> _Pipeline:
         fast_forward=True if needed else None if unsure else False,
         bookmarks=any(lane.bookmark for lane in begun),
         skipped_records=sum(not skip.is_file for skip in skips),
-        skipped_files=sum(skip.is_file for skip in skips),
+        skipped_files=frozenset(skip.key for skip in skips if skip.is_file),
         rereads=frozenset(lane.rereads for lane in begun if lane.rereads),
         sources=records_by_source(saved.sources, saved.lanes),
         inexact=any(lane.inexact for lane in saved.lanes),

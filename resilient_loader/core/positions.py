@@ -1,6 +1,6 @@
 """Where a lane is, and where all the lanes of a pipeline are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 SourceKind = Literal["", "indexed", "streams", "unrepeatable", "random", "unknown", "opaque"]
@@ -185,6 +185,13 @@ class PipelinePosition(NamedTuple):
 def distinct_skips(lanes: tuple[LanePosition, ...]) -> tuple[Skip, ...]:
     """A record counts once, however many lanes meet it."""
     return tuple({skip.key: skip for lane in lanes for skip in lane.skipped}.values())
+
+
+def skips_of_shards(shards: Iterable[Iterable[Skip]]) -> list[Skip]:
+    """A path names one file in every shard. A key may be of each shard's own source."""
+    skips = [skip for shard in shards for skip in shard]
+    files = {skip.key: skip for skip in skips if skip.is_file}
+    return [*(skip for skip in skips if not skip.is_file), *files.values()]
 
 
 def records_by_source(names: Sequence[str], lanes: Sequence[LanePosition]) -> dict[str, int]:

@@ -19,6 +19,7 @@ class Origin(NamedTuple):
         record: The key of a record that is read by key, as text.
         is_unreadable: Whether it was the reading of the file that failed.
         has_readable_rows: Whether another record of that file could be read by key.
+        has_readable_files: Whether another file of that source could.
         is_from_a_source: Whether a source raised it, as against a transform.
     """
 
@@ -28,6 +29,7 @@ class Origin(NamedTuple):
     row: int | None = None
     is_unreadable: bool = False
     has_readable_rows: bool = False
+    has_readable_files: bool = False
     is_hugging_face: bool = False
     is_from_a_source: bool = False
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from resilient_loader.core.feed import Position
-from resilient_loader.core.positions import PipelinePosition, Skip
+from resilient_loader.core.positions import PipelinePosition, Skip, skips_of_shards
 from resilient_loader.errors import StateError
 from resilient_loader.state import merge, records
 from resilient_loader.state.records import MAX_SHARDS, Padding, SavedShards, Shard, State
@@ -28,7 +28,7 @@ class GlobalPosition:
 
     @property
     def skips(self) -> Sequence[Skip]:
-        return [skip for part in self.parts for skip in part.skips]
+        return skips_of_shards(part.skips for part in self.parts)
 
     @property
     def pipelines(self) -> Sequence[PipelinePosition]:

@@ -39,7 +39,12 @@ def report(error: BaseException, origin: Origin, job: p.Job, recovery: Recovery)
         is_file = origin.is_unreadable or origin.is_hugging_face
         record = origin.path if is_file else f"{origin.row} of {origin.path}"
     is_file, is_outage = record == origin.path != "", retryable and outlook is Prospect.OUTAGE
-    if origin.is_unreadable and not (recovery.max_skipped_files or is_outage):
+    if origin.is_unreadable and recovery.max_skipped_files:
+        error.add_note(
+            "A file is skipped only if its worker can read another file of that source, and if no "
+            "replay needs rows that were read from it earlier."
+        )
+    elif origin.is_unreadable and not is_outage:
         error.add_note(
             "To drop the rest of a file that always fails, set Recovery(max_skipped_files=...)."
         )

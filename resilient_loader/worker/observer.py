@@ -1,6 +1,7 @@
 """The worker's part in skipping bad data: it leaves it out, and says which record it reads."""
 
 import functools
+import threading
 from collections.abc import Callable
 
 from resilient_loader.core import messages as p
@@ -34,6 +35,7 @@ class BadRecordObserver(RecordObserver):
         self._passed = [0, 0]  # records of skipped files, and whole ones
         self._reading = p.Reading(None)
         self._reporting: list[RecordObserver] = [self]
+        self._lock = threading.Lock()
         self._streams_read: set[str] = set()
 
     @property
@@ -43,9 +45,10 @@ class BadRecordObserver(RecordObserver):
     def of(self, stream: str, base: int = 0) -> RecordObserver:
         own = _StreamObserver(self, stream)
         self._leave_out(own, stream, base)
-        if self.report:
-            own.report = functools.partial(self._report, stream, base)
-            self._reporting.append(own)
+        with self._lock:  # an interleave opens its datasets on a thread
+            if self.report:
+                own.report = functools.partial(self._report, stream, base)
+                self._reporting.append(own)
         return own
 
     def _leave_out(self, observer: RecordObserver, stream: str, base: int) -> None:
@@ -101,13 +104,18 @@ class BadRecordObserver(RecordObserver):
         reading, options = self._reading, self._options
         if not origin.is_unreadable or reading.place is None or reading.is_file:
             return
-        if options.skips_files and not (options.skips_records and origin.has_readable_rows):
+        if options.skips_records and origin.has_readable_rows:
+            return
+        if options.skips_files and origin.has_readable_files:
             self.blame_file(reading.stream, reading.place, origin.path)
+        elif not (origin.has_readable_rows or origin.has_readable_files):
+            self._tell(p.Reading(None))  # its source is away, whatever others of a mixture do
 
     def _stop(self) -> None:
-        for observer in self._reporting:
-            observer.report = None
-        self._reporting, self.last_key = [], ""
+        with self._lock:
+            for observer in self._reporting:
+                observer.report = None
+            self._reporting, self.last_key = [], ""
 
     def _report(self, stream: str, base: int, place: int | None, key: str) -> None:
         self.last_key = key

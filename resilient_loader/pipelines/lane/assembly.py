@@ -99,10 +99,20 @@ class Assembly:
                 f"max_skipped_records cannot single out a record of {streaming[0].name}, which is "
                 f"read on {reader.threads} threads; use ReadOptions(num_threads=1)"
             )
+        if streaming:
+            self._refuse_skips_if_repeated(reader, naming)
         indexed = all("indexed" in (s.verdict, reading.verdict_on(s.name)) for s in sources)
         observer = reading.observer.of(*naming.stream(reader))
         own = dataclasses.replace(reading, indexed=indexed, observer=observer)
         return watch.ReaderWatch(reader, naming, own, [source.reader for source in streaming])
+
+    def _refuse_skips_if_repeated(self, stream: Stage, naming: Naming) -> None:
+        """Its places would begin again with each epoch, and stand for other records."""
+        if self._reading.recovery.max_skipped_records and naming.is_repeated(stream):
+            raise ConfigError(
+                f"max_skipped_records cannot single out a record of {naming.source(stream)}, which "
+                "RepeatIterDataset may not rewind; let that source repeat by itself"
+            )
 
     def _install(self, naming: Naming, covered: Coverage | None) -> dict[Stage, watch.ReaderWatch]:
         plan, reading = naming.plan, self._reading
@@ -118,6 +128,7 @@ class Assembly:
             if file_rows.reads_one_file(stage):
                 file_rows.install(stage, observers[stage])
             elif not stage.kind:
+                self._refuse_skips_if_repeated(stage, naming)
                 # A stage of the user's may look into the state that it is given.
                 is_seen = any(stage in s.below() for s in plan.own if s.inputs and not s.kind)
                 wrap_iterators(stage.node, functools.partial(rereading.Numbered, is_seen=is_seen))

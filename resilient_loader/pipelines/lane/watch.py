@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+from resilient_loader.core.outages import is_retried
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.pipelines.records import keys, watching
 from resilient_loader.pipelines.records.naming import Naming
@@ -76,7 +77,11 @@ class ReaderWatch:
     def _pass_over(self, index: int) -> None:
         found = keys.source_of(self.key_at(index), self._naming.plan)
         if found and any(found[0].reader is one for one in self._streaming):
-            found[0].reader[found[1]]
+            try:
+                found[0].reader[found[1]]
+            except Exception as error:  # if the stream has not moved on, its next read fails too
+                if isinstance(error, StopIteration) or is_retried(error, self.reading.recovery):
+                    raise
 
     def _traced(self, element: Any, index: int) -> Any:
         return keys.Traced(element, self._naming.key(self.key_at(index)))

@@ -57,6 +57,7 @@ def _of_index(place: list[Any], plan: Plan, frames: list[dict[str, Any]]) -> dic
         is_unreadable = any(names.get("self") is leaf.reader for names in frames)
         origin |= {"path": file[0], "row": file[1], "is_unreadable": is_unreadable}
         origin["has_readable_rows"] = is_unreadable and leaf.can_read_beside(number)
+        origin["has_readable_files"] = is_unreadable and leaf.can_read_another_file(number)
     return origin
 
 

@@ -29,6 +29,12 @@ class Naming:
             return self.outer[0].source(self.outer[1])
         return self.plan.names[next(stage.below(sliced_only=True))]
 
+    def is_repeated(self, stage: Stage) -> bool:
+        repeats = (one for one in self.plan.own if one.kind == "RepeatIterDataset")
+        if any(stage in one.below(sliced_only=True) for one in repeats):
+            return True
+        return bool(self.outer and self.outer[0].is_repeated(self.outer[1]))
+
     def stream(self, stage: Stage) -> tuple[str, int]:
         """What skips call a stream or a window, and the place of its first record.
 

@@ -10,7 +10,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import grain
@@ -22,7 +22,7 @@ from resilient_loader.replay.bytecode import ignores_key
 from resilient_loader.replay.probe import spread
 
 _PLACEHOLDER_LENGTH = 10**9  # streaming sources claim a length like this
-_DATASETS_SAMPLED = 4
+_DATASETS_SAMPLED, _FILES_SAMPLED = 4, 8
 _INDEXED_TYPES = (
     *(list, tuple, range, np.ndarray, np.memmap, g.source.RangeMapDataset),
     grain.sources.RangeDataSource,
@@ -106,9 +106,19 @@ class Stage:
         """Whether the first or the last record of that record's file can be read."""
         number, _ = self.reader._reader_idx_and_position(key)
         stop = self.reader._prefix_sums[number]
-        for other in {stop - self.reader._read_instructions[number].num_records, stop - 1} - {key}:
+        first = stop - self.reader._read_instructions[number].num_records
+        return self._can_read({first, stop - 1} - {key})
+
+    def can_read_another_file(self, key: int) -> bool:
+        """Whether the last record of one of a few other files of that source can be read."""
+        (number, _), stops = self.reader._reader_idx_and_position(key), self.reader._prefix_sums
+        others = [stop - 1 for other, stop in enumerate(stops) if other != number]
+        return self._can_read(others[:: len(others) // _FILES_SAMPLED + 1])
+
+    def _can_read(self, keys: Iterable[int]) -> bool:
+        for key in keys:
             with contextlib.suppress(Exception):
-                self.reader[other]
+                self.reader[key]
                 return True
         return False
 

@@ -14,7 +14,7 @@ from support.mixture import FIRST, GROUP, ROWS, Mixture, ids_in
 from support.parts import INLINE, ONE_THREAD, prefetched
 from support.streamed import PositionedStream, Stream
 
-from resilient_loader import Fault, Recovery, Skipped, WorkerFailedError
+from resilient_loader import ConfigError, Fault, Recovery, Skipped, WorkerFailedError
 
 x = grain.experimental
 pytestmark = pytest.mark.keeps_sockets
@@ -177,3 +177,42 @@ def test_a_crash_names_its_record_without_skipping(warm, tmp_path):
     rows = x.ParquetIterDataset(path).map(lambda row: mixture.decode(row, {22})["tokens"][0])
     with pytest.raises(WorkerFailedError, match=f"record 22 of {path}.*max_skipped_records"):
         take(warm(rows.batch(5)))
+
+
+def test_one_source_of_a_map_dataset_mixture_does_not_vouch_for_another(warm, files):
+    paths = files.paths["code"]
+    parts = [grain.sources.ArrayRecordDataSource(half) for half in (paths[:2], paths[2:])]
+    rows = grain.MapDataset.mix([grain.MapDataset.source(part).repeat() for part in parts])
+    for path in paths[2:]:
+        os.remove(path)
+    recovery = Recovery(max_skipped_files=99, max_skipped_records=99, **QUICK)
+    with pytest.raises(RuntimeError, match="code-2"):
+        next(warm(rows.map(int).to_iter_dataset().batch(8), recovery=recovery))
+    assert not warm.seen(Skipped)
+
+
+def test_a_file_counts_once_however_many_data_shards_meet_it(warm, files):
+    def factory(shard):
+        rows = grain.MapDataset.source(source)[shard.shard_index :: shard.shard_count]
+        return rows.map(int).to_iter_dataset().batch(10)
+
+    source = grain.sources.ArrayRecordDataSource(files.paths["code"])
+    os.remove(files.paths["code"][1])
+    iterator = warm(factory, data_shards=2, recovery=Recovery(max_skipped_files=1, **QUICK))
+    assert len(take(iterator)) == 18 and iterator.stats().skipped_files == 1
+
+
+class RaisesAtFive(PositionedStream):
+    def __getitem__(self, key):
+        if (row := super().__getitem__(key))["id"] == 5:
+            raise ValueError("it cannot be parsed")
+        return row["id"]
+
+
+def test_a_record_that_a_stream_raises_for_is_dropped_unless_the_stream_is_repeated(warm):
+    rows = grain.MapDataset.source(RaisesAtFive(40)).to_iter_dataset(INLINE)
+    everything = grain.MapDataset.source(PositionedStream(40)).to_iter_dataset(INLINE)
+    recovery = Recovery(max_skipped_records=1, **QUICK)
+    assert take(warm(rows, recovery=recovery)) == [r["id"] for r in everything if r["id"] != 5]
+    with pytest.raises(ConfigError, match="may not rewind"):
+        next(warm(x.RepeatIterDataset(rows), recovery=recovery))
