@@ -17,6 +17,8 @@ damaged, or a checkpoint that lacks a host, gives an error and exit status 2.
   bookmarks                  Whether a stream resumes from a bookmark
   rereads                    The sources that a resume reads again from their start, each alone
   sources                    The records that each source has given, by its name
+  phases                     For a mixture that was changed: the "step" at which each phase began,
+                             its "weights" as text, and the "records" that each source gave in it
   skipped_records            Records that were dropped
   skipped_files              Files whose rest was dropped
   inexact                    Whether a replay has failed to reproduce a batch
@@ -25,13 +27,15 @@ damaged, or a checkpoint that lacks a host, gives an error and exit status 2.
 import argparse
 import dataclasses
 import json
+from collections import Counter
 from typing import Any
 
 from resilient_loader.cli.arguments import UsageError
-from resilient_loader.core.positions import distinct_skips, records_by_source
+from resilient_loader.core.positions import Phase, distinct_skips, records_by_source
 from resilient_loader.errors import StateError
 from resilient_loader.state import files, merge
 from resilient_loader.state.checksum import check_seal
+from resilient_loader.state.mixtures import shares
 from resilient_loader.state.parsing import (
     CYCLE_KEY,
     ELASTIC_KEY,
@@ -74,6 +78,7 @@ class _Pipeline:
     rereads: frozenset[str] = frozenset()
     sources: dict[str, int] = dataclasses.field(default_factory=dict)
     inexact: bool = False
+    phases: tuple[Phase, ...] = ()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -142,10 +147,23 @@ def _describe(state: State, hosts: int | None) -> dict[str, Any]:
         "bookmarks": any(p.bookmarks for p in pipelines),
         "rereads": sorted({name for p in pipelines for name in p.rereads}),
         "sources": {name: sum(p.sources.get(name, 0) for p in pipelines) for name in names} or None,
+        "phases": _phases(pipelines),
         "skipped_records": sum(p.skipped_records for p in pipelines),
         "skipped_files": len({path for p in pipelines for path in p.skipped_files}),
         "inexact": any(p.inexact for p in pipelines),
     }
+
+
+def _phases(pipelines: list[_Pipeline]) -> list[dict[str, Any]]:
+    found: dict[int, dict[str, Any]] = {}
+    for pipeline in (one for one in pipelines if len(one.phases) > 1):
+        ends = [*(phase.records for phase in pipeline.phases[1:]), pipeline.sources]
+        for number, (phase, end) in enumerate(zip(pipeline.phases, ends, strict=True)):
+            weights = (f"{path}: " * bool(path) + shares(w) for path, w in phase.weights.items())
+            first = {"step": phase.step, "weights": "; ".join(weights), "records": Counter()}
+            given = Counter(end) - Counter(phase.records)
+            found.setdefault(number, first)["records"].update(given)
+    return list(found.values())
 
 
 def _pipeline(state: State) -> _Pipeline:
@@ -155,7 +173,9 @@ def _pipeline(state: State) -> _Pipeline:
     check_seal(node)
     saved = SavedPipeline.read(node)
     begun = [lane for lane in saved.lanes if not lane.ended and (lane.origin or lane.batches)]
-    without_bookmark = [lane for lane in begun if not (lane.bookmark or lane.rereads)]
+    without_bookmark = [
+        lane for lane in begun if not (lane.bookmark or lane.state_bookmark or lane.rereads)
+    ]
     # Unless its source has been read by key, only a replay can tell what a lane needs.
     unsure = any(lane.source not in ("indexed", "random") for lane in without_bookmark)
     needed, skips = any(lane.replays_from_start for lane in begun), distinct_skips(saved.lanes)
@@ -171,6 +191,7 @@ def _pipeline(state: State) -> _Pipeline:
         rereads=frozenset(lane.rereads for lane in begun if lane.rereads),
         sources=records_by_source(saved.sources, saved.lanes),
         inexact=any(lane.inexact for lane in saved.lanes),
+        phases=saved.spec.phases,
     )
 
 
@@ -198,6 +219,11 @@ def _text(report: dict[str, Any]) -> str:
     alone = alone and f"needed for {alone} alone, which grows with the step"
     counted = (report["sources"] or {}).items()
     sources = f"\n{'':<14}".join(f"{name}: {records:,} records" for name, records in counted)
+    phases = f"\n{'':<14}".join(
+        f"from step {phase['step']:,}: {phase['weights']}; records: "
+        + (", ".join(f"{name} {n:,}" for name, n in phase["records"].items()) or "none yet")
+        for phase in report["phases"]
+    )
     rows = {
         "path": report["path"],
         "format": f"resilient_loader, version {version}" if version else "plain grain",
@@ -210,6 +236,7 @@ def _text(report: dict[str, Any]) -> str:
         **({"bookmarks": _BOOKMARKS} if report["bookmarks"] else {}),
         **({"to avoid it": _ADD_BOOKMARKS} if report["fast_forward"] or alone else {}),
         **({"sources": sources} if sources else {}),
+        **({"phases": phases} if phases else {}),
         **({"skipped": f"{n} record(s)"} if (n := report["skipped_records"]) else {}),
         **({"skipped files": n} if (n := report["skipped_files"]) else {}),
         **({"inexact": "a replay did not reproduce its batch"} if report["inexact"] else {}),

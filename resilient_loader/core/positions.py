@@ -52,7 +52,8 @@ class LanePosition(NamedTuple):
         batches: Batches made since `origin`.
         state: grain's state after the last of them; empty at the lane's start.
         before: grain's state before the last of them; empty if that is the start.
-        origin: The state, saved by plain grain, from which `batches` counts; empty for the start.
+        origin: The state from which `batches` counts: plain grain's, or that at which the pipeline
+            was changed. It is empty for the start.
         fingerprint: Of the last batch; empty if there is none to check a replay against.
         milestones: The fingerprints of batches 1, 2, 4, 8 and so on.
         source: The probe's verdict.
@@ -71,6 +72,9 @@ class LanePosition(NamedTuple):
         can_reread: Whether each stream can go to its place by itself, with no bookmark.
         rereads: The names of the sources that have to be read from their start for that.
         counts: The records that each source has given; empty if that was never counted.
+        read_to: The index up to which each mixture that can change has been read, by its path.
+        is_changed: Whether `origin` is ours, and other stages made the batches before it.
+        origin_bookmark: What takes the lane's streams to such an origin.
         tallies: In a saved lane only, what `state.tallies` has taken out of grain's state.
         unchecked_shape: Whether `state` is still to be compared with the lane's stages.
     """
@@ -96,6 +100,9 @@ class LanePosition(NamedTuple):
     can_reread: bool = False
     rereads: str = ""
     counts: tuple[int, ...] = ()
+    read_to: dict[str, int] = {}  # noqa: RUF012
+    is_changed: bool = False
+    origin_bookmark: str = ""
     tallies: tuple[tuple[int, int], ...] = ()
     unchecked_shape: bool = False
 
@@ -112,7 +119,8 @@ class LanePosition(NamedTuple):
     @property
     def replays_from_start(self) -> bool:
         """Whether a resume is known to make every batch again."""
-        has_way_in = (self.bookmark or self.rereads) and not self.bookmarks_failed
+        bookmark = self.bookmark if self.batches else self.state_bookmark
+        has_way_in = (bookmark or self.rereads) and not self.bookmarks_failed
         return not self.ended and (self.is_in_doubt or (self.forward and not has_way_in))
 
     def with_skips_of(self, earlier: "LanePosition") -> "LanePosition":
@@ -126,6 +134,47 @@ def is_milestone(batches: int) -> bool:
     return batches & (batches - 1) == 0
 
 
+class Phase(NamedTuple):
+    """A stretch of a run in which the mixtures stay as they are. Its dicts are never changed.
+
+    Attributes:
+        step: At which it was restored.
+        weights: For each mixture's path, grain's whole numbers by the names of the sources.
+        starts: For each lane, the index of each mixture at which the phase begins.
+        passes: For each lane, the elements that each source of the outermost mixture passes over
+            there. Buffers held them when a source was removed, and some had been delivered.
+        records: What each source had given by then.
+        facts: What identifies the sources that have been removed.
+    """
+
+    step: int = 0
+    weights: dict[str, dict[str, int]] = {}  # noqa: RUF012
+    starts: Sequence[dict[str, int]] = ()
+    passes: Sequence[dict[str, int]] = ()
+    records: dict[str, int] = {}  # noqa: RUF012
+    facts: dict[str, str] = {}  # noqa: RUF012
+
+
+class LanePhase(NamedTuple):
+    """A phase, for one mixture in one lane."""
+
+    start: int
+    weights: dict[str, int]
+    passes: dict[str, int]
+
+
+def phases_in_lane(phases: Sequence[Phase], path: str, lane: int) -> list[LanePhase]:
+    return [
+        LanePhase(
+            phase.starts[lane].get(path, 0) if phase.starts else 0,
+            phase.weights[path],
+            phase.passes[lane] if phase.passes and not path else {},
+        )
+        for phase in phases
+        if path in phase.weights
+    ]
+
+
 class LaneSpec(NamedTuple):
     """How a pipeline is cut into lanes. It fixes the stream, so it is taken from a saved state.
 
@@ -135,6 +184,7 @@ class LaneSpec(NamedTuple):
         sequential: grain's `sequential_slice`.
         base: Where grain's part is one index, the index from which the lanes were cut.
         divides_a_stream: Whether lanes divide a Hugging Face stream in our way, and not in grain's.
+        phases: At least one, if the pipeline has a mixture that can change.
     """
 
     layout: str
@@ -142,6 +192,7 @@ class LaneSpec(NamedTuple):
     sequential: bool = False
     base: int = 0
     divides_a_stream: bool = False
+    phases: tuple[Phase, ...] = ()
 
     @property
     def lanes(self) -> int:

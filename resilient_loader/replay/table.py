@@ -71,7 +71,8 @@ def first_strategy(position: LanePosition, mode: Mode, *, has_bookmarks: bool) -
 
 def _has_way_back(position: LanePosition) -> bool:
     """Whether a stream can try a fast-forward from its start, and be restored if that differs."""
-    return position.can_reread or (bool(position.state_bookmark) and not position.origin)
+    has_start = not position.origin or bool(position.origin_bookmark)
+    return position.can_reread or (bool(position.state_bookmark) and has_start)
 
 
 def after(

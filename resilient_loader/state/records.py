@@ -36,6 +36,7 @@ from resilient_loader.state.parsing import (
     parse,
     to_json,
 )
+from resilient_loader.state.phases import is_draining, numbers, read_phases, write_phases
 
 State = dict[str, Any]
 MAX_WORKERS = 4096
@@ -43,7 +44,7 @@ MAX_SHARDS = 1 << 20  # far above any real count, so that a damaged state cannot
 _SINCE_FORMAT_1 = (
     *("bookmark", "bookmarks_failed"),
     *("state_bookmark", "doubt", "doubt_is_generator", "has_dropped"),
-    *("rereads", "counts", "tallies"),
+    *("rereads", "counts", "tallies", "read_to", "is_changed", "origin_bookmark"),
 )
 
 _T = TypeVar("_T")
@@ -112,6 +113,7 @@ class SavedPipeline:
                 f"the state has {len(lanes)} workers, but its {KEY!r} key gives "
                 f"{spec.lanes} workers"
             )
+        spec = spec._replace(phases=read_phases(ours.get("phases", "[]"), spec.lanes))
         return cls(
             grain={name: value for name, value in node.items() if name != KEY},
             spec=spec,
@@ -129,6 +131,7 @@ class SavedPipeline:
             "version": VERSION,
             "kind": "lanes",
             **self.spec._asdict(),
+            "phases": write_phases(self.spec.phases),
             "step": self.step,
             "turn": self.turn,
             "cut": self.cut,
@@ -154,7 +157,7 @@ def _write_lane(lane: LanePosition) -> State:
     ended: Whether the lane has no more.
     state: For the layouts "counter" and "elastic", grain's state of the lane.
     before: grain's state before the last batch.
-    origin: The state of plain grain's from which the lane began, or "" for the start. These three
+    origin: The state from which `batches` counts, or "" for the start. These three
         are JSON text, in which tuples, bytes, arrays and dicts with other keys are objects with the
         keys "resilient_loader/type" and "value". "?" is a state that cannot be written so.
     fingerprint, milestones: Digests of the last batch, and of batches 1, 2, 4, 8 and so on. After a
@@ -174,8 +177,10 @@ def _write_lane(lane: LanePosition) -> State:
     rereads: The names of the sources that a resume reads again from their start.
     counts: JSON text. The records that each source has given, or [] if they were not counted.
     tallies: JSON text. The counts of the user's iterators in grain's part of the state.
+    read_to: JSON text. The index up to which each mixture has been read, by its path.
+    is_changed, origin_bookmark: Whether `origin` is where the pipeline changed, and its bookmark.
 
-    Format 2 lacks the last seven, and the last two values of a skip. Format 1 also lacks the two
+    Format 2 lacks the last ten, and the last two values of a skip. Format 1 also lacks the two
     before them, the part of a digest after the "+", and one more value of a skip.
     """
     doubt, shares_bookmark = lane.doubt or Doubt(""), lane.bookmark == lane.state_bookmark != ""
@@ -200,6 +205,9 @@ def _write_lane(lane: LanePosition) -> State:
         "rereads": lane.rereads,
         "counts": json.dumps(lane.counts),
         "tallies": json.dumps(lane.tallies),
+        "read_to": json.dumps(lane.read_to),
+        "is_changed": lane.is_changed,
+        "origin_bookmark": lane.origin_bookmark,
     }
 
 
@@ -213,13 +221,14 @@ def _read_lane(saved: Any, version: int) -> LanePosition:
     source: Any = field(saved, "source", str)
     if source not in get_args(SourceKind):
         raise StateError(f"'source' in the state is {brief(source)}, which is no kind of source")
-    names = ("state", "before", "origin", "skipped", "counts", "tallies")
+    names = ("state", "before", "origin", "skipped", "counts", "tallies", "read_to")
     texts = {name: field(saved, name, str) for name in names}
     try:
         state, before, origin = (_from_text(texts[name]) for name in ("state", "before", "origin"))
         skipped = tuple(Skip(*skip) for skip in json.loads(texts["skipped"]))
         counts = tuple(map(int, json.loads(texts["counts"])))
         tallies = tuple((int(node), int(records)) for node, records in json.loads(texts["tallies"]))
+        read_to = numbers(json.loads(texts["read_to"]))
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise StateError(f"a lane in the state is damaged: {error}") from None
     bookmark, state_bookmark = field(saved, "bookmark", str), field(saved, "state_bookmark", str)
@@ -244,6 +253,9 @@ def _read_lane(saved: Any, version: int) -> LanePosition:
         rereads=field(saved, "rereads", str),
         counts=counts,
         tallies=tallies,
+        read_to=read_to,
+        is_changed=field(saved, "is_changed", bool),
+        origin_bookmark=field(saved, "origin_bookmark", str),
     )
 
 
@@ -386,6 +398,11 @@ def plain_state(state: _T) -> _T:
                 "plain grain divides a Hugging Face stream between workers in another way, and "
                 "would repeat and lose rows from this state; restore it with ResilientLoader"
             )
+    if (ours := our_node(parsed)) and is_draining(ours):
+        raise StateError(
+            "the mixture has just been changed, and buffers still hold records of the old one, so "
+            "plain grain would repeat and lose some; train on, and use a later state"
+        )
     for node in nodes(parsed):
         node.pop(KEY, None)
     if isinstance(state, Mapping):

@@ -17,7 +17,7 @@ _COUNTERS = frozenset(
     }
 )
 _RISING = ("epoch", "next_index_in_datasets", "next_index", "count_elements_read")
-_PARENTS = ("parent", "parents", "parent_state", "parent_window_start_state")
+PARENTS = ("parent", "parents", "parent_state", "parent_window_start_state")
 
 
 def check_shape(state: dict[str, Any], model: dict[str, Any], *, sliced: bool = False) -> None:
@@ -28,7 +28,7 @@ def check_shape(state: dict[str, Any], model: dict[str, Any], *, sliced: bool = 
     if KEY in model:  # our own node, which checks its state when it is given it
         field(state, CYCLE_KEY, list)
         return
-    known = {*_COUNTERS, *_PARENTS, KEY}
+    known = {*_COUNTERS, *PARENTS, KEY}
     if set(state) & known != set(model) & known or (model and not set(state) & set(model)):
         raise StateError(
             f"the state is of another pipeline: it has the keys {brief(list(state))} where this "
@@ -37,7 +37,7 @@ def check_shape(state: dict[str, Any], model: dict[str, Any], *, sliced: bool = 
     for name, value in model.items():
         if name in _COUNTERS and type(value) is int and value >= 0:
             count(state, name)
-        elif name in _PARENTS:
+        elif name in PARENTS:
             _check_parents(name, state[name], value, sliced)
         elif isinstance(value, int) and isinstance(state.get(name), str | list | dict):
             field(state, name, type(value))
@@ -54,6 +54,9 @@ def _check_parents(name: str, value: Any, model: Any, sliced: bool) -> None:
             )
         for child, child_model in zip(given, model, strict=True):
             _check_parents(name, child, child_model, sliced)
+    elif isinstance(model, dict) and name == "parents":  # a named mixture
+        for source in model.keys() & expect(repr(name), value, dict).keys():
+            _check_parents("parent", value[source], model[source], sliced)
     elif isinstance(model, dict):
         check_shape(expect(repr(name), value, dict), model, sliced=sliced)
 

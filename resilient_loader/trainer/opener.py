@@ -93,6 +93,7 @@ class HostOpener:
         before = lane._replace(
             batches=0, state=lane.before, fingerprint="", milestones=(), inexact=False
         )._replace(before=b"", bookmark="", state_bookmark=lane.bookmark, origin=lane.before)
+        before = before._replace(is_changed=False, origin_bookmark="")
         start = position._replace(lanes=(before,) * len(position.lanes))
         buffer = self._buffer(start, number, 0, lambda _: step, traced=True)
         try:

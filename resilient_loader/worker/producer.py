@@ -194,6 +194,9 @@ class Producer:
             verdicts=old.verdicts,
             rereads=", ".join(self._lane.rereads),
             counts=tuple(map(operator.add, old.counts, self._lane.new_counts())),
+            read_to=_furthest(old.read_to, self._lane.read_to()),
+            is_changed=old.is_changed,
+            origin_bookmark=old.origin_bookmark,
         )
         self._bookmark, self._has_made = bookmark, True
         self._observer.batch_made()
@@ -238,3 +241,8 @@ class Producer:
         reason = position.doubt.reason if position.doubt else self._lane.why_no_bookmark
         self._link.send(p.Notice("memory limit", f"{text} {reason}".strip()))
         return None
+
+
+def _furthest(old: dict[str, int], new: dict[str, int]) -> dict[str, int]:
+    """A thread may have read further ahead in an earlier worker."""
+    return old | {path: max(index, old.get(path, 0)) for path, index in new.items()}

@@ -43,9 +43,9 @@ class Replay:
             # Reading again has failed. A fast-forward notes bookmarks, and goes on after an error.
             position = position._replace(can_reread=False)
         if position.trial and TALLY.encode() not in (position.before or position.state):
-            position = position._replace(can_reread=False, bookmark="", state_bookmark="")
+            position = _without_bookmarks(position)._replace(can_reread=False)
         if (position.bookmark or position.state_bookmark) and not lane.takes_bookmarks:
-            position = position._replace(bookmark="", state_bookmark="", forward=True)
+            position = _without_bookmarks(position)._replace(forward=True)
         self._position = position._replace(rereads=", ".join(lane.rereads))
         lane.watch_rereads(self._reread)
         self._has_hidden_state = bool(position.doubt and not position.doubt.is_generator)
@@ -184,12 +184,14 @@ class Replay:
             return Outcome.REFUSED
         # Plain grain's state has no count of batches, so then go on until the states are equal.
         by_state = position.origin == UNKNOWN_STATE or (
-            bool(position.origin) and self._distrusts_origin() and not is_try
+            bool(position.origin) and not (is_try or self._can_enter_origin())
         )
         if (reason := self._why_forward()) and (position.doubt or not is_try):
             self._send(p.Notice(p.NO_BOOKMARK, f"It fast-forwards from its start. {reason}"))
         if waypoint:
             self._resume(waypoint.state, waypoint.bookmark)
+        elif position.origin_bookmark and not by_state:
+            self._resume(position.origin, position.origin_bookmark)
         elif position.origin and not by_state:
             self._lane.set_state(pickle.loads(position.origin))
         done, self.has_replayed_all = waypoint.batches if waypoint else 0, not waypoint
@@ -203,6 +205,14 @@ class Replay:
                     self._waypoint.batches, None if by_state else position.batches, now=True
                 )
             raise
+
+    def _can_enter_origin(self) -> bool:
+        """What a transform had kept before the pipeline was changed is not made again."""
+        position = self._position
+        if position.is_changed and self._recovery.replay != "from_start":
+            streams = position.forward or self._lane.has_bookmarks or table.is_unsure(position)
+            return bool(position.origin_bookmark or position.can_reread or not streams)
+        return not self._distrusts_origin()
 
     def _distrusts_origin(self) -> bool:
         """Whether restoring plain grain's state, from which the lane began, may lose rows."""
@@ -283,6 +293,10 @@ def in_doubt(lane: LaneIterator, position: LanePosition, mode: table.Mode) -> p.
     strategy = table.first_strategy(position, mode, has_bookmarks=lane.has_bookmarks)
     is_forward = strategy in (Strategy.FORWARD, Strategy.TRY_FORWARD)
     return p.Rerouted(position, strategy) if is_forward else None
+
+
+def _without_bookmarks(position: LanePosition) -> LanePosition:
+    return position._replace(bookmark="", state_bookmark="", origin_bookmark="")
 
 
 def _compare(made: str, saved: str) -> Outcome:

@@ -75,6 +75,7 @@ def test_each_kind_of_state_is_described(inspect, name, expected):
         "bookmarks": False,
         "rereads": [],
         "sources": None,
+        "phases": [],
         "skipped_records": 0,
         "skipped_files": 0,
         "inexact": False,

@@ -1,7 +1,9 @@
 """MaxText's own pipelines and checkpoints, with and without the hooks, and with no model."""
 
+import collections
 import contextlib
 import inspect
+import json
 import logging
 import os
 import re
@@ -171,6 +173,41 @@ def test_batches_equal_plain_maxtexts_and_checkpoints_cross_both_ways(
     with Trainer(config) as plain:
         plain.restore()
         assert plain.take(4) == expected[24:]
+
+
+def test_a_mixture_gains_a_source_and_other_weights_at_a_restart(
+    corpus, configure, tmp_path, warnings
+):
+    def mixture(**weights):
+        files = {"old": "train-00", "rare": "eval-00", "new": "train-01"}
+        sources = {
+            name: {"path": f"{corpus.folder}/{files[name]}.arrayrecord", "weight": weight}
+            for name, weight in weights.items()
+        }
+        (path := tmp_path / f"{len(weights)}.json").write_text(json.dumps(sources))
+        return configure(grain_train_mixture_config_path=str(path))
+
+    def counts(trainer):
+        return collections.Counter({one.name: one.records for one in trainer.stats().sources})
+
+    with installed(), Trainer(mixture(old=1, rare=1)) as first:
+        first.start_afresh()
+        first.take(4)
+        first.save(3)
+        before = counts(first)
+    recovery, config = Recovery(on_divergence="raise"), mixture(old=1, rare=1, new=6)
+    with installed(allow_changed_pipeline=True, recovery=recovery), Trainer(config) as second:
+        second.restore()
+        assert counts(second) == before
+        second.take(2)
+        second.save(5)
+        expected = second.take(8)
+        gained = counts(second) - before
+    assert gained["new"] / gained.total() == pytest.approx(0.75, abs=0.03)
+    with installed(recovery=recovery), Trainer(config) as third:
+        third.restore()
+        assert third.take(8) == expected
+    assert len([message for message in warnings() if "['new'] is added" in message]) == 1
 
 
 def test_the_padded_iterator_resumes_from_a_snapshot_between_two_of_its_batches(configure):

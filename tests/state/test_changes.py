@@ -11,7 +11,6 @@ import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
 from support import streamed
 from support.helpers import assert_same, plain_stream, strike, take, wait_for, worker_pid
-from support.keepers import Keyless
 from support.parts import INLINE, Rows, prefetched
 
 from resilient_loader import StateError, WorkerFailedError
@@ -50,13 +49,11 @@ def hugging_face_mixture(weights):
     [
         (lambda w: grain.MapDataset.mix([part(0), part(1000)], w), "75%, 25%"),
         (
-            lambda w: grain.IterDataset.mix([part(n).to_iter_dataset() for n in (0, 9)], w),
-            "75%, 25%",
-        ),
-        (
-            lambda w: grain.IterDataset.mix(
-                {"web": part(0).to_iter_dataset(), "code": part(1000).to_iter_dataset()},
-                dict(zip(("web", "code"), w, strict=True)),
+            lambda w: ex.RepeatIterDataset(
+                grain.IterDataset.mix(
+                    {"web": part(0).to_iter_dataset(), "code": part(1000).to_iter_dataset()},
+                    dict(zip(("web", "code"), w, strict=True)),
+                )
             ),
             "code 25%, web 75%",
         ),
@@ -108,9 +105,9 @@ def test_files_of_one_name_are_told_apart_by_their_folders(warm, tmp_path):
 
 def test_a_state_stays_small_however_many_files_there_are():
     paths = [f"gs://bucket/corpus/{number:06}.parquet" for number in range(100_000)]
-    facts = adapt(STREAMS[2](paths)).facts
+    facts = adapt(STREAMS[2](paths)).identity.facts
     assert len(json.dumps(facts)) < 1000
-    assert facts != adapt(STREAMS[2]([paths[0], paths[2], paths[1], *paths[3:]])).facts
+    assert facts != adapt(STREAMS[2]([paths[0], paths[2], paths[1], *paths[3:]])).identity.facts
 
 
 def array_records(folder, sizes):
@@ -137,15 +134,9 @@ def in_a_window(dataset, size=4):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda size: part(0).batch(size),
-        lambda size: grain.MapDataset.source(Keyless()).to_iter_dataset(INLINE).batch(size),
-        lambda size: part(0).batch(size).to_iter_dataset(),
+        lambda size: part(0).batch(size).shuffle(seed=0),
+        lambda size: prefetched(part(0).batch(size).to_iter_dataset()),
         lambda size: in_a_window(part(0).to_iter_dataset().batch(size)),
-        lambda size: ex.FirstFitPackIterDataset(
-            part(0).map(lambda n: {"x": np.full(3, n)}).to_iter_dataset(),
-            length_struct={"x": 7},
-            num_packing_bins=size,
-        ),
     ],
 )
 def test_a_new_batch_size_is_refused_where_a_state_counts_batches(warm, make):

@@ -13,13 +13,14 @@ from resilient_loader.core.hosts import this_process
 from resilient_loader.core.outages import patiently
 from resilient_loader.core.positions import LanePosition, LaneSpec, PipelinePosition
 from resilient_loader.errors import ConfigError
-from resilient_loader.options import HostOptions
+from resilient_loader.options import HostOptions, Recovery
 from resilient_loader.pipelines.kinds import restoring
 from resilient_loader.pipelines.kinds.formats import Bare, Format, Interleave, Lanes
 from resilient_loader.pipelines.lane.recipe import Recipe
 from resilient_loader.pipelines.sources.changes import Found
 from resilient_loader.pipelines.stages import files, mends
 from resilient_loader.pipelines.stages.counting import Regular
+from resilient_loader.pipelines.stages.identity import Identity
 from resilient_loader.pipelines.stages.plan import Plan
 from resilient_loader.pipelines.stages.workers import enter_worker
 from resilient_loader.state import tallies
@@ -52,9 +53,7 @@ class BaseAdapter:
         any_worker_count: Whether the stream is the same with any number of workers.
         recipe: What workers build their lanes from.
         spec: The lanes of a run from the start.
-        facts: What a state must match.
-        first_facts: Those of when the loader was built, which are what format 1 records.
-        free_batch_sizes: Which numbers of the fact `batch_size` may change; None if all may.
+        identity: What a state is compared with.
         plan: That of the `IterDataset` of which each lane is a slice.
         formats: Those in which its state could have been saved, with any worker count.
         cut: What the lanes depend on, and grain's part of a state does not.
@@ -66,9 +65,7 @@ class BaseAdapter:
     state_is_bytes = False
     recipe: Recipe
     spec: LaneSpec
-    facts: dict[str, str]
-    first_facts: dict[str, str] | None = None
-    free_batch_sizes: list[bool] | None = None
+    identity: Identity
     plan: Plan
     formats: tuple[Format, ...]
     cut = ""
@@ -84,7 +81,7 @@ class BaseAdapter:
     def for_pass(self, pipeline: Any, workers: Workers) -> "BaseAdapter":
         """Workers get the pipeline as it is now, as after `set_epoch`, so states must say that."""
         adapter = type(self)(pipeline, workers)
-        adapter.first_facts = self.facts
+        adapter.identity = adapter.identity._replace(first_facts=self.identity.first_facts)
         return adapter
 
     def worker_count(self, own: int, workers: Workers) -> int:
@@ -123,8 +120,12 @@ class BaseAdapter:
         return bare.name if own == Interleave.name else own
 
     @property
+    def shard(self) -> Shard | None:
+        return Shard.read(self.identity.facts["shard"])
+
+    @property
     def label(self) -> str:
-        shard = Shard.read(self.facts["shard"])
+        shard = self.shard
         return f"shard {shard}" if shard and shard.total > 1 else ""
 
     @functools.cached_property
@@ -186,14 +187,16 @@ class BaseAdapter:
             step=position.step,
             turn=position.turn,
             cut=self.cut,
-            facts=self.facts,
+            facts=self.identity.facts,
             lanes=lanes,
             sources=self.source_names,
         ).write()
 
-    def read(self, state: State, *, allow_changes: bool = False) -> PipelinePosition:
+    def read(self, state: State, options: HostOptions | None = None) -> PipelinePosition:
         """The position that a parsed state stands for. Raises `StateError` if it does not fit."""
-        position = restoring.restore(self, state, allow_changes=allow_changes)
+        allowed = bool(options and options.allow_changed_pipeline)
+        recovery = options.recovery if options else Recovery()
+        position = restoring.restore(self, state, recovery, allow_changes=allowed)
         saved, configured = position.spec.lanes, self.spec.lanes
         if saved != configured:
             self.warn_once(
@@ -217,7 +220,7 @@ class BaseAdapter:
         self, state: State | None, run: RunLanes, *, skip: int, options: HostOptions
     ) -> Feed:
         if state is not None:
-            state = own_state(state, this_process, Shard.read(self.facts["shard"]))
+            state = own_state(state, this_process, self.shard)
             mends.mend_state(state)
         return self.own_feed(state, run, skip, options)
 
@@ -226,8 +229,7 @@ class BaseAdapter:
         if state is None:
             return run(self.start(), skip)
         # To check a state's shape, grain's own iterator is made, and that may open a file.
-        read = functools.partial(self.read, state, allow_changes=options.allow_changed_pipeline)
-        return run(patiently(read, options.recovery), skip)
+        return run(patiently(lambda: self.read(state, options), options.recovery), skip)
 
 
 def _has_tallies(lane: LanePosition) -> bool:

@@ -50,7 +50,7 @@ class DataLoaderAdapter(BaseAdapter):
         self.recipe = _LoaderRecipe(
             arguments=arguments, parallel=total > 0, split_by_us=total > options.num_workers
         )
-        self.facts, self.plan = identity.of_loader(loader), Plan(_lane_of(loader))
+        self.identity, self.plan = identity.of_loader(loader), Plan(_lane_of(loader))
         _refuse_resized_sampler(loader, self.plan)
         self.buffer_size = options.per_worker_buffer_size
         if loader._use_native_dataset_checkpointing:

@@ -49,8 +49,7 @@ class ElasticAdapter(BaseAdapter):
             parallel=own > 0,
             split_by_us=total > own,
         )
-        self.facts = identity.of_dataset(Plan(dataset))
-        self.free_batch_sizes = identity.batch_sizes_that_may_change(Plan(dataset))
+        self.identity = identity.of_dataset(Plan(dataset))
         self.plan = Plan(self.recipe.unsliced(self.spec))
         self.formats = (
             Index("elastic", ELASTIC_KEY, length=len(dataset), stride=stride, workers=total),

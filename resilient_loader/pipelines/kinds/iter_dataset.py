@@ -6,7 +6,7 @@ import grain
 
 from resilient_loader.core.adapter import RunLanes
 from resilient_loader.core.feed import END, Feed, Item
-from resilient_loader.core.positions import LaneSpec
+from resilient_loader.core.positions import LaneSpec, Phase
 from resilient_loader.core.prefetch import Prefetcher
 from resilient_loader.errors import ConfigError
 from resilient_loader.options import HostOptions
@@ -14,7 +14,7 @@ from resilient_loader.pipelines.kinds.adapter import BaseAdapter, Workers
 from resilient_loader.pipelines.kinds.formats import Bare, Interleave
 from resilient_loader.pipelines.kinds.later_stages import LaterStages
 from resilient_loader.pipelines.lane.recipe import Recipe
-from resilient_loader.pipelines.stages import identity
+from resilient_loader.pipelines.stages import identity, mixtures
 from resilient_loader.pipelines.stages import internals as g
 from resilient_loader.pipelines.stages.plan import Plan
 from resilient_loader.pipelines.stages.workers import (
@@ -31,10 +31,7 @@ class IterDatasetAdapter(BaseAdapter):
     later_stages: LaterStages | None
 
     def __init__(self, pipeline: Any, workers: Workers) -> None:
-        whole = Plan(pipeline)
-        self.facts = identity.of_dataset(whole)
-        self.free_batch_sizes = identity.batch_sizes_that_may_change(whole)
-        whole, self._placing = without_device_put(whole)
+        whole, self._placing = without_device_put(given := Plan(pipeline))
         if found := MpPrefetch.find(whole):
             self._take_apart(whole, found, workers)
         else:
@@ -46,7 +43,12 @@ class IterDatasetAdapter(BaseAdapter):
                 "workers have no devices, so device_put cannot run in them; make it the last "
                 "stage, or call mp_prefetch before it"
             )
-        self.spec = self.spec._replace(divides_a_stream=self.has_stream_to_divide(self.spec.lanes))
+        changeable = {} if found and _holds_back(whole, found) else mixtures.changeable(self.plan)
+        self.identity = identity.of_dataset(given, changeable)
+        self.spec = self.spec._replace(
+            divides_a_stream=self.has_stream_to_divide(self.spec.lanes),
+            phases=(Phase(weights=self.identity.weights),) if changeable else (),
+        )
         self.formats = self.dataset_formats()
 
     def _take_apart(self, whole: Plan, found: MpPrefetch, workers: Workers) -> None:
@@ -76,3 +78,9 @@ class IterDatasetAdapter(BaseAdapter):
             return item if item.batch is END else Item(place(item.batch), item.position)
 
         return Prefetcher(produce, origin=feed.origin, depth=depth, on_close=feed.close)
+
+
+def _holds_back(whole: Plan, found: MpPrefetch) -> bool:
+    """Whether a later stage may save an earlier position of the lanes than they have come to."""
+    later = set(whole.own) - {found.stage}
+    return any(one.row.holds_back and one.kind != "ThreadPrefetchIterDataset" for one in later)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import json
 import weakref
 from typing import Any, NamedTuple
@@ -35,9 +36,9 @@ _DEPTH = 2
 class _LanesDataset(grain.IterDataset):  # type: ignore[misc]
     """Stands in the pipeline where `mp_prefetch` stood."""
 
-    def __init__(self, adapter: BaseAdapter, run: RunLanes, allow_changes: bool) -> None:
+    def __init__(self, adapter: BaseAdapter, run: RunLanes, options: HostOptions) -> None:
         super().__init__()
-        self.adapter, self.run, self.allow_changes = adapter, run, allow_changes
+        self.adapter, self.run, self.options = adapter, run, options
         self.iterators: weakref.WeakSet[_LanesIterator] = weakref.WeakSet()
         self.spec, self.closed = adapter.spec, False
 
@@ -75,7 +76,7 @@ class _LanesIterator(grain.DatasetIterator):  # type: ignore[misc]
 
     def set_state(self, state: Any) -> None:
         node, adapter = expect("the state of mp_prefetch", state, dict), self._lanes.adapter
-        position = adapter.read(node, allow_changes=self._lanes.allow_changes)
+        position = adapter.read(node, self._lanes.options)
         if all(lane.ended for lane in self.position.lanes) and adapter.worker_init_fn:
             adapter.warn_once(
                 "a stage after mp_prefetch has rewound it, and each epoch has new workers, which "
@@ -147,7 +148,7 @@ class LaterStages:
         options: HostOptions,
     ) -> Prefetcher:
         """A feed of the whole pipeline."""
-        lanes = _LanesDataset(adapter, run, options.allow_changed_pipeline)
+        lanes = _LanesDataset(adapter, run, options)
         dataset = self._mp_prefetch.replaced(self._plan, lanes, on_copy=self._guard)
         replay, step = options.recovery.replay, records.step_of(state or {}) or 0
         is_unvouched = (
@@ -191,7 +192,8 @@ class LaterStages:
             _restore(iterator, state)
             return iterator
         # The lanes check their part of the state, and take their count from it.
-        lanes.spec = lanes.adapter.read(_part_of(state, iterator), allow_changes=False).spec
+        strict = dataclasses.replace(lanes.options, allow_changed_pipeline=False)
+        lanes.spec = lanes.adapter.read(_part_of(state, iterator), strict).spec
         lanes.adapter.warn_once(f"The stages after mp_prefetch fast-forward. {reason}")
         self._has_run = True
         return _forwarded(mends.mend_iterator(dataset.__iter__()), state)

@@ -26,8 +26,8 @@ class MapDatasetAdapter(BaseAdapter):
         refuse_overrides(dataset, grain.MapDataset, methods, "wrap the IterDataset that it makes")
         self.recipe = _MapRecipe(dataset=dataset, split_by_us=total > 0)
         self.spec = LaneSpec(_COUNTER if total else Bare.name, total)
-        self.facts, self.plan = identity.of_dataset(Plan(dataset)), Plan(dataset.to_iter_dataset())
-        self.free_batch_sizes = identity.batch_sizes_that_may_change(Plan(dataset))
+        self.identity = identity.of_dataset(Plan(dataset))
+        self.plan = Plan(dataset.to_iter_dataset())
         counter = Index(_COUNTER, "next_index", length=len(dataset), stride=1, workers=total)
         self.formats = (*self.dataset_formats(), counter)
 

@@ -1,9 +1,7 @@
 """Turns a saved state into a pipeline's position, or says why it is not this pipeline's."""
 
-import collections
 import copy
 import logging
-import re
 from typing import Any, Protocol
 
 import cloudpickle
@@ -17,36 +15,25 @@ from resilient_loader.core.positions import (
     records_by_source,
 )
 from resilient_loader.errors import StateError
+from resilient_loader.options import Recovery
+from resilient_loader.pipelines.kinds import carrying, changes
+from resilient_loader.pipelines.kinds.changes import Changes, Fact
 from resilient_loader.pipelines.kinds.formats import Format, Interleave, Lanes
+from resilient_loader.pipelines.stages.identity import Identity
 from resilient_loader.state import tallies
 from resilient_loader.state.checksum import check_seal
 from resilient_loader.state.parsing import KEY, brief
 from resilient_loader.state.records import SavedPipeline, State
 
 _logger = logging.getLogger("resilient_loader")
-_EXCERPT = 500
-_FACT_NAMES = {
-    "records": "dataset length",
-    "batch_size": "batch size",
-    "given_seed": "seed",
-    "stream_seed": "Hugging Face seed or epoch",
-    "weights": "mixture",
-    "stream_files": "list of files",
-    "record_files": "list of files",
-    "stream_folders": "list of folders",
-    "window_size": "window size",
-    "row_length": "packed length",
-}
-_Fact = tuple[str, str, str]
+_MOST_SOURCES_LOGGED = 20
 
 
 class Target(StateWriter, Protocol):
     """The pipeline that a state is restored into. `BaseAdapter` describes these."""
 
     spec: LaneSpec
-    facts: dict[str, str]
-    first_facts: dict[str, str] | None
-    free_batch_sizes: list[bool] | None
+    identity: Identity
     cut: str
     any_worker_count: bool
     later_stages: Any
@@ -56,7 +43,9 @@ class Target(StateWriter, Protocol):
     def recognise(self, state: State) -> str: ...
 
 
-def restore(adapter: Target, state: State, *, allow_changes: bool) -> PipelinePosition:
+def restore(
+    adapter: Target, state: State, recovery: Recovery, *, allow_changes: bool
+) -> PipelinePosition:
     for name, value in state.items():
         if name != KEY and isinstance(value, dict) and {"checksum", "kind", "layout"} <= set(value):
             raise StateError(f"the state is damaged: its key {brief(name)} should be {KEY!r}")
@@ -69,87 +58,99 @@ def restore(adapter: Target, state: State, *, allow_changes: bool) -> PipelinePo
             f"pipeline's is {adapter.spec.layout!r}. Restore it into the pipeline that saved "
             "it; or, if both give the same batches, call skip(step) on a new iterator"
         )
-    changed = _changed(_facts(adapter, saved) if saved else []) or _changed(form.facts(plain))
-    changes = "; ".join(map(_in_words, changed))
-    for fact in changed:
-        if way_on := _why_not_carried_over(adapter, saved, fact):
-            raise StateError(
-                f"the state is of another pipeline: {changes}. To go on would repeat or lose "
-                f"records, so restore it with the {way_on} that it was saved with"
-            )
-    if changes and not allow_changes:
+    changed = _changes(adapter, form, saved, plain, recovery)
+    for way_forward in carrying.ways_forward(changed, saved, form) if saved else ():
+        raise StateError(f"the state is of another pipeline: {changed}. {way_forward}")
+    needs_leave = changed.added or changed.removed or any(f.name != "code" for f in changed.facts)
+    if needs_leave and not allow_changes:
         raise StateError(
-            f"the state is of another pipeline: {changes}. To go on from its position all the "
+            f"the state is of another pipeline: {changed}. To go on from its position all the "
             "same, pass allow_changed_pipeline=True to ResilientLoader"
         )
-    lanes = form.read(plain, strict=not allow_changes)
+    lanes = form.read(carrying.in_new_batches(plain, changed), strict=not allow_changes)
     if saved is None:
         return _of_plain(adapter, form, lanes, step=0)
-    position = _of_ours(adapter, form, lanes, saved, check=not allow_changes)
+    position = _of_ours(adapter, form, lanes, saved, check=_is_harmless(changed))
     check_seal(state)
-    if changes:
-        is_harmless = all(name == "batch_size" for name, _, _ in changed)
-        harm = "" if is_harmless else ", so records may be repeated or passed over"
-        _logger.warning(f"restoring into a changed pipeline, unchecked{harm}: {changes}")
-    if changes or saved.cut != adapter.cut:
-        if isinstance(form, Interleave):
-            lanes = lanes._replace(spec=saved.spec)
-        return _with_counts(_of_plain(adapter, form, lanes, step=saved.step), saved)
-    if _takes_configured_count(adapter, form, saved):
-        return _recut(adapter, saved, position)
+    position = _carried_over(adapter, form, position, changed, saved)
+    if changed:
+        _logger.warning(_in_words(changed, position))
     return position
 
 
-def _facts(adapter: Target, saved: SavedPipeline) -> list[_Fact]:
-    own = adapter.first_facts if saved.version == 1 and adapter.first_facts else adapter.facts
-    facts = {name: (saved.facts[name], now) for name, now in own.items() if name in saved.facts}
-    if len(set(facts.get("given_seed", ()))) > 1:
-        facts.pop("seed", None)  # grain derives these from it, and the user has never seen them
-    if saved.spec.layout == Interleave.name and adapter.spec.lanes > 1 and saved.spec.workers > 1:
-        facts["sequential_slice"] = str(saved.spec.sequential), str(adapter.spec.sequential)
-    return [(name, *pair) for name, pair in facts.items()]
+def _changes(
+    adapter: Target, form: Format, saved: SavedPipeline | None, plain: State, recovery: Recovery
+) -> Changes:
+    found = changes.between(saved, adapter.identity) if saved else Changes([])
+    facts = found.facts
+    if saved is None or saved.version < 3:
+        facts = changes.of_names(plain, adapter.identity) or facts
+    if (
+        saved
+        and saved.spec.layout == Interleave.name
+        and adapter.spec.lanes > 1 < saved.spec.workers
+    ):
+        pair = str(saved.spec.sequential), str(adapter.spec.sequential)
+        facts += [Fact("sequential_slice", *pair)] if pair[0] != pair[1] else []
+    if all(fact.name == "code" for fact in facts):
+        facts += [Fact(name, then, now) for name, then, now in form.facts(plain) if then != now]
+    wants_a_replay = recovery.on_divergence == "raise" or recovery.replay == "from_start"
+    if wants_a_replay or (saved and not carrying.can_start_anew(saved, form)):
+        facts = [fact for fact in facts if fact.name != "code"]  # the replay shows what an edit did
+    return found._replace(facts=facts)
 
 
-def _changed(facts: list[_Fact]) -> list[_Fact]:
-    return [(name, then, now) for name, then, now in facts if then != now]
+def _is_harmless(changed: Changes) -> bool:
+    return all(fact.name in carrying.HARMLESS for fact in changed.facts)
 
 
-def _why_not_carried_over(adapter: Target, saved: SavedPipeline | None, fact: _Fact) -> str:
-    """The name of what must not change, even with `allow_changed_pipeline`; otherwise ""."""
-    name, then, now = fact
-    counts_batches = saved and any(lane.needs_forward or lane.bookmark for lane in saved.lanes)
-    if counts_batches and name in ("batch_size", "window_size", "row_length"):
-        return _FACT_NAMES[name]
-    if name == "batch_size" and (free := adapter.free_batch_sizes) is not None:
-        old, new = then.split(", "), now.split(", ")
-        kept = zip(old, new, free, strict=False)
-        is_carried = len(old) == len(new) and all(a == b or may for a, b, may in kept)
-        return "" if is_carried else "batch size"
-    return {"weights": "weights and sources", "stream_files": "files"}.get(name, "")
+def _carried_over(
+    adapter: Target,
+    form: Format,
+    position: PipelinePosition,
+    changed: Changes,
+    saved: SavedPipeline,
+) -> PipelinePosition:
+    if changed.mixtures:
+        position = carrying.in_a_new_phase(position, changed, saved, adapter.identity)
+    grain = carrying.in_new_batches(saved.grain, changed)
+    if not form.holds_lanes and (not _is_harmless(changed) or saved.cut != adapter.cut):
+        cut = _of_plain(adapter, form, form.read(grain, strict=False), step=saved.step)
+        return _with_counts(cut, saved)
+    if not _is_harmless(changed):
+        return position._replace(lanes=tuple(map(_unchecked, position.lanes)), skips=())
+    if _takes_configured_count(adapter, form, saved) or (changed and not form.holds_lanes):
+        return _recut(adapter, grain, saved, position)
+    if changed.facts:
+        return position._replace(lanes=tuple(map(carrying.started_anew, position.lanes)))
+    return position
 
 
-def _in_words(fact: _Fact) -> str:
-    name, then, now = fact
-    label = _FACT_NAMES.get(name, name)
-    if name.endswith("_files") and "#" not in then + now:
-        old, new = (collections.Counter(filter(None, text.split(", "))) for text in (then, now))
-        parts = [
-            f"{verb} {brief(list(names))}"
-            for verb, names in (("has gained", new - old), ("has lost", old - new))
-            if names
-        ]
-        return f"its {label} {' and '.join(parts) or 'is in another order'}"
-    return f"its {label} is {_excerpt(then, now)}, and here it is {_excerpt(now, then)}"
+def _unchecked(lane: LanePosition) -> LanePosition:
+    """Of other data, for which nothing holds that was learnt of the old."""
+    return LanePosition(
+        state=lane.state,
+        origin=lane.state,
+        ended=lane.ended,
+        counts=lane.counts,
+        read_to=lane.read_to,
+        unchecked_shape=True,
+    )
 
 
-def _excerpt(text: str, other: str) -> str:
-    """Of a long text, the part in which it first differs from `other`."""
-    if re.fullmatch(r"[\d of]+(, [\d of]+)+", text):  # one value for each stage
-        text, other = f"[{text}]", f"[{other}]"
-    differs = (i for i, pair in enumerate(zip(text, other, strict=False)) if pair[0] != pair[1])
-    start = max(next(differs, min(len(text), len(other))) - _EXCERPT // 2, 0)
-    shown = text[start : start + _EXCERPT] or "not set"
-    return "..." * (start > 0) + shown + "..." * (start + _EXCERPT < len(text))
+def _in_words(changed: Changes, position: PipelinePosition) -> str:
+    text = f"restoring step {position.step} into a changed pipeline: {changed}."
+    if not _is_harmless(changed):
+        return f"{text} That is unchecked, so records may be repeated or passed over."
+    counts = records_by_source(position.writer.source_names, position.lanes).items()
+    places = [f"{name} after {records:,} records" for name, records in counts]
+    more = " and so on" * (len(places) > _MOST_SOURCES_LOGGED)
+    text += (
+        f" Each source goes on where it stood: {', '.join(places[:_MOST_SOURCES_LOGGED])}{more}."
+    )
+    if changed.removed and (held := sum(sum(p.values()) for p in position.spec.phases[-1].passes)):
+        text += f" Up to {held:,} records that buffers held are passed over."
+    return text
 
 
 def _of_ours(
@@ -171,7 +172,8 @@ def _of_ours(
         for lane, state in zip(saved.lanes, states, strict=True)
     )
     skips = distinct_skips(positions)
-    return PipelinePosition(adapter, saved.spec, saved.turn, positions, saved.step, skips)
+    spec = saved.spec._replace(phases=saved.spec.phases or adapter.spec.phases)
+    return PipelinePosition(adapter, spec, saved.turn, positions, saved.step, skips)
 
 
 def _with_tallies(state: State, lane: LanePosition) -> State:
@@ -189,7 +191,8 @@ def _of_plain(adapter: Target, form: Format, lanes: Lanes, *, step: int) -> Pipe
         positions.append(
             LanePosition(state=pickled, origin=pickled, ended=ended, unchecked_shape=unchecked)
         )
-    return PipelinePosition(adapter, lanes.spec, lanes.turn, tuple(positions), step)
+    spec = lanes.spec._replace(phases=adapter.spec.phases)
+    return PipelinePosition(adapter, spec, lanes.turn, tuple(positions), step)
 
 
 def _takes_configured_count(adapter: Target, form: Format, saved: SavedPipeline) -> bool:
@@ -202,10 +205,12 @@ def _takes_configured_count(adapter: Target, form: Format, saved: SavedPipeline)
     )
 
 
-def _recut(adapter: Target, saved: SavedPipeline, position: PipelinePosition) -> PipelinePosition:
+def _recut(
+    adapter: Target, grain: State, saved: SavedPipeline, position: PipelinePosition
+) -> PipelinePosition:
     form = adapter.format(adapter.spec.layout)
     assert form is not None
-    cut = _of_plain(adapter, form, form.read(saved.grain, strict=True), step=saved.step)
+    cut = _of_plain(adapter, form, form.read(grain, strict=True), step=saved.step)
     # Places are those of the old lanes, so records are now left out by their keys, or found again.
     skips = tuple(skip._replace(place=-1) for skip in position.skips)
     return _with_counts(

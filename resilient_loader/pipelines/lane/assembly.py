@@ -1,7 +1,7 @@
 """Puts our stand-ins into a worker's own pipeline, and into each dataset that it interleaves.
 
 Each goes around the iterators that the ones before it have chosen: bookmarks, files, the fast path,
-rereading, the watch on records, and the counts.
+rereading, the watch on records, the phases of mixtures, and the counts.
 """
 
 import copy
@@ -13,7 +13,7 @@ from typing import Any
 
 import grain
 
-from resilient_loader.core.positions import Doubt
+from resilient_loader.core.positions import Doubt, Phase
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.errors import ConfigError
 from resilient_loader.pipelines.lane import watch
@@ -23,6 +23,7 @@ from resilient_loader.pipelines.records.naming import Naming
 from resilient_loader.pipelines.sources import coverage, file_rows, interleaving, rereading
 from resilient_loader.pipelines.sources.bookmarks import Bookmarks
 from resilient_loader.pipelines.sources.coverage import Coverage
+from resilient_loader.pipelines.sources.mixing import Mixing
 from resilient_loader.pipelines.sources.places import Unsupported
 from resilient_loader.pipelines.stages import hugging_face
 from resilient_loader.pipelines.stages.internals import wrap_iterators
@@ -34,8 +35,11 @@ from resilient_loader.replay.hidden_state import Findings
 class Assembly:
     """Of one lane, whose plan is sliced and guarded."""
 
-    def __init__(self, plan: Plan, reading: ReaderOptions, findings: Findings) -> None:
+    def __init__(
+        self, plan: Plan, reading: ReaderOptions, findings: Findings, phases: tuple[Phase, ...] = ()
+    ) -> None:
         self.marks, self.counts = Bookmarks(reading.recovery), Counts(plan)
+        self.mixing = Mixing(plan, phases, reading.index, self.counts.aside)
         self._reading, self._findings = reading, findings
         self._naming = Naming(plan, (reading.index, reading.count))
         self._streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -50,12 +54,14 @@ class Assembly:
             marks.refuse(str(reason))
             return None
         covered.install(marks)
-        marks.streams = len(covered.placed)
+        marks.streams, marks.may_have_others = len(covered.placed), self.mixing.has_other_sources
+        marks.available |= self.mixing.has_lost_a_source  # its bookmark is kept for its return
         marks.why_not = " ".join(filter(None, covered.rereads.values())) or marks.why_not
         inner = reading.source in ("streams", "unknown") or reading.trial or plan.why_not_restorable
         has_streams = covered.rereads or (inner and any(one.is_interleave for one in plan.own))
         unrewound = covered.placed - covered.rereads.keys()
-        marks.can_reread = bool(has_streams) and not (unrewound or plan.holds_records_back)
+        can_enter = not (unrewound or plan.holds_records_back)
+        marks.can_reread = bool(has_streams or self.mixing.has_lost_a_source) and can_enter
         return covered
 
     @property
@@ -81,6 +87,7 @@ class Assembly:
     def dataset(self) -> Any:
         plan = self._naming.plan
         readers = self._install(self._naming, self._covered)
+        self.mixing.install()
         for stage in (stage for stage in plan.own if stage.is_stream):
             if stage in readers:
                 count = functools.partial(
@@ -137,7 +144,7 @@ class Assembly:
         swapped = _accelerate(plan, reading, readers, is_lane=naming.outer is None)
         for stage, why in covered.rereads.items() if covered else ():
             if reading.recovery.replay == "auto":
-                rereading.install(stage, naming.source(stage), self.marks)
+                rereading.install(stage, naming.source(stage), self.marks, is_placed=not why)
                 self.marks.rereads |= {naming.source(stage): why} if why else {}
         if watch.is_wanted(reading):
             for records in (records for stage, records in readers.items() if stage not in swapped):

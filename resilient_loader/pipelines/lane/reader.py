@@ -18,7 +18,7 @@ class LaneReader:
 
     def __init__(self, plan: Plan, iterator: Any, assembly: Assembly, findings: Findings) -> None:
         self._plan, self._iterator, self._bookmarks = plan, iterator, assembly.marks
-        self._counts = assembly.counts
+        self._counts, self._mixing = assembly.counts, assembly.mixing
         self._findings, self._regular = findings, Regular.of(plan)
         self._timer = StageTimer(plan, iterator)
 
@@ -43,6 +43,9 @@ class LaneReader:
 
     def new_counts(self, *, guess: bool = False) -> list[int]:
         return self._counts.guess() if guess else self._counts.take()
+
+    def read_to(self) -> dict[str, int]:
+        return self._mixing.read_to()
 
     @functools.cached_property
     def can_seek(self) -> bool:

@@ -124,12 +124,12 @@ class Recipe:
             if spec.divides_a_stream:
                 division.divide(plan, reading.index, reading.count)
             g.set_slice(plan.top.node, slice(reading.index, None, reading.count), spec.sequential)
-        assembly = Assembly(plan, reading, findings)
+        assembly = Assembly(plan, reading, findings, spec.phases)
         iterator = self.direct(assembly) if reading.fast and assembly.is_plain else None
         if iterator is None:
             lane = assembly.dataset()
             iterator = workers.lane_iterator(lane, reading.index, reading.count, self.options)
-        return LaneReader(plan, iterator, assembly, findings)
+        return LaneReader(plan, assembly.mixing.completing(iterator), assembly, findings)
 
 
 def _distinct(leaf: Any) -> Any:

@@ -1,6 +1,7 @@
 """Counts the records that each source of a lane gives."""
 
 import collections
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -42,6 +43,14 @@ class Counts:
         taken = self._new[:]
         self._new[:] = [0] * len(taken)
         return taken
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """What is read meanwhile does not count."""
+        counted = self.take()
+        yield
+        self.take()
+        self._new[:] = counted
 
     def guess(self) -> list[int]:
         """What each has given in all, for a lane that was restored from a state with no counts."""

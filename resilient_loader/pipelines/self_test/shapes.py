@@ -35,25 +35,26 @@ def check_shapes() -> None:
         "given_seed": "",
         "batch_size": "4",
     }
-    expect("the facts of a dataset", adapter.facts | facts, adapter.facts)
+    expect("the facts of a dataset", adapter.identity.facts | facts, adapter.identity.facts)
     facts = {"shard": "1 of 2", "records": "46", "seed": "7", "batch_size": "4"}
-    expect("the facts of a DataLoader", (found := adapt(data_loader()).facts) | facts, found)
-    expect("a dataset's seed", adapt(ragged().seed(5).shuffle()).facts["given_seed"], "5")
+    expect(
+        "the facts of a DataLoader", (found := adapt(data_loader()).identity.facts) | facts, found
+    )
+    expect("a dataset's seed", adapt(ragged().seed(5).shuffle()).identity.facts["given_seed"], "5")
     for window in (
         grain.experimental.WindowShuffleMapDataset(ragged(), window_size=4, seed=6),
         grain.experimental.WindowShuffleIterDataset(packed(), window_size=4, seed=6),
     ):
-        expect("a window shuffle's seed", adapt(window).facts["seed"].split(", ")[-1], "6")
-        expect("its window size", adapt(window).facts["window_size"], "4")
-    expect("a packer's bins", adapt(packed()).facts["batch_size"], "3, 2")
-    expect("its length", bool(adapt(packed()).facts["row_length"]), True)
-    for mixture in (
-        grain.MapDataset.mix([ragged(), ragged()], [1, 3]),
-        grain.IterDataset.mix([packed(), packed()], [1, 3]),
-    ):
-        expect("a mixture's weights", adapt(mixture).facts["weights"], "25%, 75%")
+        expect("a window shuffle's seed", adapt(window).identity.facts["seed"].split(", ")[-1], "6")
+        expect("its window size", adapt(window).identity.facts["window_size"], "4")
+    expect("a packer's bins", adapt(packed()).identity.facts["packing_bins"], "3")
+    expect("its length", bool(adapt(packed()).identity.facts["row_length"]), True)
+    mixture = adapt(grain.MapDataset.mix([ragged(), ragged()], [1, 3]))
+    expect("a mixture's weights", mixture.identity.facts["weights"], "25%, 75%")
+    mixture = adapt(grain.IterDataset.mix({"b": packed(), "a": packed()}, {"b": 3, "a": 1}))
+    expect("a named mixture's weights", mixture.identity.weights, {"": {"a": 100, "b": 300}})
     for kind in (grain.experimental.ParquetIterDataset, grain.experimental.TFRecordIterDataset):
-        expect("a stream's files", adapt(kind("data/file")).facts["stream_files"], "file")
+        expect("a stream's files", adapt(kind("data/file")).identity.facts["stream_files"], "file")
     sequential = ragged().to_iter_dataset().mp_prefetch(TWO, sequential_slice=True)
     expect("sequential_slice", adapt(sequential).spec.sequential, True)
     next(elastic := PIPELINES["an ElasticIterator"]())

@@ -25,10 +25,11 @@ class Bookmarks:
         why_not: A sentence if it has none, or if the latest `take` gave none; otherwise "".
         recovery: Which errors of a source are retried.
         streams: How many places a state of the lane has, outside its interleaves.
+        may_have_others: Whether a bookmark may be of before a source was added or removed.
     """
 
     def __init__(self, recovery: Recovery) -> None:
-        self.available = self.can_reread = self.is_refused = False
+        self.available = self.can_reread = self.is_refused = self.may_have_others = False
         self.why_not = "The pipeline reads no stream, so it needs no bookmark."
         self.rereads: dict[str, str] = {}
         self.on_reread: Callable[[str, int, int], None] = lambda *_: None
@@ -61,7 +62,7 @@ class Bookmarks:
             ]
             self._text = json.dumps([_VERSION, streams], separators=(",", ":"))
             reasons = [self._given_up, *(anchor.why_not for anchor in anchors.values())]
-            if _outside_interleaves(anchors) != self.streams:
+            if _outside_interleaves(anchors) < self.streams:
                 reasons.append("A stage still holds the state that set_state gave it.")
             if len(self._text) >= _LIMIT_BYTES:
                 reasons.append(f"The position of the stream takes over {_LIMIT_BYTES:,} bytes.")
@@ -86,7 +87,8 @@ class Bookmarks:
         try:
             version, streams = json.loads(bookmark)
             paths = (lossless.decode(path) for path, *_ in streams)
-            if version != _VERSION or _outside_interleaves(paths) != self.streams:
+            fits = self.may_have_others or _outside_interleaves(paths) == self.streams
+            if version != _VERSION or not fits:
                 raise ValueError(f"it has version {version} and {len(streams)} streams")
             for path, *fields in streams:
                 state = _with_anchor(state, lossless.decode(path), Anchor(*fields), pulse)

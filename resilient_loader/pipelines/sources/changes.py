@@ -39,7 +39,7 @@ class Found:
         held = (v for one in readers for v in getattr(one, "__dict__", {}).values())
         short = (v for v in held if type(v) not in (list, tuple) or len(v) <= _MOST_OWN_FILES)
         paths, found = {path: True for value in short for path in files.paths_in(value)}, {}
-        known = files.of_streams(plan) + files.of_records(plan)
+        known = files.of_streams(plan.stages) + files.of_records(plan.stages)
         paths |= {path: False for listed in known for path in listed}
         for path, may_grow in paths.items():
             with contextlib.suppress(OSError, ValueError):  # it is no local file

@@ -17,7 +17,7 @@ from resilient_loader.pipelines.stages.table import READER
 from resilient_loader.state.tallies import TALLY
 
 
-def install(stage: Stage, name: str, marks: Bookmarks) -> None:
+def install(stage: Stage, name: str, marks: Bookmarks, *, is_placed: bool) -> None:
     """Call it after all else that chooses the stage's iterator."""
     is_reader = stage.row is READER
     key = "next_index" if is_reader else "count_elements_read" if stage.kind else TALLY
@@ -29,7 +29,7 @@ def install(stage: Stage, name: str, marks: Bookmarks) -> None:
             target = state.get(key) if isinstance(state, dict) else None
             if target is None:
                 raise Mismatch(f"The state does not count the records of {name}.")
-            if not target or (isinstance(target, Place) and target.progress):
+            if not target or (is_placed and isinstance(target, Place) and target.progress):
                 own(state)
             elif iterator.get_state()[key]:
                 raise Mismatch(f"{name} has been read, and cannot be set back.")

@@ -19,12 +19,12 @@ def hugging_face_rows(stage: Stage) -> Any:
     return stage.reader.dataset if hugging_face.is_maxtexts(stage.reader) else None
 
 
-def of_streams(plan: Plan) -> list[list[str]]:
+def of_streams(stages: list[Stage]) -> list[list[str]]:
     """The paths of each stream that reads files. The datasets of an interleave are one stream."""
-    interleaves = (one for one in plan.stages if one.is_interleave and not is_mp_prefetch(one))
+    interleaves = (one for one in stages if one.is_interleave and not is_mp_prefetch(one))
     owners = {stage: one for one in interleaves for stage in one.below()}
     found: dict[object, list[str]] = collections.defaultdict(list)
-    for stage in plan.stages:
+    for stage in stages:
         for number, paths in enumerate(filter(None, _own_files(stage))):
             found[owners.get(stage, (stage, number))] += paths
     return list(found.values())
@@ -57,9 +57,9 @@ def reads_the_hub(plan: Plan) -> bool:
     return any("hf://" in path or "://huggingface.co/" in path for path in paths)
 
 
-def of_records(plan: Plan) -> list[list[str]]:
+def of_records(stages: list[Stage]) -> list[list[str]]:
     """The paths of each ArrayRecord source."""
-    return [paths_in(stage.paths) for stage in plan.stages if stage.is_indexed and stage.paths]
+    return [paths_in(stage.paths) for stage in stages if stage.is_indexed and stage.paths]
 
 
 def paths_in(value: Any) -> list[str]:

@@ -1,50 +1,118 @@
-"""The facts about a pipeline that a state records, so that another pipeline's can be refused.
+"""The facts about a pipeline that a state records, so that another pipeline's can be told from it.
 
-Saved states hold these strings: a later release may add a fact, but never reword one. Format 1
-has `shard`, `records`, `seed` and `batch_size`, and format 2 adds `given_seed` and `stream_seed`.
+Saved states hold these strings: a later release may add a fact, but never reword one.
 """
 
 import json
 import os
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import grain
 import jax
 import xxhash
 
-from resilient_loader.pipelines.stages import files, hugging_face
+from resilient_loader.pipelines.stages import code, files, hugging_face, mixtures
 from resilient_loader.pipelines.stages import internals as g
 from resilient_loader.pipelines.stages.plan import Plan, Stage, length
-from resilient_loader.pipelines.stages.table import is_grains
+from resilient_loader.pipelines.stages.table import READER, is_grains
 from resilient_loader.pipelines.stages.workers import MpPrefetch, is_mp_prefetch
+from resilient_loader.state.mixtures import path_of
 
 _SIZES = ("_batch_size", "_num_packing_bins")
+_ROLES = ("batch_size", "indexed_batch_size", "counted_batch_size", "packing_bins")
 _LONGEST_FACT = 200
 _LONGEST_FILE_LIST = 2000
 
 
-def of_loader(loader: Any) -> dict[str, str]:
+class Identity(NamedTuple):
+    """Attributes:
+    facts: Those of a source in a mixture that can change are named "PATH: FACT", if not empty.
+    weights: Of those mixtures, by their paths.
+    whole_facts: As format 2 has them, for all sources together.
+    first_facts: The same of when the loader was built, which is what format 1 has.
+    size_roles: For each number in their `batch_size`, the fact that has it now.
+    """
+
+    facts: dict[str, str]
+    weights: dict[str, dict[str, int]]
+    whole_facts: dict[str, str]
+    first_facts: dict[str, str]
+    size_roles: list[str]
+
+
+def part_and_name(key: str) -> tuple[str, str]:
+    part, _, name = key.rpartition(": ")
+    return part, name
+
+
+def of_loader(loader: Any) -> Identity:
     shard, source = loader._shard_options, loader._data_source
-    plan = Plan(grain.MapDataset.source(source))
-    nodes = [stage.node for stage in plan.stages]
-    return {
+    stages = Plan(grain.MapDataset.source(source)).stages
+    nodes = [stage.node for stage in stages]
+    whole = {
         "shard": f"{shard.shard_index} of {shard.shard_count}",
         "records": _fact([length(source)]),
         "seed": _fact([getattr(loader._sampler, "_seed", None), *_seeds(nodes)]),
         "batch_size": _fact(getattr(op, "batch_size", None) for op in loader._operations),
-        **_stream_seeds(plan.stages),
-        **_of_sources(plan),
+        **_stream_seeds(stages),
     }
+    edits = {"code": code.digest([*_transforms(stages), *loader._operations])}
+    return Identity(whole | _of_sources(stages, set()) | edits, {}, whole, whole, [])
 
 
-def of_dataset(plan: Plan) -> dict[str, str]:
-    """By attribute and not by row, since a stage of the user's may have these attributes too."""
-    stages = list(plan.stages)
-    for stage in stages:  # it grows: an interleave's list of files is sharded and shuffled too
+def of_dataset(plan: Plan, changeable: Mapping[str, Stage] | None = None) -> Identity:
+    """`changeable` are the mixtures whose sources are described one by one."""
+    weights = {path: mixtures.weights(stage) for path, stage in (changeable or {}).items()}
+    apart = {id(stage.node) for stage in (changeable or {}).values()}
+    roles = _size_roles(plan)
+    facts: dict[str, str] = {}
+    for part, stages in _parts(plan, apart).items():
+        nodes = [stage.node for stage in _with_lists_of_files(stages)]
+        sizes = [(roles.get(s), vars(s.node).get(name)) for s in stages for name in _SIZES]
+        own = {
+            **_of_whole(stages),
+            **{role: _fact(n for its, n in sizes if its == role) for role in _ROLES},
+            **_of_sources(stages, apart),
+            "window_size": _fact(vars(node).get("_window_size") for node in nodes),
+            "row_length": _fact(n for node in nodes for n in _row_lengths(node)),
+            "code": code.digest(_transforms(_with_lists_of_files(stages))),
+        }
+        facts |= {f"{part}: {name}": text for name, text in own.items() if text} if part else own
+    facts.setdefault("stream_seed", "")
+    whole = _of_whole(plan.stages)
+    return Identity(facts, weights, whole, whole, list(roles.values()))
+
+
+def _parts(plan: Plan, apart: set[int]) -> dict[str, list[Stage]]:
+    found: dict[str, dict[Stage, None]] = {}
+
+    def visit(stage: Stage, part: str) -> None:
+        if stage not in found.setdefault(part, {}):
+            is_apart = id(stage.node) in apart
+            for name, one in stage.branches.items() if is_apart else ():
+                visit(one, path_of(part, name))
+            for one in () if is_apart else stage.inputs:
+                visit(one, part)
+            found[part][stage] = None
+
+    visit(plan.top, "")
+    return {part: list(stages) for part, stages in found.items()}
+
+
+def _with_lists_of_files(given: list[Stage]) -> list[Stage]:
+    """An interleave's list of files is sharded and shuffled too."""
+    stages = list(given)
+    for stage in stages:  # it grows
         if stage.makes_datasets and isinstance(stage.contents, grain.MapDataset):
             stages += Plan(stage.contents).stages
+    return stages
+
+
+def _of_whole(given: list[Stage]) -> dict[str, str]:
+    """By attribute and not by row, since a stage of the user's may have these attributes too."""
+    stages = _with_lists_of_files(given)
     nodes = [stage.node for stage in stages]
     slices = [node for node in nodes if isinstance(node, g.slicing.SliceMapDataset)]
     return {
@@ -54,31 +122,45 @@ def of_dataset(plan: Plan) -> dict[str, str]:
         "given_seed": _fact(vars(node).get("_seed_rng_seed") for node in nodes),
         "batch_size": _fact(vars(node).get(name) for node in nodes for name in _SIZES),
         **_stream_seeds(stages),
-        **_of_sources(plan),
-        "window_size": _fact(vars(node).get("_window_size") for node in nodes),
-        "row_length": _fact(n for node in nodes for n in _row_lengths(node)),
     }
 
 
-def batch_sizes_that_may_change(plan: Plan) -> list[bool]:
-    """For each number in the fact `batch_size`, whether no state counts that stage's batches."""
-    free, stage = set(), plan.top
+def _size_roles(plan: Plan) -> dict[Stage, str]:
+    """Whether no state counts a stage's batches, or only the index of the one reader does."""
+    free, stage = {}, plan.top
     while not stage.is_indexed:
         if is_mp_prefetch(stage):
             stage = MpPrefetch.of(stage).lane
         elif stage.row.gives in ("same", "fewer", "batches") or stage.kind == "RepeatIterDataset":
-            free.add(stage)
+            free[stage] = "batch_size"
             (stage,) = stage.inputs
         else:
             break
-    return [one in free for one in plan.stages for name in _SIZES if name in vars(one.node)]
-
-
-def _of_sources(plan: Plan) -> dict[str, str]:
-    streams = [path for paths in files.of_streams(plan) for path in _without_common_folder(paths)]
-    records = [path for paths in files.of_records(plan) for path in _without_common_folder(paths)]
+    is_read_once = all(one.row is READER or not one.row.holds_back for one in free)
+    while stage.is_indexed and stage.row.keys == "map":
+        (stage,) = stage.inputs
+    if stage.kind == "BatchMapDataset" and is_read_once:
+        free[stage] = "indexed_batch_size"
     return {
-        "weights": _shortened("; ".join(filter(None, map(_weights, plan.stages)))),
+        one: "packing_bins" if name == "_num_packing_bins" else free.get(one, "counted_batch_size")
+        for one in plan.stages
+        for name in _SIZES
+        if name in vars(one.node)
+    }
+
+
+def _transforms(stages: list[Stage]) -> list[Any]:
+    inner = (one for s in stages for one in hugging_face.walk(files.hugging_face_rows(s)))
+    found = [vars(one).get("mask_function") or vars(one).get("function") for one in inner]
+    return [one for one in found + [vars(s.node).get(s.row.function) for s in stages] if one]
+
+
+def _of_sources(stages: list[Stage], apart: set[int]) -> dict[str, str]:
+    streams = [one for paths in files.of_streams(stages) for one in _without_common_folder(paths)]
+    records = [one for paths in files.of_records(stages) for one in _without_common_folder(paths)]
+    fixed = (stage for stage in stages if id(stage.node) not in apart)
+    return {
+        "weights": _shortened("; ".join(filter(None, map(_weights, fixed)))),
         "stream_files": _listed(list(map(os.path.basename, streams))),
         "stream_folders": _listed(list(filter(None, map(os.path.dirname, streams)))),
         "record_files": _listed(records),
@@ -87,9 +169,9 @@ def _of_sources(plan: Plan) -> dict[str, str]:
 
 def _weights(stage: Stage) -> str:
     own = vars(stage.node)
-    mixtures = [vars(own.get("_selection_map", stage.node)).get("_proportions")]
+    found = [vars(own.get("_selection_map", stage.node)).get("_proportions")]
     inner = hugging_face.walk(files.hugging_face_rows(stage))
-    mixtures += [vars(one).get("probabilities") for one in inner]
+    found += [vars(one).get("probabilities") for one in inner]
     names = own.get("_parents_structure")
     labels = [f"{name} " for name in sorted(names)] if isinstance(names, dict) else []
     return "; ".join(
@@ -97,7 +179,7 @@ def _weights(stage: Stage) -> str:
             f"{label}{100 * weight / sum(weights):.6g}%"
             for weight, label in zip(weights, labels + [""] * len(weights), strict=False)
         )
-        for weights in mixtures
+        for weights in found
         if weights is not None and stage.kind
     )
 

@@ -81,7 +81,7 @@ class Stage:
         """Whether records enter a lane's `IterDataset`s here."""
         return self.row is table.READER or (self.is_leaf and not self.is_indexed)
 
-    @property
+    @functools.cached_property
     def branches(self) -> dict[str, "Stage"]:
         """The inputs of an `IterDataset.mix`, by their keys or their numbers."""
         if self.kind != "MixedIterDataset":

@@ -1,0 +1,174 @@
+"""What differs between a state's pipeline and this one, in the user's terms."""
+
+import collections
+import re
+from typing import NamedTuple
+
+from resilient_loader.core.positions import Phase
+from resilient_loader.errors import StateError
+from resilient_loader.pipelines.stages.identity import Identity, part_and_name
+from resilient_loader.state.mixtures import mixtures_in, path_of, shares
+from resilient_loader.state.parsing import brief, nodes
+from resilient_loader.state.records import SavedPipeline, State
+
+_EXCERPT = 500
+_LABELS = {
+    "records": "dataset length",
+    **dict.fromkeys(("batch_size", "indexed_batch_size", "counted_batch_size"), "batch size"),
+    "packing_bins": "count of packing bins",
+    "given_seed": "seed",
+    "stream_seed": "Hugging Face seed or epoch",
+    "weights": "mixture",
+    "stream_files": "list of files",
+    "record_files": "list of files",
+    "stream_folders": "list of folders",
+    "window_size": "window size",
+    "row_length": "packed length",
+    "names": "list of sources",
+}
+
+
+class Fact(NamedTuple):
+    """`part` is the path of a mixture's source, or "" for the rest of the pipeline."""
+
+    name: str
+    then: str
+    now: str
+    part: str = ""
+
+    @property
+    def label(self) -> str:
+        return _LABELS.get(self.name, self.name)
+
+    def __str__(self) -> str:
+        name, then, now, part = self
+        where = f"for source {part!r}, " if part else ""
+        if name == "code":
+            return f"{where}a transform or a filter has been edited"
+        if name.endswith("_files") and "#" not in then + now:
+            old, new = (collections.Counter(filter(None, t.split(", "))) for t in (then, now))
+            parts = [
+                f"{verb} {brief(list(names))}"
+                for verb, names in (("has gained", new - old), ("has lost", old - new))
+                if names
+            ]
+            return f"{where}its {self.label} {' and '.join(parts) or 'is in another order'}"
+        return (
+            f"{where}its {self.label} is {_excerpt(then, now)}, and here it is "
+            f"{_excerpt(now, then)}"
+        )
+
+
+class Changes(NamedTuple):
+    """Attributes:
+    mixtures: The old and the new shares of those that can change, and have.
+    added, removed: The paths of sources.
+    """
+
+    facts: list[Fact]
+    mixtures: tuple[Fact, ...] = ()
+    added: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return any(map(len, self))
+
+    def __str__(self) -> str:
+        moved = (("added", self.added), ("removed", self.removed))
+        words = [f"{brief(list(paths))} is {verb}" for verb, paths in moved if paths]
+        words = [f"the source {one}" for one in words]
+        return "; ".join([*words, *map(str, (*self.mixtures, *self.facts))])
+
+
+def between(saved: SavedPipeline, own: Identity) -> Changes:
+    if saved.version < 3:
+        facts = own.first_facts if saved.version == 1 else own.whole_facts
+        found = [Fact(n, saved.facts[n], now) for n, now in facts.items() if n in saved.facts]
+        return Changes(_differing([one for fact in found for one in _by_role(fact, own)]))
+    phases = saved.spec.phases or (Phase(),)
+    old, new = phases[-1].weights, own.weights
+    added, removed = _sources_only_in(new, old), _sources_only_in(old, new)
+    had = {
+        path_of(path, n) for phase in phases for path, names in phase.weights.items() for n in names
+    }
+    apart = {*removed, *(path for path in added if path not in had)}
+    known = {path: weights for phase in phases for path, weights in phase.weights.items()}
+    for path in sorted((new.keys() - known.keys()) | (old.keys() - new.keys())):
+        if not is_within(path, apart):
+            raise StateError(
+                f"the state is of another pipeline: only one of the two has a mixture "
+                f"{f'within {path!r} ' if path else ''}that can change. Restore it into the stages "
+                "that saved it. A run that may gain sources can begin as a mixture of one"
+            )
+    then, found = phases[-1].facts | saved.facts, []
+    for key in then | own.facts:
+        part, name = part_and_name(key)
+        is_absent = key in phases[-1].facts and not is_within(part, set(added))
+        if name in saved.facts and name in own.facts and not (is_absent or is_within(part, apart)):
+            found.append(Fact(name, then.get(key, ""), own.facts.get(key, ""), part))
+    reweighted = tuple(
+        Fact("weights", shares(known[path]), shares(weights), path)
+        for path, weights in new.items()
+        if known.get(path, weights) != weights
+    )
+    return Changes(_differing(found), reweighted, added, removed)
+
+
+def of_names(state: State, own: Identity) -> list[Fact]:
+    """For a state with no phases: grain's part still names the sources."""
+    lane = next((node for node in nodes(state) if "stop" in node), None)
+    return [
+        Fact("names", ", ".join(sorted(node["parents"])), ", ".join(own.weights[path]), path)
+        for path, node in mixtures_in(lane)
+        if isinstance(node["parents"], dict)
+        and path in own.weights
+        and node["parents"].keys() != own.weights[path].keys()
+    ]
+
+
+def is_within(path: str, sources: set[str]) -> bool:
+    names = path.split("/")
+    return any("/".join(names[:end]) in sources for end in range(1, len(names) + 1))
+
+
+def _sources_only_in(
+    one: dict[str, dict[str, int]], other: dict[str, dict[str, int]]
+) -> tuple[str, ...]:
+    found: list[str] = []
+    for path in (path for path in one if path in other and one[path].keys() != other[path].keys()):
+        if any(list(own[path]) == list(map(str, range(len(own[path])))) for own in (one, other)):
+            raise StateError(
+                "the state is of a mixture of other sources, and they have no names. Restore it "
+                "with the list that it was saved with; its weights may change. To add or remove a "
+                "source, a run must give IterDataset.mix dicts from its start"
+            )
+        found += [path_of(path, name) for name in one[path] if name not in other[path]]
+    return tuple(found)
+
+
+def _by_role(fact: Fact, own: Identity) -> list[Fact]:
+    """Earlier formats have one list of all batch sizes and packing bins."""
+    if fact.name != "batch_size":
+        return [fact]
+    old, new = fact.then.split(", "), fact.now.split(", ")
+    if not len(old) == len(new) == len(own.size_roles):
+        return [fact._replace(name="counted_batch_size") if own.size_roles else fact]
+    return list(map(Fact, own.size_roles, old, new))
+
+
+def _differing(facts: list[Fact]) -> list[Fact]:
+    found = [fact for fact in facts if fact.then != fact.now]
+    if any(fact.name == "given_seed" for fact in found):
+        # grain derives the others from it, and the user has never seen them.
+        return [fact for fact in found if fact.name != "seed"]
+    return found
+
+
+def _excerpt(text: str, other: str) -> str:
+    """Of a long text, the part in which it first differs from `other`."""
+    if re.fullmatch(r"[\d of]+(, [\d of]+)+", text):  # one value for each stage
+        text, other = f"[{text}]", f"[{other}]"
+    differs = (i for i, pair in enumerate(zip(text, other, strict=False)) if pair[0] != pair[1])
+    start = max(next(differs, min(len(text), len(other))) - _EXCERPT // 2, 0)
+    shown = text[start : start + _EXCERPT] or "not set"
+    return "..." * (start > 0) + shown + "..." * (start + _EXCERPT < len(text))

@@ -1,0 +1,369 @@
+"""A run goes on with other weights, sources, transforms or batch size, and no record repeats."""
+
+import collections
+import dataclasses
+import functools
+import json
+import random
+import signal
+
+import grain
+import numpy as np
+import pytest
+from support import keepers, streamed
+from support.helpers import assert_same, loader_warnings, plain_stream, strike, take, worker_pid
+from support.mixture import PACKERS
+from support.parts import INLINE, prefetched
+
+from resilient_loader import FastForward, StateError, plain_state
+from resilient_loader.cli import main
+from resilient_loader.pipelines.stages.internals import set_slice
+
+x = grain.experimental
+pytestmark = pytest.mark.keeps_sockets
+SIZE = 6000
+NAMES = ("indexed", "filtered", "tables", "nested", "positioned", "own", "hf")
+DIVISIBLE = NAMES[:4]
+
+
+@pytest.fixture(scope="module")
+def tables(tmp_path_factory):
+    first = NAMES.index("tables") * SIZE
+    return streamed.write_files(tmp_path_factory.mktemp("tables"), [SIZE // 60] * 60, first=first)
+
+
+def numbers(start, stop):
+    return grain.MapDataset.range(start, stop).shuffle(seed=1).to_iter_dataset(INLINE)
+
+
+def source(name, tables):
+    """Its elements are ids, which no other source has."""
+    first = NAMES.index(name) * SIZE
+    if name == "tables":
+        files = grain.MapDataset.source(tables).map(x.ParquetIterDataset)
+        return x.InterleaveIterDataset(files, cycle_length=2).map(lambda row: row["id"])
+    if name == "nested":
+        halves = [numbers(start, start + SIZE // 2) for start in (first, first + SIZE // 2)]
+        return x.WindowShuffleIterDataset(grain.IterDataset.mix(halves), window_size=300, seed=0)
+    if name == "positioned":
+        stream = grain.MapDataset.source(keepers.Positioned(stop=SIZE))
+        return stream.map(lambda n: first + n % SIZE).to_iter_dataset(INLINE)
+    if name == "own":
+        return keepers.Own(keepers.Counts, saves=True, start=first, stop=first + SIZE - 1)
+    if name == "hf":
+        rows = keepers.hugging_face(first, first + SIZE).shuffle(seed=0, buffer_size=20)
+        return x.HFIterDataset(rows).map(lambda row: row["id"])
+    rows = numbers(first, first + SIZE)
+    return rows.filter(lambda number: number % 5) if name == "filtered" else rows
+
+
+def tokenize(number, edition):
+    return streamed.tokenize(streamed.row(int(number)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    tables: list
+    weights: dict
+    window: int = 0
+    packer: str = "split"
+    batch_size: int = 4
+    edition: int = 0
+    workers: int = 1
+    has_thread: bool = False
+
+    def build(self):
+        rows = grain.IterDataset.mix(
+            {n: source(n, self.tables) for n in self.weights}, self.weights
+        )
+        rows = rows.map(functools.partial(tokenize, edition=self.edition))
+        if self.has_thread:
+            rows = x.ThreadPrefetchIterDataset(rows, prefetch_buffer_size=5)
+        if self.window:
+            rows = x.WindowShuffleIterDataset(rows, window_size=self.window, seed=3)
+        return PACKERS[self.packer](rows).batch(self.batch_size)
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+    def open(self, warm, state=None, *, allowed=False):
+        iterator = warm(self.build(), workers=self.workers, allow_changed_pipeline=allowed)
+        if state is not None:
+            iterator.set_state(state)
+        return iterator
+
+
+def tokens_of(batches):
+    found = collections.Counter(np.concatenate([b["tokens"].ravel() for b in batches]).tolist())
+    return collections.Counter({token - 1: count for token, count in found.items() if token})
+
+
+def lost_records(run, early, late):
+    """Of the records up to the last that `early` has, those that no batch has whole."""
+    begun, delivered, lost = tokens_of(early), tokens_of(early + late), 0
+    for number, tokens in delivered.items():
+        assert tokens <= len(streamed.row(number)["text"]), f"record {number} came twice"
+    for name in {NAMES[number // SIZE] for number in begun}:
+        for lane in range(run.workers):
+            own = source(name, run.tables)
+            if run.workers > 1:
+                set_slice(own, slice(lane, None, run.workers))
+            order = list(map(int, own))
+            last = max((place for place, n in enumerate(order) if n in begun), default=-1)
+            if name not in run.weights:  # nothing more comes of it
+                last = max((place for place, n in enumerate(order) if n in delivered), default=-1)
+            lost += sum(delivered[n] != len(streamed.row(n)["text"]) for n in order[: last + 1])
+    return lost
+
+
+def changed(run, rng, names, *, may_remove):
+    """The next run, and whether it needs permission."""
+    weights, absent = run.weights, [name for name in names if name not in run.weights]
+    kind = rng.choice(
+        ["weights", "weights", "add", "add", "edit", "batch"] + ["remove"] * 3 * may_remove
+    )
+    if kind == "add" and absent:
+        return run.but(weights=weights | {rng.choice(absent): rng.randint(1, 3)}), True
+    if kind == "remove" and len(weights) > 1:
+        gone = rng.choice(sorted(weights))
+        return run.but(weights={n: w for n, w in weights.items() if n != gone}), True
+    if kind == "edit":
+        return run.but(edition=run.edition + 1), False
+    if kind == "batch":
+        return run.but(batch_size=run.batch_size % 5 + 2), True
+    return run.but(weights={name: rng.randint(1, 4) for name in weights}), False
+
+
+@pytest.mark.sample(0, 1)
+@pytest.mark.parametrize("seed", range(12))
+def test_each_record_comes_once_through_random_changes_kills_and_restores(warm, tables, seed):
+    rng, may_remove = random.Random(seed), seed % 2
+    workers = rng.choice([1, 2])
+    names = DIVISIBLE if workers > 1 else NAMES[: 6 + hasattr(x, "HFIterDataset")]
+    run = Run(
+        tables,
+        {name: rng.randint(1, 4) for name in rng.sample(names, 2)},
+        window=rng.choice([0, 130, 130]),
+        packer=rng.choice(["split", "first fit", "best fit"]),
+        workers=workers,
+        has_thread=rng.random() < 0.3,
+    )
+    iterator, passed = run.open(warm), 0
+    batches = take(iterator, rng.randrange(12))
+    for _ in range(5):
+        old, before = json.dumps(iterator.get_state()), run
+        iterator.close()
+        run, needs_leave = changed(run, rng, names, may_remove=may_remove)
+        iterator = run.open(warm, old, allowed=needs_leave)
+        if before.weights.keys() - run.weights.keys():
+            phase = json.loads(iterator.get_state()["resilient_loader"]["phases"])[-1]
+            passed += sum(sum(lane.values()) for lane in phase["passes"])
+        if rng.random() < 0.4:
+            iterator = run.open(warm, json.dumps(iterator.get_state()))
+        if count := rng.choice([0, 1, 3, 14]):
+            batches += take(iterator, count)
+            if rng.random() < 0.5 and iterator.stats().workers[0].pid:
+                strike(iterator, worker_pid(iterator), signal.SIGKILL)
+                batches += take(iterator, 8)
+        assert iterator.stats().inexact_recoveries == 0
+    batches += take(iterator, 2)
+    assert lost_records(run, batches, take(iterator, 70)) <= passed
+    assert not warm.seen(FastForward)
+
+
+def saved_after(warm, run, steps):
+    with run.open(warm) as iterator:
+        return take(iterator, steps), json.dumps(iterator.get_state())
+
+
+@pytest.mark.sample(0)
+@pytest.mark.parametrize("packer", ["split", "first fit"])
+def test_a_change_is_part_of_the_state_and_then_gives_plain_grains_stream(
+    warm, tables, caplog, packer
+):
+    run = Run(tables, {"indexed": 1, "tables": 1}, window=130, packer=packer)
+    _, old = saved_after(warm, run, 11)
+    run = run.but(weights={"indexed": 1, "tables": 2, "filtered": 5})
+    iterator = run.open(warm, old, allowed=True)
+    (line,) = loader_warnings(caplog)
+    assert "['filtered'] is added" in line and "filtered 62.5%" in line
+    assert "filtered after 0 records, indexed after 130 records, tables after 130 rec" in line
+    at_once = iterator.get_state()
+    with pytest.raises(StateError, match="buffers still hold"):
+        plain_state(at_once)
+    expected = take(iterator, 30)
+    drained = plain_state(iterator.get_state())
+    assert_same(take(run.open(warm, old, allowed=True), 30), expected)
+    assert_same(take(run.open(warm, json.dumps(at_once)), 30), expected)
+    (plain := iter(run.build())).set_state(drained)
+    later = take(iterator, 100)
+    assert_same(later, take(plain, 100))
+    shares = collections.Counter(NAMES[number // SIZE] for number in tokens_of(later))
+    assert shares["filtered"] / shares.total() == pytest.approx(0.625, abs=0.02)
+
+
+@pytest.mark.sample(0)
+@pytest.mark.parametrize("name", ["positioned", pytest.param("hf", marks=pytest.mark.hugging_face)])
+def test_a_removed_source_goes_on_from_its_place_when_it_returns(warm, tables, name):
+    def make(*names):
+        return grain.IterDataset.mix({one: source(one, tables) for one in names}).batch(10)
+
+    state, seen = None, []
+    for names in (("indexed", name), ("indexed",), ("indexed",), (name, "indexed")):
+        with warm(make(*names), allow_changed_pipeline=True) as iterator:
+            if state:
+                iterator.set_state(state)
+            seen += np.concatenate(take(iterator, 20)).tolist()
+            state, counts = json.dumps(iterator.get_state()), iterator.stats().sources
+    assert [n for n in seen if n >= SIZE] == take(iter(source(name, tables)), 200)
+    assert {one.name: one.records for one in counts} == {"indexed": 600, name: 200}
+    assert not warm.seen(FastForward)
+
+
+def test_after_an_edit_each_source_goes_on_where_it_stood(warm, tables, caplog):
+    def make(keep):
+        sources = {name: source(name, tables) for name in ("own", "positioned")}
+        return grain.IterDataset.mix(sources).filter(keep).batch(10)
+
+    everything = take(iter(make(bool).map(list)), 100)
+    with warm(make(lambda number: number > 0)) as iterator:
+        take(iterator, 50)
+        state = iterator.get_state()
+    rare = everything[50][3]
+    (iterator := warm(make(lambda number: number != rare))).set_state(state)
+    rest = [number for batch in everything[50:] for number in batch if number != rare]
+    assert np.concatenate(take(iterator, 40)).tolist() == rest[:400]
+    (line,) = loader_warnings(caplog)
+    assert "has been edited" in line and "own after 250 records" in line
+    assert not warm.seen(FastForward) and not iterator.stats().inexact_recoveries
+
+
+def test_a_filter_that_remembers_and_is_added_at_a_restart_is_replayed_from_there(warm):
+    def rows():
+        return grain.MapDataset.source(keepers.Positioned(lambda n: n // 2)).to_iter_dataset(INLINE)
+
+    with warm(rows().filter(lambda _: True).batch(4)) as iterator:
+        last = take(iterator, 20)[-1][-1]
+        state = iterator.get_state()
+    (iterator := warm(rows().filter(keepers.IsNew()).batch(4))).set_state(state)
+    batches = take(iterator, 20)
+    strike(iterator, worker_pid(iterator), signal.SIGKILL)
+    found = np.concatenate(batches + take(iterator, 20))
+    assert found[0] - last in (0, 1) and (np.diff(found) == 1).all()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_map_dataset_takes_a_batch_size_that_divides_its_records(warm, workers):
+    rows = grain.MapDataset.range(500).shuffle(seed=0)
+    with warm(rows.batch(4), workers=workers) as iterator:
+        take(iterator, 6)
+        state = iterator.get_state()
+    (iterator := warm(rows.batch(8), workers=workers, allow_changed_pipeline=True)).set_state(state)
+    assert np.concatenate(take(iterator)).tolist() == list(rows)[24:]
+    with pytest.raises(StateError, match="24 records so far make no whole number"):
+        warm(rows.batch(7), allow_changed_pipeline=True).set_state(state)
+
+
+def test_packing_bins_change_once_they_are_empty(warm):
+    def make(bins, size):
+        rows = grain.MapDataset.range(900).to_iter_dataset().map(lambda n: tokenize(n, 0))
+        packed = x.FirstFitPackIterDataset(
+            rows, length_struct={"tokens": 24}, num_packing_bins=bins
+        )
+        return packed.batch(size)
+
+    with warm(make(4, 2)) as iterator:
+        batches, half = take(iterator, 5), iterator.get_state()
+        batches, empty = batches + take(iterator, 1), iterator.get_state()
+    iterator = warm(make(6, 6), allow_changed_pipeline=True)
+    with pytest.raises(StateError, match="count of packing bins is 4, and here it is 6"):
+        iterator.set_state(half)
+    iterator.set_state(empty)
+    assert tokens_of(batches + take(iterator)) == tokens_of(list(make(4, 2)))
+
+
+def pair(weights=(1, 1), stop=900):
+    return grain.IterDataset.mix([numbers(0, 900), numbers(900, 900 + stop)], weights)
+
+
+def named(*names, stop=900):
+    return grain.IterDataset.mix({name: numbers(0, stop if name == "a" else 900) for name in names})
+
+
+def in_a_window(rows):
+    return x.WindowShuffleIterDataset(rows, window_size=200, seed=0)
+
+
+REFUSED = {
+    "cannot be named": (pair, lambda: grain.IterDataset.mix([numbers(0, 900)] * 3), "no names"),
+    "repeated": (
+        lambda: x.RepeatIterDataset(pair()),
+        lambda: x.RepeatIterDataset(pair((1, 2))),
+        "not repeated",
+    ),
+    "held after mp_prefetch": (
+        lambda: in_a_window(prefetched(pair(), 1)),
+        lambda: in_a_window(prefetched(pair((1, 2)), 1)),
+        "after mp_prefetch",
+    ),
+    "no mixture": (lambda: numbers(0, 900), lambda: named("a", "b"), "a mixture of one"),
+    "inner": (
+        lambda: grain.IterDataset.mix({"outer": named("a", "b")}),
+        lambda: grain.IterDataset.mix({"outer": named("a")}),
+        r"\['outer/b'\] is removed.* outermost",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_what_cannot_be_carried_over_is_refused_with_the_way_forward(warm, case):
+    old, new, message = REFUSED[case]
+    take(iterator := warm(old()), 5)
+    with pytest.raises(StateError, match=message):
+        warm(new(), allow_changed_pipeline=True).set_state(iterator.get_state())
+
+
+def test_other_sources_need_permission_and_are_named(warm):
+    take(iterator := warm(named("a", "b")), 5)
+    state = iterator.get_state()
+    for pipeline, message in [
+        (named("a", "b", "c"), r"\['c'\] is added"),
+        (named("a"), r"\['b'\] is removed"),
+        (
+            named("a", "b", stop=800),
+            "for source 'a', its dataset length is 900, and here it is 800",
+        ),
+    ]:
+        with pytest.raises(StateError, match=f"{message}.*allow_changed_pipeline"):
+            warm(pipeline).set_state(state)
+    with pytest.raises(StateError, match="list of sources is a, b, and here it is a, c"):
+        warm(named("a", "c")).set_state(plain_state(state))
+
+
+def test_a_state_of_plain_grain_can_change_once_each_lane_has_made_a_batch(warm):
+    expected, states = plain_stream(in_a_window(pair()), 300)
+    (iterator := warm(in_a_window(pair()))).set_state(states[250])
+    reweighted = warm(in_a_window(pair((1, 3))))
+    with pytest.raises(StateError, match="train a few steps"):
+        reweighted.set_state(iterator.get_state())
+    next(iterator)
+    reweighted.set_state(iterator.get_state())
+    assert take(reweighted, 49) == expected[251:]
+
+
+def test_inspect_shows_the_phases_of_all_data_shards(warm, tmp_path, capsys):
+    def factory(weights, shard):
+        rows = grain.MapDataset.range(900)[shard.shard_index :: shard.shard_count]
+        sources = {name: rows.map(int).to_iter_dataset(INLINE) for name in weights}
+        return grain.IterDataset.mix(sources, weights).batch(4)
+
+    with warm(functools.partial(factory, {"a": 1, "b": 1}), data_shards=2) as iterator:
+        take(iterator, 10)
+        state = iterator.get_state()
+    (iterator := warm(functools.partial(factory, {"a": 3, "b": 1}))).set_state(state)
+    take(iterator, 5)
+    (path := tmp_path / "state.json").write_text(json.dumps(iterator.get_state()))
+    assert main(["inspect", str(path)]) == 0
+    text = capsys.readouterr().out
+    assert "from step 0: a 50%, b 50%; records: a 40, b 40" in text
+    assert "from step 10: a 75%, b 25%; records: a 30, b 10" in text
