@@ -24,8 +24,9 @@ def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     try:
-        for snippet in snippets(page):
-            exec(compile(snippet, str(page), "exec"), names)
+        for number, snippet in enumerate(snippets(page)):
+            (path := tmp_path / f"snippet-{number}.py").write_text(snippet)  # grain reads it
+            exec(compile(snippet, str(path), "exec"), names)
     finally:
         for value in names.values():
             if isinstance(value, resilient_loader.ResilientIterator):
