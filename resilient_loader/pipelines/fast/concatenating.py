@@ -74,6 +74,9 @@ class ConcatThenSplit(grains._ConcatThenSplitDatasetIterator):  # type: ignore[m
         self._state.elements_from_buffer_after_checkpoint = 1
         return row
 
+    def get_state(self) -> dict[str, Any]:
+        return dict(vars(self._state))
+
     def _length_of(self, element: Any) -> int:
         """The length of all of its features; zero if the element is not covered."""
         if type(element) is not dict or element.keys() != self._config.length_struct.keys():

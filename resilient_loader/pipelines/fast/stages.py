@@ -1,6 +1,6 @@
 """Swaps the stages of an `IterDataset` for ones that do the same without grain's bookkeeping.
 
-The iterators inherit their state from grain's, and replace only `__next__`.
+The iterators keep their state in the attributes of grain's.
 """
 
 import functools
@@ -17,6 +17,9 @@ from resilient_loader.pipelines.fast import concatenating
 from resilient_loader.pipelines.fast.batching import deferred_batch
 from resilient_loader.pipelines.fast.bins import use_quicker_bins
 from resilient_loader.pipelines.fast.generators import Resettable
+from resilient_loader.pipelines.fast.interleaving import Interleave
+from resilient_loader.pipelines.fast.mixing import Mixture
+from resilient_loader.pipelines.fast.window import WindowShuffle
 from resilient_loader.pipelines.stages.internals import iterate_with, random_mapping
 from resilient_loader.pipelines.stages.plan import Stage
 
@@ -31,7 +34,8 @@ def swap(stage: Stage, *, is_last: bool) -> None:
 
     def quicker(dataset: Any) -> Any:
         iterator = own(dataset)
-        iterator.__class__ = _TWINS[twin]
+        if issubclass(_TWINS[twin], type(iterator)):  # one Parquet file is no interleave
+            iterator.__class__ = _TWINS[twin]
         return iterator
 
     if twin == "bins":
@@ -91,5 +95,8 @@ _TWINS: dict[str, type] = {
     "mapped_at_random": _RandomMap,
     "filtered": _Filter,
     "batched": _Batch,
+    "windowed": WindowShuffle,
+    "mixed": Mixture,
+    "interleaved": Interleave,
     "concatenated": concatenating.ConcatThenSplit,
 }

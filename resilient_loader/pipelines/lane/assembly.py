@@ -170,6 +170,10 @@ class Assembly:
         for stage in (one for one in plan.own if one.is_hugging_face and one.kind):
             stage.contents = hugging_face.with_own_stages(stage.contents)
         naming, observer = around.within(interleave, number, plan), self._reading.observer
+        is_one_table = plan.top.kind == "ParquetIterDataset" and file_rows.reads_one_file(plan.top)
+        if is_one_table and self._reading.fast and not watch.is_wanted(self._reading):
+            file_rows.install(plan.top, observer, in_runs=True)
+            return plan.top.node
         self._install(naming, self._cover_dataset(naming, outer, is_repeated=is_repeated))
         node = plan.top.node
         if not is_indexed:

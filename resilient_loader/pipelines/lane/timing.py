@@ -23,9 +23,12 @@ from resilient_loader.system import kernel
 _DUTY = 0.005  # of a worker's time goes on timing
 _FIRST_SAMPLES = 24  # in a row, so that a window or a packer refills within them
 _SETUP_SECONDS = 300e-6
+# They decode on threads that cannot be timed.
+_READ_BY_ARROW = ("source (ParquetIterDataset)", "source (HFIterDataset)")
 _PLUMBING = (
     *("Prefetch", "Reader", "Map", "Filter", "Batch", "Options", "Context", "Seed"),
     *("Anchoring", "Renewing", "Direct", "Counted", "Numbered", "Watched", "Relay"),
+    *("Interleave", "Mix", "HeldThread"),
 )
 
 
@@ -34,6 +37,7 @@ class _Timings:
         self.computing: dict[str, float] = collections.defaultdict(float)
         self.blocked: dict[str, float] = collections.defaultdict(float)
         self.calls = 0
+        self.thread, self.on_other_threads = threading.get_ident(), 0.0
 
 
 class _Nested(threading.local):
@@ -57,18 +61,20 @@ def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
         into.computing[name] += cpu - nested.cpu
         into.blocked[name] += (wall - nested.wall) - (cpu - nested.cpu)
         into.calls += 1
+        into.on_other_threads += (cpu - nested.cpu) * (threading.get_ident() != into.thread)
         nested.wall, nested.cpu = outer_wall + wall, outer_cpu + cpu
 
 
-def _clocks() -> tuple[float, float, float]:
-    return time.perf_counter(), time.process_time(), kernel.seconds_without_a_core()
+def _clocks() -> tuple[float, ...]:
+    no_core = kernel.seconds_without_a_core()
+    return time.perf_counter(), time.process_time(), time.thread_time(), no_core
 
 
 class StageTimer:
     def __init__(self, plan: Plan, iterator: Any) -> None:
         self._plan, self._iterator = plan, iterator
         self._undo = contextlib.ExitStack()
-        self._began = self._ended = (0.0, 0.0, 0.0)
+        self._began = self._ended = _clocks()
         self._setup_seconds = self._outside_call = self._inside_call = 0.0
         self._batches = self._samples = 0
         self._started = self._spent = 0.0
@@ -119,10 +125,12 @@ class StageTimer:
             self._outside_call = (time.thread_time() - began) / 100 - self._inside_call
 
     def _shares(self, taken: _Timings) -> dict[str, float]:
-        wall, cpu, no_core = (b - a for a, b in zip(self._began, self._ended, strict=True))
+        wall, cpu, own, no_core = (b - a for a, b in zip(self._began, self._ended, strict=True))
         seconds = {
             name: max(s, 0.0) for name, s in list(taken.computing.items()) if name != OVERHEAD
         }
+        for name in [name for name in seconds if name in _READ_BY_ARROW][:1]:
+            seconds[name] += max(cpu - own - taken.on_other_threads, 0.0)
         blocked = {name: max(taken.blocked[name], 0.0) for name in seconds}
         idle, all_blocked = max(wall - cpu - no_core, 0.0), sum(blocked.values())
         overhead = max(cpu - sum(seconds.values()) - taken.calls * self._outside_call, 0.0)
@@ -145,6 +153,7 @@ class StageTimer:
         names, iterators = dict(self._readers), [self._iterator]
         for iterator in iterators:  # it grows
             iterators += getattr(iterator, "_parents", ())
+            iterators += filter(None, getattr(iterator, "_iterators_in_use", ()))
             names[type(iterator), "__next__"] = _iterator_name(iterator)
         for (cls, method), name in names.items():
             with contextlib.suppress(AttributeError):
@@ -174,6 +183,8 @@ def _iterator_name(iterator: Any) -> str:
     kind = type(iterator)
     if any(base.__name__ == "HFDatasetIterator" for base in kind.__mro__):
         return "source (HFIterDataset)"
+    if hasattr(iterator, "last_row"):
+        return f"source ({iterator.stage_name})"
     name, library = kind.__name__.lstrip("_"), kind.__module__.partition(".")[0]
     if library not in ("grain", "resilient_loader"):
         return name

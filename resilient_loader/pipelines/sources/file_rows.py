@@ -6,8 +6,10 @@ names, is never touched.
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import grain
@@ -17,6 +19,7 @@ from resilient_loader.pipelines.stages.internals import iterate_with
 from resilient_loader.pipelines.stages.plan import Stage
 
 _ROW_BITS = 32
+_RUN_ROWS = 256
 
 
 def reads_one_file(stage: Stage) -> bool:
@@ -28,8 +31,11 @@ def path_of(stage: Stage) -> str:
     return str(stage.paths[0] if stage.kind == "ParquetIterDataset" else stage.paths)
 
 
-def install(stage: Stage, observer: RecordObserver) -> None:
-    kind = _ParquetRows if stage.kind == "ParquetIterDataset" else _TFRecordRows
+def install(stage: Stage, observer: RecordObserver, *, in_runs: bool = False) -> None:
+    """Rows come `in_runs` only where none of them is watched."""
+    kind: type[FileRows] = _TFRecordRows
+    if stage.kind == "ParquetIterDataset":
+        kind = _ParquetRuns if in_runs else _ParquetRows
     own, path = type(stage.node).__iter__, path_of(stage)
     iterate_with(stage.node, lambda node: kind(path, functools.partial(own, node), observer))
 
@@ -40,6 +46,7 @@ class FileRows(grain.DatasetIterator):  # type: ignore[misc]
     """
 
     start: dict[str, int]
+    stage_name: str
 
     def __init__(self, path: str, opener: Callable[[], Any], observer: RecordObserver) -> None:
         super().__init__()
@@ -101,6 +108,7 @@ class FileRows(grain.DatasetIterator):  # type: ignore[misc]
 
 
 class _ParquetRows(FileRows):
+    stage_name = "ParquetIterDataset"
     start = {"row_group": 0, "index_within_row_group": 0}  # noqa: RUF012
 
     def place_of(self, state: dict[str, int]) -> int:
@@ -117,7 +125,60 @@ class _ParquetRows(FileRows):
         return int(earlier + state["index_within_row_group"])
 
 
+class _ParquetRuns(_ParquetRows):
+    """Needs no thread around it. As grain's thread would, one reads on once a row group is used up.
+
+    Attributes:
+        ready: Rows of this row group, the next one last, which its reader may take by itself. The
+            group's last row is never among them.
+    """
+
+    def __init__(self, path: str, opener: Callable[[], Any], observer: RecordObserver) -> None:
+        super().__init__(path, opener, observer)
+        self.ready: list[dict[str, Any]] = []
+        self._coming: tuple[dict[str, int], Future[Any]] | None = None
+
+    def __next__(self) -> Any:
+        if self.ready:
+            return self.ready.pop()
+        if coming := self._coming:
+            row = coming[1].result()
+            self._coming = None
+        else:
+            row = super().__next__()
+        rows = self._rows
+        start, last = rows._index_within_row_group, rows._row_group_len - 1
+        if start < last:
+            stop = rows._index_within_row_group = min(start + _RUN_ROWS, last)
+            names, columns = list(rows._np_table), rows._np_table.values()
+            values = zip(*(column[start:stop] for column in columns), strict=True)
+            self.ready = list(map(dict, map(zip, itertools.repeat(names), values)))[::-1]
+        elif start > last and rows._row_group < rows._pq_file.num_row_groups - 1:
+            self.row = self.count_rows()
+            thread = ThreadPoolExecutor(1, "grain-prefetch")
+            self._coming = self.get_state(), thread.submit(_ParquetRows.__next__, self)
+            thread.shutdown(wait=False)
+        return row
+
+    def last_row(self) -> int:
+        return self.count_rows() - 1
+
+    def get_state(self) -> dict[str, int]:
+        if self._coming:
+            return dict(self._coming[0])
+        state = super().get_state()
+        state["index_within_row_group"] -= len(self.ready)
+        return state
+
+    def set_state(self, state: dict[str, int]) -> None:
+        if self._coming:
+            wait([self._coming[1]])
+        self.ready, self._coming = [], None
+        super().set_state(state)
+
+
 class _TFRecordRows(FileRows):
+    stage_name = "TFRecordIterDataset"
     start = {"reader_offset": 0}  # noqa: RUF012
 
     def place_of(self, state: dict[str, int]) -> int:

@@ -46,7 +46,7 @@ class Mixing:
     def _follow(self, path: str, names: list[str], iterator: Any) -> Any:
         self._iterators[path] = iterator
         if len(phases := phases_in_lane(self._phases, path, self._lane)) > 1:
-            iterator.__class__ = _PhasedMixture
+            iterator.__class__ = type("Mixed", (_PhasedMixture, type(iterator)), {})
             iterator.phases, iterator.names, iterator.uncounted = phases, names, self._uncounted
         return iterator
 

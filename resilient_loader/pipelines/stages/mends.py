@@ -18,7 +18,7 @@ class _RebatchDatasetIterator(rebatch._RebatchDatasetIterator):  # type: ignore[
         return super().__next__()
 
 
-class _InterleaveDatasetIterator(interleave.InterleaveDatasetIterator):  # type: ignore[misc]
+class InterleaveIterator(interleave.InterleaveDatasetIterator):  # type: ignore[misc]
     """A `repeat` rewinds it with the same state for each epoch.
 
     grain's changes that state as it goes, and so reads the wrong datasets from the third epoch on.
@@ -42,7 +42,7 @@ class _InterleaveDatasetIterator(interleave.InterleaveDatasetIterator):  # type:
             iterator.close()
 
 
-class _WindowShuffleDatasetIterator(shuffle._WindowShuffleDatasetIterator):  # type: ignore[misc]
+class WindowShuffleIterator(shuffle._WindowShuffleDatasetIterator):  # type: ignore[misc]
     """Restored between windows, grain's fills the next at once, when no record can be skipped."""
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -56,14 +56,14 @@ class _WindowShuffleDatasetIterator(shuffle._WindowShuffleDatasetIterator):  # t
             del self._fill_and_shuffle_window
 
 
-_MENDED = {cls.__base__: cls for cls in (_RebatchDatasetIterator, _InterleaveDatasetIterator)}
+_MENDED = {cls.__base__: cls for cls in (_RebatchDatasetIterator, InterleaveIterator)}
 
 
 def mend_process() -> None:
     """For a worker, where that reaches the stages that user code makes later too."""
     rebatch._RebatchDatasetIterator = _RebatchDatasetIterator
-    interleave.InterleaveDatasetIterator = _InterleaveDatasetIterator
-    shuffle._WindowShuffleDatasetIterator = _WindowShuffleDatasetIterator
+    interleave.InterleaveDatasetIterator = InterleaveIterator
+    shuffle._WindowShuffleDatasetIterator = WindowShuffleIterator
 
 
 def mend_iterator(iterator: Any) -> Any:

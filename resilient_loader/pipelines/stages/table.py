@@ -75,7 +75,7 @@ ROWS: dict[str, Row] = {
     "BatchMapDataset": _BATCHES._replace(twin="batched"),
     # Of an `IterDataset`
     "PrefetchIterDataset": READER,
-    "ParquetIterDataset": Row(),
+    "ParquetIterDataset": Row(twin="interleaved"),
     "TFRecordIterDataset": Row(),
     "HFIterDataset": Row(),
     "WithOptionsIterDataset": _PASSES,
@@ -93,10 +93,10 @@ ROWS: dict[str, Row] = {
     "ConcatThenSplitIterDataset": Row(keeps_order=True, keys="split", twin="concatenated"),
     "LimitIterDataset": Row(keeps_order=True, keys="pass"),
     "RepeatIterDataset": Row(keys="pass"),
-    "WindowShuffleIterDataset": Row(keys="pass"),
+    "WindowShuffleIterDataset": Row(keys="pass", twin="windowed"),
     "CacheIterDataset": Row(passes_bookmarks=False),
-    "MixedIterDataset": Row(keys="pass"),
-    "InterleaveIterDataset": Row(keys="pass"),
+    "MixedIterDataset": Row(keys="pass", twin="mixed"),
+    "InterleaveIterDataset": Row(keys="pass", twin="interleaved"),
     "ZipIterDataset": Row(),
     # Legacy operations. One that holds records back leaves them out of grain's state.
     "MapOperation": _OPERATES._replace(function="map_function"),

@@ -3,6 +3,8 @@
 import time
 
 import grain
+import numpy as np
+import pyarrow.parquet
 import pytest
 from support.helpers import take
 from support.parts import INLINE, Apply, Rows, data_loader
@@ -85,3 +87,14 @@ def test_a_hugging_face_stream_is_a_source(warm):
     rows = datasets.Dataset.from_dict({"id": range(1000)}).to_iterable_dataset().map(burn)
     with warm(grain.experimental.HFIterDataset(rows).batch(8)) as iterator:
         assert slowest(iterator, 30) == "source (HFIterDataset)"
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_the_reading_of_parquet_files_has_its_share(warm, tmp_path, fast_path):
+    path, rng = str(tmp_path / "wide.parquet"), np.random.default_rng(0)
+    table = pyarrow.table({"values": list(rng.integers(99, size=(64, 50_000)))})
+    pyarrow.parquet.write_table(table, path, row_group_size=4, compression="gzip")
+    files = grain.MapDataset.source([path]).repeat().map(grain.experimental.ParquetIterDataset)
+    rows = grain.experimental.InterleaveIterDataset(files, cycle_length=2).map(len)
+    with warm(rows.batch(8), fast_path=fast_path) as iterator:
+        assert slowest(iterator, 30) == "source (ParquetIterDataset)"
