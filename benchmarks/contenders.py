@@ -3,13 +3,14 @@
 import concurrent.futures
 import functools
 import itertools
+import multiprocessing
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from benchmarks import workloads
+from benchmarks import real_files, workloads
 
 WORKERS = 2
 
@@ -20,27 +21,35 @@ GRAIN = "grain"
 GRAIN_INLINE = "grain, ReadOptions(0, 0)"
 TORCH = "torchdata"
 TORCH_NUMPY = "torchdata, NumPy collation"
+ZEPHON = "Zephon"
 BARE = "bare loop"
 
 _SPDL_BUFFER = 3  # its default
 
 
 def open_batches(contender: str, case: str) -> Iterator[Any]:
-    """`case` is a workload's name, followed for the Dataset API by "/" and the pipeline's form."""
+    """`case` is a workload's name, followed for the Dataset API by "/" and the pipeline's form.
+
+    After "files/" comes the name of a workload on real files.
+    """
     name, _, form = case.partition("/")
-    work = getattr(workloads, name)()
+    if contender == ZEPHON:
+        return real_files.zephon()
+    work = None if name == "files" else getattr(workloads, name)()
+    loop = functools.partial(_bare_loop, work) if work else real_files.ByHand(form)
     if contender == BARE:
-        return _bare_loop(work)
+        return loop()
     if contender == SPDL:
-        return _spdl(work)
+        return _spdl(loop)
     if contender in (TORCH, TORCH_NUMPY):
         return _torchdata(work, _stack if contender == TORCH_NUMPY else None)
 
     from benchmarks import pipelines
     from resilient_loader import ResilientLoader
 
-    build = getattr(pipelines, form or "data_loader")
-    pipeline = build(work, WORKERS, None if contender in (OURS, GRAIN) else pipelines.inline())
+    read = None if contender in (OURS, GRAIN) else pipelines.inline()
+    build = getattr(pipelines, form or "data_loader") if work else real_files.pipeline
+    pipeline = build(work or form, WORKERS, read)
     if contender in (GRAIN, GRAIN_INLINE):
         return iter(pipeline)
     return iter(ResilientLoader(pipeline, fast_path=contender != OURS_SLOW))
@@ -73,14 +82,16 @@ def _bare_loop(work: workloads.Workload, seed: int = 0) -> Iterator[Any]:
             yield _stack(list(each(examples.__getitem__, keys.tolist())))
 
 
-def _spdl(work: workloads.Workload) -> Iterator[Any]:
+def _spdl(loop: Callable[..., Iterator[Any]]) -> Iterator[Any]:
     """The bare loop in SPDL's subprocesses, over its shared memory: no state and no recovery."""
     from spdl.pipeline import SharedMemorySegmentPool, iterate_in_subprocess
 
-    nbytes = sum(leaf.nbytes for leaf in next(_bare_loop(work)).values())
+    # In a process of its own, since a fork would lose the threads that reading has started.
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        nbytes = pool.submit(_batch_bytes, loop).result()
     workers = [
         iterate_in_subprocess(
-            functools.partial(_bare_loop, work, seed),
+            functools.partial(loop, seed),
             buffer_size=_SPDL_BUFFER,
             mp_context="fork",
             arena=SharedMemorySegmentPool(
@@ -90,6 +101,10 @@ def _spdl(work: workloads.Workload) -> Iterator[Any]:
         for seed in range(WORKERS)
     ]
     yield from map(next, itertools.cycle([iter(worker) for worker in workers]))
+
+
+def _batch_bytes(loop: Callable[..., Iterator[Any]]) -> int:
+    return sum(leaf.nbytes for leaf in next(loop()).values())
 
 
 def _torchdata(work: workloads.Workload, collate: Any) -> Iterator[Any]:

@@ -1,14 +1,15 @@
-"""Files of tokenized documents, and the sources that read them as a language model would."""
+"""Files of tokenized documents, and the sources that read them as a language model would.
+
+grain is imported only where it is used, so that a peer's memory does not include it.
+"""
 
 import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import grain
 import numpy as np
 
-x = grain.experimental
 VOCABULARY = 50_000
 
 
@@ -57,11 +58,18 @@ class Corpus:
             write_array_record(Path(records), map(np.ndarray.tobytes, documents))
         return self
 
-    def array_record(self, read: grain.ReadOptions | None = None) -> Any:
+    def array_record(self, read: Any = None) -> Any:
+        import grain
+
         records = grain.sources.ArrayRecordDataSource(self.paths("array_record"))
         shuffled = grain.MapDataset.source(records).shuffle(seed=1).repeat()
         return shuffled.map(of_bytes).to_iter_dataset(read)
 
-    def parquet(self) -> Any:
-        paths = grain.MapDataset.source(self.paths("parquet")).shuffle(seed=1).repeat()
-        return x.InterleaveIterDataset(paths.map(x.ParquetIterDataset), cycle_length=4).map(of_row)
+
+def interleaved(paths: list[str]) -> Any:
+    """The rows of Parquet files, without end."""
+    import grain
+
+    files = grain.MapDataset.source(paths).shuffle(seed=1).repeat()
+    tables = files.map(grain.experimental.ParquetIterDataset)
+    return grain.experimental.InterleaveIterDataset(tables, cycle_length=4)

@@ -11,10 +11,9 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-import grain
 import numpy as np
 
-from benchmarks.corpora import VOCABULARY, Corpus, of_row, write_parquet
+from benchmarks.corpora import VOCABULARY, Corpus, interleaved, of_row, write_parquet
 
 BATCH_SIZE, LENGTH = 4, 512
 _WORD = re.compile(rb"\w+|\S")
@@ -40,21 +39,26 @@ def tokenize(batch: dict[str, list[str]]) -> dict[str, list[np.ndarray]]:
     return {"tokens": [(1 + one % (VOCABULARY - 1)).astype(np.int32) for one in hashes]}
 
 
-def rows(files: list[str], cache: Path, *, buffer_size: int = 1000) -> Any:
-    """The shuffled and tokenized Hugging Face dataset."""
+def load(files: list[str], cache: Path) -> Any:
     os.environ["HF_DATASETS_OFFLINE"] = "1"
     import datasets
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it reports each load to the Hub
-    dataset = datasets.load_dataset(
+    return datasets.load_dataset(
         "parquet", data_files=files, split="train", streaming=True, cache_dir=str(cache)
     )
-    shuffled = dataset.shuffle(seed=0, buffer_size=buffer_size)
+
+
+def rows(files: list[str], cache: Path, *, buffer_size: int = 1000) -> Any:
+    """The shuffled and tokenized Hugging Face dataset."""
+    shuffled = load(files, cache).shuffle(seed=0, buffer_size=buffer_size)
     return shuffled.map(tokenize, batched=True, remove_columns=["text"])
 
 
-def pipeline(files: list[str], cache: Path, *, buffer_size: int = 1000) -> grain.IterDataset:
+def pipeline(files: list[str], cache: Path, *, buffer_size: int = 1000) -> Any:
     """Batches of packed tokens, with their segments and positions."""
+    import grain
+
     packed = grain.experimental.FirstFitPackIterDataset(
         grain.experimental.HFIterDataset(rows(files, cache, buffer_size=buffer_size)),
         length_struct={"tokens": LENGTH},
@@ -63,12 +67,14 @@ def pipeline(files: list[str], cache: Path, *, buffer_size: int = 1000) -> grain
     return packed.batch(BATCH_SIZE, drop_remainder=True)
 
 
-def mixture(files: list[str], cache: Path, corpus: Corpus) -> grain.IterDataset:
+def mixture(files: list[str], cache: Path, corpus: Corpus) -> Any:
     """The same stream beside ArrayRecord files and interleaved Parquet files."""
+    import grain
+
     sources = {
         "books": grain.experimental.HFIterDataset(rows(files, cache)).map(of_row),
         "code": corpus.array_record(),
-        "web": corpus.parquet(),
+        "web": interleaved(corpus.paths("parquet")).map(of_row),
     }
     mixed = grain.IterDataset.mix(sources, {"books": 2, "code": 1, "web": 2})
     shuffled = grain.experimental.WindowShuffleIterDataset(mixed, window_size=1000, seed=0)

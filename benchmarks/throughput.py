@@ -1,16 +1,19 @@
 """Batches a second, CPU and memory: ResilientLoader beside SPDL, grain, torch and a bare loop."""
 
+import argparse
 import contextlib
 import importlib.util
 import math
 import statistics
 import sys
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from benchmarks import look_ahead, record
+from benchmarks import look_ahead, real_files, record
 from benchmarks.contenders import (
     BARE,
     GRAIN,
@@ -21,6 +24,7 @@ from benchmarks.contenders import (
     TORCH,
     TORCH_NUMPY,
     WORKERS,
+    ZEPHON,
 )
 from benchmarks.trainers import Contender
 from resilient_loader.cli.arguments import at_least, seconds
@@ -28,9 +32,18 @@ from resilient_loader.cli.arguments import at_least, seconds
 Figures = dict[str, dict[str, Any]]
 
 _WITH_GRAIN = (OURS, GRAIN_INLINE)
+_ON_FILES = (OURS, SPDL, GRAIN_INLINE, BARE)
 _WITH_ALL = (OURS, SPDL, GRAIN, GRAIN_INLINE, TORCH, TORCH_NUMPY, BARE)
 # For each case: its contenders, and the least ratio of our rate to that of some of them.
 CASES: dict[str, tuple[tuple[str, ...], dict[str, float]]] = {
+    "files/array_record": (_ON_FILES, {SPDL: 1.0, GRAIN_INLINE: 6}),
+    "files/parquet": ((*_ON_FILES, ZEPHON), {SPDL: 0.6, GRAIN_INLINE: 6}),
+    "files/mixture": (_ON_FILES, {SPDL: 0.6, GRAIN_INLINE: 6}),
+    "files/first_fit_mixture": ((*_WITH_GRAIN, BARE), {GRAIN_INLINE: 6}),
+    "files/hugging_face": ((*_WITH_GRAIN, BARE), {}),
+    "files/tokenizer": ((*_WITH_GRAIN, BARE), {}),
+    "files/large_parquet": (_WITH_GRAIN, {}),
+    "files/500_sources": (_WITH_GRAIN, {}),
     "tokens": ((*_WITH_ALL, OURS_SLOW), {SPDL: 1.7}),
     "images": (_WITH_ALL, {SPDL: 1.4}),
     "jpeg": ((OURS, SPDL, GRAIN_INLINE, TORCH_NUMPY, BARE), {SPDL: 0.97}),
@@ -40,6 +53,12 @@ CASES: dict[str, tuple[tuple[str, ...], dict[str, float]]] = {
     "packing/concat_then_split": (_WITH_GRAIN, {GRAIN_INLINE: 2}),
     "tokens/batch_last": (_WITH_GRAIN, {GRAIN_INLINE: 2}),
     "images/batch_first": (_WITH_GRAIN, {GRAIN_INLINE: 2}),
+}
+_MEMORY = {"memory_bytes": ("memory", 1.2)}
+_AT_MOST = {
+    "files/parquet": _MEMORY,
+    "files/large_parquet": _MEMORY,
+    "files/500_sources": {"cpu_seconds_per_batch": ("CPU for each batch", 1.0)},
 }
 _ALL = [*CASES, "stragglers", "huge"]
 _QUEUED = 6  # More batches than a peer queues for a worker.
@@ -58,6 +77,13 @@ def main() -> int:
     if not all(map(importlib.util.find_spec, ("spdl", "torchdata", "matplotlib"))):
         parser.error("a package is missing: pip install -r benchmarks/requirements.txt")
 
+    with tempfile.TemporaryDirectory() as folder:
+        if any(case.startswith("files/") for case in args.only):
+            real_files.write(Path(folder))
+        return _run(args)
+
+
+def _run(args: argparse.Namespace) -> int:
     figures, targets = {}, []
     for case in tqdm(args.only, unit="workload", disable=None):
         if case == "stragglers":
@@ -66,7 +92,7 @@ def main() -> int:
             targets += look_ahead.huge_batches()
         else:
             names, bounds = CASES[case]
-            names = (OURS, *bounds) if args.brief else names
+            names = (OURS, *bounds) if args.brief and bounds else names
             figures[case] = _run_case(case, names, args.rounds, args.seconds)
             targets += _targets(case, figures[case])
             tqdm.write(tables({"workloads": {case: figures[case]}}) + "\n")
@@ -114,6 +140,9 @@ def _targets(case: str, figures: Figures) -> Iterator[dict[str, Any]]:
         pairs = zip(figures[OURS]["rates"], figures[peer]["rates"], strict=True)
         ratio = statistics.median(ours / theirs for ours, theirs in pairs)
         yield record.target(f"{case}: against {peer}", ratio, "at least", bound, "x")
+    for name, (label, bound) in _AT_MOST.get(case, {}).items():
+        ratio = figures[OURS][name] / figures[GRAIN_INLINE][name]
+        yield record.target(f"{case}: {label} against grain's", ratio, "at most", bound, "x")
 
 
 def tables(result: dict[str, Any]) -> str:

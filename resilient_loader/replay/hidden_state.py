@@ -12,6 +12,7 @@ import inspect
 import itertools
 import random
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +42,11 @@ class Findings:
 
     def __init__(self) -> None:
         self.doubt: Doubt | None = None
+        self._watches = weakref.WeakValueDictionary[int, TransformWatch]()
+
+    def watch(self, transform: Any, name: str) -> "TransformWatch":
+        """One for each transform, however many sources of a mixture share it."""
+        return self._watches.setdefault(id(transform), TransformWatch(transform, name, self))
 
     def add(self, doubt: Doubt) -> None:
         if self.doubt is None or (self.doubt.is_generator and not doubt.is_generator):

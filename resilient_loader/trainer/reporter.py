@@ -124,7 +124,8 @@ class Reporter:
 
     def skipped(self, skip: Skip, buffer: LaneBuffer, step: int) -> None:
         what = "the rest of the file" if skip.is_file else "record"
-        message = f"skipped {what} {skip.key} at step {step}: {buffer.name} {skip.cause} on it."
+        cause = f"{buffer.name} {skip.cause.rstrip('.')}"
+        message = f"skipped {what} {skip.key} at step {step}, on which {cause}."
         logger.warning(message)  # every one: the limits bound them
         worker = buffer.assignment.number
         self._emit(

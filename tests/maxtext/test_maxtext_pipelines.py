@@ -207,7 +207,7 @@ def test_a_mixture_gains_a_source_and_other_weights_at_a_restart(
     with installed(recovery=recovery), Trainer(config) as third:
         third.restore()
         assert third.take(8) == expected
-    assert len([message for message in warnings() if "['new'] is added" in message]) == 1
+    assert len([message for message in warnings() if "'new' is added" in message]) == 1
 
 
 def test_the_padded_iterator_resumes_from_a_snapshot_between_two_of_its_batches(configure):

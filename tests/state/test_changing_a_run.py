@@ -186,7 +186,7 @@ def test_a_change_is_part_of_the_state_and_then_gives_plain_grains_stream(
     run = run.but(weights={"indexed": 1, "tables": 2, "filtered": 5})
     iterator = run.open(warm, old, allowed=True)
     (line,) = loader_warnings(caplog)
-    assert "['filtered'] is added" in line and "filtered 62.5%" in line
+    assert "'filtered' is added" in line and "filtered 62.5%" in line
     assert "filtered after 0 records, indexed after 130 records, tables after 130 rec" in line
     at_once = iterator.get_state()
     with pytest.raises(StateError, match="buffers still hold"):
@@ -310,7 +310,7 @@ REFUSED = {
     "inner": (
         lambda: grain.IterDataset.mix({"outer": named("a", "b")}),
         lambda: grain.IterDataset.mix({"outer": named("a")}),
-        r"\['outer/b'\] is removed.* outermost",
+        r"'outer/b' is removed.* outermost",
     ),
 }
 
@@ -327,8 +327,8 @@ def test_other_sources_need_permission_and_are_named(warm):
     take(iterator := warm(named("a", "b")), 5)
     state = iterator.get_state()
     for pipeline, message in [
-        (named("a", "b", "c"), r"\['c'\] is added"),
-        (named("a"), r"\['b'\] is removed"),
+        (named("a", "b", "c"), r"'c' is added"),
+        (named("a"), r"'b' is removed"),
         (
             named("a", "b", stop=800),
             "for source 'a', its dataset length is 900, and here it is 800",

@@ -1,10 +1,12 @@
-"""Concat-then-split, for rows whose features all have one length, as have those of each element.
+"""Concat-then-split, for rows whose features all have one length, as have each element's vectors.
 
 On meeting any other element, the row is begun again by grain's own code, from the elements that
 were read for it. Both keep their state in the same attributes.
 """
 
 import collections
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,6 @@ from grain._src.python.dataset.transformations import packing_concat_then_split 
 from resilient_loader.pipelines.fast.bins import are_sizes
 
 _Read = tuple[Any, Any]  # The parent's state before an element, and the element.
-_Piece = tuple[dict[str, Any], int, int]  # An element, and the start and stop of a part of it.
 
 
 class _Rereading:
@@ -38,56 +39,72 @@ class ConcatThenSplit(grains._ConcatThenSplitDatasetIterator):  # type: ignore[m
         left_over = self._remainder_element
         if self._packed_elements or self._stop_iteration:
             return super().__next__()
-        reads: list[_Read] = []
-        pieces: list[_Piece] = []
-        room, parent = len(self._arange), self._parents[0]
         self._state, self._remainder_element = self._checkpoint(), None
+        reads: list[_Read] = []
+        elements: list[dict[str, Any]] = []
+        lengths: list[int] = []
+        room, parent = len(self._arange), self._parents[0]
+        get_state, length_of, first = parent.get_state, self._length_of, 0
+        if left_over is not None:
+            state, element = left_over.parent_state, left_over.features
+            first, stop = self._span_of(left_over)
+            length = stop - first
         while True:
-            if left_over is not None and not pieces:
-                state, element = left_over.parent_state, left_over.features
-                start, stop = self._span_of(left_over)
-            else:
-                state = parent.get_state()
+            if elements or left_over is None:
+                state = get_state()
                 try:
                     element = next(parent)
                 except StopIteration:
                     self._stop_iteration = True
                     break
                 reads.append((state, element))
-                start, stop = 0, self._length_of(element)
-            if start >= stop:
+                length = length_of(element)
+            if length <= 0:
                 return self._through_grain(left_over, reads)
-            if room:
-                pieces.append((element, start, min(stop, start + room)))
-            if stop - start > room:
-                span = (start + room, stop) if room else grains._EMPTY_SLICE
+            if length > room:
+                start = 0 if elements else first
+                span = (start + room, start + length) if room else grains._EMPTY_SLICE
                 slices = dict.fromkeys(self._config.length_struct, span)
                 self._remainder_element = grains._CtsElement(
                     parent_state=state, features=element, slices=slices
                 )
+                if room:
+                    elements.append(element)
+                    lengths.append(room)
                 break
-            room -= stop - start
-        if not pieces:
+            elements.append(element)
+            lengths.append(length)
+            room -= length
+        if not elements:
             self._state = self._checkpoint()
             raise StopIteration
-        row = self._row(pieces)
+        row = self._row(elements, lengths, first)
         self._state.elements_from_buffer_after_checkpoint = 1
         return row
 
     def get_state(self) -> dict[str, Any]:
         return dict(vars(self._state))
 
-    def _length_of(self, element: Any) -> int:
-        """The length of all of its features; zero if the element is not covered."""
-        if type(element) is not dict or element.keys() != self._config.length_struct.keys():
-            return 0
-        length = -1
-        for value in element.values():
-            if type(value) is not np.ndarray or not value.ndim or length not in (-1, len(value)):
+    @functools.cached_property
+    def _length_of(self) -> Callable[[Any], int]:
+        """Gives the length of all of an element's features; zero if it is not covered."""
+        (name, *others), config = self._config.length_struct, self._config
+        count, whole = (
+            1 + len(others),
+            0 if config.split_full_length_features else len(self._arange),
+        )
+
+        def length_of(element: Any) -> int:
+            if type(element) is not dict or len(element) != count:
                 return 0
-            length = len(value)
-        passes_whole = length == len(self._arange) and not self._config.split_full_length_features
-        return 0 if passes_whole else length
+            if type(value := element.get(name)) is not np.ndarray or value.ndim != 1:
+                return 0
+            for other in others:
+                if type(own := element.get(other)) is not np.ndarray or own.shape != value.shape:
+                    return 0
+            return 0 if (length := len(value)) == whole else length
+
+        return length_of
 
     def _span_of(self, left_over: Any) -> tuple[int, int]:
         """What remains of an element that was split; an empty span if that is not covered."""
@@ -107,20 +124,25 @@ class ConcatThenSplit(grains._ConcatThenSplitDatasetIterator):  # type: ignore[m
         finally:
             self._parents = parents
 
-    def _row(self, pieces: list[_Piece]) -> dict[str, Any]:
+    def _row(
+        self, elements: list[dict[str, Any]], lengths: list[int], first: int
+    ) -> dict[str, Any]:
+        """Of the first element it takes the part from `first` on."""
         config, steps, row = self._config, self._arange, {}
-        for name, size in config.length_struct.items():
-            like, end, has_bos = pieces[0][0][name], 0, name in config.bos_features
-            row[name] = values = np.zeros((size, *like.shape[1:]), like.dtype)
-            row[f"{name}_segment_ids"] = segments = np.zeros(size, np.int32)
-            row[f"{name}_positions"] = positions = np.zeros(size, np.int32)
-            for segment, (element, start, stop) in enumerate(pieces, 1):
-                place = slice(end, end := end + stop - start)
-                values[place] = element[name][start:stop]
-                segments[place] = segment
-                positions[place] = steps[: stop - start]
-                if has_bos:
-                    values[place.start] = config.bos_token_id
+        used = sum(lengths)
+        segments = steps[1 : len(lengths) + 1] if len(lengths) < len(steps) else steps + 1
+        marks = segments.repeat(lengths), np.concatenate([steps[:length] for length in lengths])
+        for number, name in enumerate(config.length_struct):
+            parts = [element[name] for element in elements]
+            parts[0] = parts[0][first:]
+            parts[-1] = parts[-1][: lengths[-1]]
+            values = np.concatenate(parts, dtype=parts[0].dtype, casting="unsafe")
+            if name in config.bos_features:
+                values[marks[1] == 0] = config.bos_token_id
+            leaves = [values, *(map(np.copy, marks) if number else marks)]
+            if used < len(steps):
+                leaves = [np.concatenate([a, np.zeros(len(steps) - used, a.dtype)]) for a in leaves]
+            row[name], row[f"{name}_segment_ids"], row[f"{name}_positions"] = leaves
         return row
 
 

@@ -11,7 +11,7 @@ from resilient_loader.state.mixtures import mixtures_in, path_of, shares
 from resilient_loader.state.parsing import brief, nodes
 from resilient_loader.state.records import SavedPipeline, State
 
-_EXCERPT = 500
+_EXCERPT, _MOST_CHANGES = 500, 12
 _LABELS = {
     "records": "dataset length",
     **dict.fromkeys(("batch_size", "indexed_batch_size", "counted_batch_size"), "batch size"),
@@ -75,9 +75,14 @@ class Changes(NamedTuple):
 
     def __str__(self) -> str:
         moved = (("added", self.added), ("removed", self.removed))
-        words = [f"{brief(list(paths))} is {verb}" for verb, paths in moved if paths]
-        words = [f"the source {one}" for one in words]
-        return "; ".join([*words, *map(str, (*self.mixtures, *self.facts))])
+        words = [f"the source {path!r} is {verb}" for verb, paths in moved for path in paths]
+        for _, then, now, part in self.mixtures:
+            mixture = f"the mixture in {part!r}" if part else "the mixture"
+            words.append(f"{mixture} was {_excerpt(then, now)}, and is now {_excerpt(now, then)}")
+        # The length of a list of files says nothing that their names do not.
+        listed = {fact.part for fact in self.facts if fact.name == "stream_files"}
+        words += [str(f) for f in self.facts if f.name != "records" or f.part not in listed]
+        return "; ".join(words[:_MOST_CHANGES]) + "; and more" * (len(words) > _MOST_CHANGES)
 
 
 def between(saved: SavedPipeline, own: Identity) -> Changes:

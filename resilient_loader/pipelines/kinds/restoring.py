@@ -64,8 +64,8 @@ def restore(
     needs_leave = changed.added or changed.removed or any(f.name != "code" for f in changed.facts)
     if needs_leave and not allow_changes:
         raise StateError(
-            f"the state is of another pipeline: {changed}. To go on from its position all the "
-            "same, pass allow_changed_pipeline=True to ResilientLoader"
+            f"the state is of another pipeline: {changed}. If you meant that, pass "
+            "allow_changed_pipeline=True to ResilientLoader"
         )
     lanes = form.read(carrying.in_new_batches(plain, changed), strict=not allow_changes)
     if saved is None:

@@ -136,7 +136,7 @@ def _guarded(function: Callable[..., Any], findings: Findings) -> Callable[..., 
     if function is g.batch.make_batch or hasattr(function, "guards"):
         return function
     name = _name(function)
-    watch = TransformWatch(function, name, findings)
+    watch = findings.watch(function, name)
 
     def call(*arguments: Any) -> Any:
         watch.calls_left -= 1  # as `count_call` does, without the cost of a call
@@ -159,7 +159,7 @@ def _watched(function: Callable[..., Any], findings: Findings) -> Callable[..., 
     """For a function that is called within a generator, and so needs no guard."""
     if inspect.iscoroutinefunction(function) or hasattr(function, "guards"):
         return function
-    watch = TransformWatch(function, _name(function), findings)
+    watch = findings.watch(function, _name(function))
 
     def call(*arguments: Any, **named: Any) -> Any:
         watch.count_call()

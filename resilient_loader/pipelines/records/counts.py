@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -39,7 +40,8 @@ class Counts:
     def take(self) -> list[int]:
         """What each source has given since the last call."""
         for reader in self._readers:
-            reader.settle()
+            if reader.mark() != reader.at:
+                reader.settle()
         taken = self._new[:]
         self._new[:] = [0] * len(taken)
         return taken
@@ -104,6 +106,8 @@ class _Indices:
         self._number, self._key_at = number, key_at
         self.at = self.began = 0
         own = iterator.set_state
+        # The index, if it can be had without a call. A mixture may have hundreds of readers.
+        self.mark = functools.partial(getattr, iterator, "position", None)
 
         def set_state(state: Any) -> None:
             self.settle()

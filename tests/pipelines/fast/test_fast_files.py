@@ -3,6 +3,7 @@
 import copy
 import functools
 import tempfile
+import types
 from pathlib import Path
 
 import grain
@@ -11,6 +12,7 @@ import pyarrow.parquet
 import pytest
 from grain._src.python.dataset.transformations import mix
 from hypothesis import strategies as st
+from support import mixture
 from support.quick import accelerate
 from support.searches import searched
 from test_fast_path import INLINE, frozen, tuning
@@ -110,3 +112,15 @@ def test_a_large_window_has_grains_order(size):
         return in_a_window(grain.MapDataset.range(size + 150).to_iter_dataset(INLINE), size)
 
     assert list(accelerate(build(), tuning())) == list(build())
+
+
+def test_array_record_files_are_read_as_by_grain(tmp_path):
+    paths = mixture.write(tmp_path)["code"]
+    parts = [
+        types.SimpleNamespace(filename=path, skip=7, take=100, examples_in_shard=120)
+        for path in paths
+    ]
+    for given in (paths, parts):
+        source = grain.MapDataset.source(grain.sources.ArrayRecordDataSource(given))
+        rows = source.shuffle(seed=0).to_iter_dataset(INLINE)
+        assert list(accelerate(rows, tuning())) == list(rows)
