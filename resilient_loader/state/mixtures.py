@@ -5,6 +5,7 @@ from typing import Any
 
 from resilient_loader.state.shapes import PARENTS
 
+_WITHIN = " > "  # a name may well have a slash
 _MIXTURE = {"parents", "index", "stop"}
 # How much of what it holds a stage has given.
 _GIVEN = (
@@ -15,7 +16,12 @@ _GIVEN = (
 
 def path_of(mixture: str, source: str) -> str:
     """The outermost mixture's own path is empty."""
-    return f"{mixture}/{source}" if mixture else source
+    return f"{mixture}{_WITHIN}{source}" if mixture else source
+
+
+def is_within(path: str, sources: set[str]) -> bool:
+    names = path.split(_WITHIN)
+    return any(_WITHIN.join(names[:end]) in sources for end in range(1, len(names) + 1))
 
 
 def mixtures_in(state: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:

@@ -8,6 +8,8 @@ from resilient_loader.errors import StateError
 from resilient_loader.state.mixtures import mixtures_in
 from resilient_loader.state.parsing import CYCLE_KEY, KEY, expect
 
+UNCHANGED_FIRST = "Restore it into the unchanged pipeline, train a few steps, and save it again"
+
 
 def write_phases(phases: tuple[Phase, ...]) -> str:
     return json.dumps([phase._asdict() for phase in phases])
@@ -40,13 +42,17 @@ def numbers(value: Any) -> dict[str, int]:
     return {name: expect("a count", n, int) for name, n in expect("it", value, dict).items()}
 
 
-def is_draining(node: dict[str, Any]) -> bool:
-    """Whether a restore of a pipeline's node reads any record under earlier weights."""
+def make_plain(node: dict[str, Any]) -> None:
+    """Take the places of removed sources out of a pipeline's node, or refuse it."""
     lanes = node[CYCLE_KEY] if node[KEY].get("layout") == "interleave" else [node]
     phases = read_phases(node[KEY].get("phases", "[]"), len(lanes))
     for number, lane in enumerate(lanes):
         for path, mixture in mixtures_in(lane):
             for start, weights, passes in phases_in_lane(phases, path, number)[-1:]:
                 if mixture["index"] < start + any(map(passes.get, weights)):
-                    return True
-    return False
+                    raise StateError(
+                        "the mixture has just been changed, and buffers still hold records of the "
+                        "old one, so plain grain would repeat and lose some; use a later state"
+                    )
+                if isinstance(sources := mixture["parents"], dict):
+                    mixture["parents"] = {n: sources[n] for n in sources if n in weights}

@@ -36,7 +36,7 @@ from resilient_loader.state.parsing import (
     parse,
     to_json,
 )
-from resilient_loader.state.phases import is_draining, numbers, read_phases, write_phases
+from resilient_loader.state.phases import make_plain, numbers, read_phases, write_phases
 
 State = dict[str, Any]
 MAX_WORKERS = 4096
@@ -398,11 +398,8 @@ def plain_state(state: _T) -> _T:
                 "plain grain divides a Hugging Face stream between workers in another way, and "
                 "would repeat and lose rows from this state; restore it with ResilientLoader"
             )
-    if (ours := our_node(parsed)) and is_draining(ours):
-        raise StateError(
-            "the mixture has just been changed, and buffers still hold records of the old one, so "
-            "plain grain would repeat and lose some; train on, and use a later state"
-        )
+    if ours := our_node(parsed):
+        make_plain(ours)
     for node in nodes(parsed):
         node.pop(KEY, None)
     if isinstance(state, Mapping):

@@ -10,11 +10,12 @@ from resilient_loader.core.feed import END
 from resilient_loader.core.messages import Strategy
 from resilient_loader.core.outages import is_retried
 from resilient_loader.core.positions import STREAMS, UNKNOWN_STATE, LanePosition, is_milestone
-from resilient_loader.errors import DivergenceError, WorkerFailedError
+from resilient_loader.errors import DivergenceError, StateError, WorkerFailedError
 from resilient_loader.options import Recovery
 from resilient_loader.replay import approach, table
 from resilient_loader.replay.table import Outcome
 from resilient_loader.state.equality import same
+from resilient_loader.state.phases import UNCHANGED_FIRST
 from resilient_loader.state.shapes import check_shape, comparable
 from resilient_loader.state.tallies import TALLY
 from resilient_loader.transport.classes import dumps_state
@@ -61,6 +62,13 @@ class Replay:
             position, mode, has_bookmarks=self._lane.has_bookmarks
         )
         outcome = self._carry_out(strategy)
+        has_no_weights = position.batches and not position.read_to and self._lane.read_to()
+        if outcome is Outcome.ASTRAY and has_no_weights and mode == "auto" and not position.inexact:
+            raise StateError(
+                "the state is of an earlier release, and its last batch now takes other records, "
+                f"as after a change of weights or of a filter. {UNCHANGED_FIRST}; or if nothing has "
+                'changed, set Recovery(replay="state")'
+            )
         if not self.has_replayed_all and (doubted := in_doubt(self._lane, position, mode)):
             return doubted
         if (strategy, outcome) == (Strategy.BOOKMARK, Outcome.REFUSED) and not self._job.strategy:

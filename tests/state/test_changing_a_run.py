@@ -15,9 +15,11 @@ from support.helpers import assert_same, loader_warnings, plain_stream, strike, 
 from support.mixture import PACKERS
 from support.parts import INLINE, prefetched
 
-from resilient_loader import FastForward, StateError, plain_state
+from resilient_loader import FastForward, Recovery, StateError, plain_state
 from resilient_loader.cli import main
+from resilient_loader.pipelines.kinds import adapt
 from resilient_loader.pipelines.stages.internals import set_slice
+from resilient_loader.state.checksum import seal
 
 x = grain.experimental
 pytestmark = pytest.mark.keeps_sockets
@@ -310,7 +312,7 @@ REFUSED = {
     "inner": (
         lambda: grain.IterDataset.mix({"outer": named("a", "b")}),
         lambda: grain.IterDataset.mix({"outer": named("a")}),
-        r"'outer/b' is removed.* outermost",
+        r"'outer > b' is removed.* outermost",
     ),
 }
 
@@ -337,7 +339,48 @@ def test_other_sources_need_permission_and_are_named(warm):
         with pytest.raises(StateError, match=f"{message}.*allow_changed_pipeline"):
             warm(pipeline).set_state(state)
     with pytest.raises(StateError, match="list of sources is a, b, and here it is a, c"):
-        warm(named("a", "c")).set_state(plain_state(state))
+        warm(named("a", "c"), allow_changed_pipeline=True).set_state(plain_state(state))
+    replaying = warm(
+        named("a"), allow_changed_pipeline=True, recovery=Recovery(replay="from_start")
+    )
+    with pytest.raises(StateError, match="making its batches again"):
+        replaying.set_state(state)
+
+
+def test_the_rest_goes_on_once_a_source_that_ran_dry_is_removed(warm):
+    def make(**stops):
+        return grain.IterDataset.mix({n: numbers(*span) for n, span in stops.items()}).batch(2)
+
+    seen = take(iterator := warm(make(dry=(0, 11), rest=(100, 200)), workers=2))
+    state, iterator = (
+        iterator.get_state(),
+        warm(make(rest=(100, 200)), workers=2, allow_changed_pipeline=True),
+    )
+    iterator.set_state(state)
+    assert sorted(np.concatenate(seen + take(iterator))) == [*range(11), *range(100, 200)]
+
+
+def test_a_state_with_no_weights_is_not_replayed_under_other_ones(warm):
+    take(iterator := warm(pair().batch(8)), 5)
+    state = iterator.get_state()
+    ours = state["resilient_loader"]
+    ours.update(version=2, pipeline=adapt(pair().batch(8)).identity.whole_facts)
+    del ours["phases"], ours["lanes"][0]["read_to"]
+    (iterator := warm(pair((1, 3)).batch(8))).set_state(seal(state))
+    with pytest.raises(StateError, match="change of weights"):
+        next(iterator)
+
+
+def test_a_new_batch_size_does_not_hide_another_sampler(warm, caplog):
+    def make(size, *, shuffle):
+        sampler = grain.samplers.IndexSampler(100, shuffle=shuffle, seed=0)
+        batching = [grain.transforms.Batch(size)]
+        return grain.DataLoader(data_source=range(100), sampler=sampler, operations=batching)
+
+    take(iterator := warm(make(4, shuffle=False)), 5)
+    warm(make(5, shuffle=True), allow_changed_pipeline=True).set_state(iterator.get_state())
+    (line,) = loader_warnings(caplog)
+    assert "sampler" in line and "may be repeated" in line
 
 
 def test_a_state_of_plain_grain_can_change_once_each_lane_has_made_a_batch(warm):

@@ -13,11 +13,13 @@ from resilient_loader.core.positions import (
     phases_in_lane,
     records_by_source,
 )
-from resilient_loader.pipelines.kinds.changes import Changes, Fact, is_within
+from resilient_loader.options import Recovery
+from resilient_loader.pipelines.kinds.changes import Changes, Fact
 from resilient_loader.pipelines.kinds.formats import Format
 from resilient_loader.pipelines.stages.identity import Identity, part_and_name
-from resilient_loader.state.mixtures import empty_buffers, turns
+from resilient_loader.state.mixtures import empty_buffers, is_within, turns
 from resilient_loader.state.parsing import nodes
+from resilient_loader.state.phases import UNCHANGED_FIRST
 from resilient_loader.state.records import SavedPipeline, State
 
 HARMLESS = ("code", "batch_size", "indexed_batch_size", "packing_bins")
@@ -28,36 +30,46 @@ _MIXTURES_THAT_CHANGE = (
     "IterDataset.mix that is not repeated, zipped or interleaved, nor packed or shuffled after "
     "mp_prefetch"
 )
-_UNCHANGED_FIRST = "Restore it into the unchanged pipeline, train a few steps, and save it again"
 
 
-def can_start_anew(saved: SavedPipeline, form: Format) -> bool:
+def can_start_anew(saved: SavedPipeline, form: Format, recovery: Recovery) -> bool:
     """Whether each lane can go on from its state, and never needs an earlier batch again."""
+    if recovery.replay == "from_start":
+        return False
     if not form.holds_lanes:
         return not any(lane.needs_forward or lane.bookmark for lane in saved.lanes)
     return not any(lane.replays_from_start for lane in saved.lanes)
 
 
-def ways_forward(changes: Changes, saved: SavedPipeline, form: Format) -> Iterator[str]:
+def ways_forward(
+    changes: Changes, saved: SavedPipeline | None, form: Format, recovery: Recovery
+) -> Iterator[str]:
     """One for each change that not even `allow_changed_pipeline` carries over."""
+    if any(fact.name == "names" for fact in changes.facts):
+        yield f"It records no weights. {UNCHANGED_FIRST}"
+    if saved is None:
+        return
+    replays = not can_start_anew(saved, form, recovery)
     streams = any(lane.needs_forward or lane.bookmark for lane in saved.lanes)
     if changes and saved.version < 3 and streams:
-        yield f"An earlier release saved it, with too little to go by. {_UNCHANGED_FIRST}"
+        yield f"An earlier release saved it, with too little to go by. {UNCHANGED_FIRST}"
     if changes.mixtures and any(
         not one.read_to for one in saved.lanes if one.batches or one.origin
     ):
-        yield f"It does not say yet how far the mixture was read. {_UNCHANGED_FIRST}"
+        yield f"It does not say yet how far the mixture was read. {UNCHANGED_FIRST}"
     if not set(changes.removed) <= set(
         saved.spec.phases[-1].weights[""] if changes.removed else ()
     ):
         yield "Only a source of the outermost mixture can be removed. Give it a tiny weight instead"
-    if changes.removed and not can_start_anew(saved, form):
+    if changes.removed and replays:
         yield "This pipeline resumes by making its batches again. Give it a tiny weight instead"
     for fact in changes.facts:
         if fact.name == "weights":
             yield _MIXTURES_THAT_CHANGE
         elif fact.name == "stream_files":
             yield "Restore it with the files that it was saved with. Add new ones as a new source"
+        elif fact.name in HARMLESS and replays:
+            yield f"This pipeline resumes by making its batches again, so keep its {fact.label}"
         elif why := _why_size_is_fixed(fact, saved, form, streams=streams):
             yield f"{why}, so restore it with the {fact.label} that it was saved with"
 
@@ -67,8 +79,6 @@ def _why_size_is_fixed(fact: Fact, saved: SavedPipeline, form: Format, *, stream
         return "Its streams would lose their places"
     if fact.name == "counted_batch_size":
         return "A later stage counts those batches"
-    if fact.name in HARMLESS and not can_start_anew(saved, form):
-        return "This pipeline resumes by making its batches again"
     if fact.name == "packing_bins" and any(node.get("next_row") for node in nodes(saved.grain)):
         return "A packer has given only some of the rows in its bins"
     if fact.name == "indexed_batch_size":
@@ -118,8 +128,10 @@ def in_a_new_phase(
         if changes.removed and lane.state:
             mixture = empty_buffers(state := pickle.loads(lane.state))
             passes[number] += _held(phases, number, mixture["index"], lane.read_to[""])
-            mixture["index"] = lane.read_to[""]
-            lanes[number] = started_anew(lane._replace(state=cloudpickle.dumps(state)))
+            mixture.update(index=lane.read_to[""], stop=False)  # what ended it may be what has gone
+            lanes[number] = started_anew(lane._replace(state=cloudpickle.dumps(state), ended=False))
+        elif changes.removed:
+            lanes[number] = lane._replace(ended=False)
     had = phases[-1].facts | saved.facts
     gone = {name for phase in phases for name in phase.weights[""]} - own.weights[""].keys()
     phase = Phase(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from resilient_loader.core.positions import Phase
 from resilient_loader.errors import StateError
 from resilient_loader.pipelines.stages.identity import Identity, part_and_name
-from resilient_loader.state.mixtures import mixtures_in, path_of, shares
+from resilient_loader.state.mixtures import is_within, mixtures_in, path_of, shares
 from resilient_loader.state.parsing import brief, nodes
 from resilient_loader.state.records import SavedPipeline, State
 
@@ -25,6 +25,7 @@ _LABELS = {
     "window_size": "window size",
     "row_length": "packed length",
     "names": "list of sources",
+    "slices": "shard",
 }
 
 
@@ -111,6 +112,7 @@ def between(saved: SavedPipeline, own: Identity) -> Changes:
         is_absent = key in phases[-1].facts and not is_within(part, set(added))
         if name in saved.facts and name in own.facts and not (is_absent or is_within(part, apart)):
             found.append(Fact(name, then.get(key, ""), own.facts.get(key, ""), part))
+    found = [fact for fact in found if fact.name != "shard" or "slices" not in own.facts]
     reweighted = tuple(
         Fact("weights", shares(known[path]), shares(weights), path)
         for path, weights in new.items()
@@ -129,11 +131,6 @@ def of_names(state: State, own: Identity) -> list[Fact]:
         and path in own.weights
         and node["parents"].keys() != own.weights[path].keys()
     ]
-
-
-def is_within(path: str, sources: set[str]) -> bool:
-    names = path.split("/")
-    return any("/".join(names[:end]) in sources for end in range(1, len(names) + 1))
 
 
 def _sources_only_in(

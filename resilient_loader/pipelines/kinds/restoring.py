@@ -59,7 +59,7 @@ def restore(
             "it; or, if both give the same batches, call skip(step) on a new iterator"
         )
     changed = _changes(adapter, form, saved, plain, recovery)
-    for way_forward in carrying.ways_forward(changed, saved, form) if saved else ():
+    for way_forward in carrying.ways_forward(changed, saved, form, recovery):
         raise StateError(f"the state is of another pipeline: {changed}. {way_forward}")
     needs_leave = changed.added or changed.removed or any(f.name != "code" for f in changed.facts)
     if needs_leave and not allow_changes:
@@ -92,10 +92,10 @@ def _changes(
     ):
         pair = str(saved.spec.sequential), str(adapter.spec.sequential)
         facts += [Fact("sequential_slice", *pair)] if pair[0] != pair[1] else []
-    if all(fact.name == "code" for fact in facts):
+    if all(fact.name in carrying.HARMLESS for fact in facts):
         facts += [Fact(name, then, now) for name, then, now in form.facts(plain) if then != now]
-    wants_a_replay = recovery.on_divergence == "raise" or recovery.replay == "from_start"
-    if wants_a_replay or (saved and not carrying.can_start_anew(saved, form)):
+    replays = saved and not carrying.can_start_anew(saved, form, recovery)
+    if replays or recovery.on_divergence == "raise":
         facts = [fact for fact in facts if fact.name != "code"]  # the replay shows what an edit did
     return found._replace(facts=facts)
 

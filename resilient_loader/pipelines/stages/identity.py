@@ -79,9 +79,11 @@ def of_dataset(plan: Plan, changeable: Mapping[str, Stage] | None = None) -> Ide
             "row_length": _fact(n for node in nodes for n in _row_lengths(node)),
             "code": code.digest(_transforms(_with_lists_of_files(stages))),
         }
+        own["slices"] = own.pop("shard")
         facts |= {f"{part}: {name}": text for name, text in own.items() if text} if part else own
     facts.setdefault("stream_seed", "")
     whole = _of_whole(plan.stages)
+    facts["shard"] = whole["shard"]  # for hosts to tell their states apart by
     return Identity(facts, weights, whole, whole, list(roles.values()))
 
 
