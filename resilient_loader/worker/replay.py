@@ -66,7 +66,7 @@ class Replay:
         if outcome is Outcome.ASTRAY and has_no_weights and mode == "auto" and not position.inexact:
             raise StateError(
                 "the state is of an earlier release, and its last batch now takes other records, "
-                f"as after a change of weights or of a filter. {UNCHANGED_FIRST}; or if nothing has "
+                f"as after a change of weights or of a filter. {UNCHANGED_FIRST}. If nothing has "
                 'changed, set Recovery(replay="state")'
             )
         if not self.has_replayed_all and (doubted := in_doubt(self._lane, position, mode)):
