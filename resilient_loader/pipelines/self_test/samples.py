@@ -125,10 +125,18 @@ def _ending(*, drop: bool) -> dict[str, Callable[[], Any]]:
     return {f"{name} with drop_remainder={drop}": build for name, build in builders.items()}
 
 
+def _shuffled_mixture() -> Any:
+    parts = [grain.MapDataset.range(n, n + 30).to_iter_dataset(INLINE) for n in (0, 30, 60)]
+    sources = {"b": parts[0], "a": _x.InterleaveIterDataset(parts[1:], cycle_length=2)}
+    mixed = grain.IterDataset.mix(sources, {"b": 1, "a": 2})
+    return _x.WindowShuffleIterDataset(mixed, window_size=40, seed=3).batch(4)
+
+
 PIPELINES: dict[str, Callable[[], Any]] = {
     "a DataLoader": data_loader,
     "mp_prefetch": prefetched,
     "a mix": lambda: grain.MapDataset.mix([shuffled(), grain.MapDataset.range(99)]).batch(4),
+    "a shuffled mixture": _shuffled_mixture,
     "a slice": _sliced,
     "a flat map": lambda: _x.FlatMapMapDataset(shuffled(), FlatMap()).to_iter_dataset().batch(3),
     "first fit": packed,
