@@ -1,12 +1,13 @@
 """Describe a saved state, with no devices, data or pipeline.
 
 PATH is a state file, or a directory of process_I-of-N.json files, or an Orbax checkpoint that
-holds one such directory. The state may be this library's or plain grain's. A state that is
+holds one such directory. Of a folder of steps, it describes the latest. The state may be this library's or plain grain's. A state that is
 damaged, or a checkpoint that lacks a host, gives an error and exit status 2.
 
 --json prints these keys, with null for what the state does not record:
 
   path                       What was read
+  steps                      The steps that a folder of checkpoints holds
   format, version            "resilient_loader" and its format version, or "grain"
   layout, step, data_shards  As in the state format
   hosts                      How many hosts saved it
@@ -97,14 +98,18 @@ def run(args: argparse.Namespace) -> int:
 
 def _report(path: Any) -> dict[str, Any]:
     hosts: int | None
+    steps: dict[int, Any] = {}
     if path.is_dir():
-        path = _state_directory(path)
+        steps = {
+            int(one.name): one for one in path.iterdir() if one.name.isdecimal() and one.is_dir()
+        }
+        path = _state_directory(steps[max(steps)] if steps else path)
         paths = files.host_files(path)
         state, hosts = files.read_all(paths), len(paths)
     else:
         state, hosts = files.read_state(path), files.host_count(path)
     try:
-        return {"path": str(path), **_describe(state, hosts)}
+        return {"path": str(path), "steps": sorted(steps) or None, **_describe(state, hosts)}
     except StateError as error:
         raise StateError(f"{path}: {error}") from None
 
@@ -226,6 +231,7 @@ def _text(report: dict[str, Any]) -> str:
     )
     rows = {
         "path": report["path"],
+        **({"steps": ", ".join(map(str, steps))} if (steps := report["steps"]) else {}),
         "format": f"resilient_loader, version {version}" if version else "plain grain",
         "layout": report["layout"],
         "step": report["step"],

@@ -64,6 +64,7 @@ def test_each_kind_of_state_is_described(inspect, name, expected):
     path, plain = samples.DIRECTORY / f"{name}.json", name.startswith("plain_")
     assert inspect(path) == {
         "path": str(path),
+        "steps": None,
         "format": "grain" if plain else "resilient_loader",
         "version": None if plain else 1,
         "layout": "bare",
@@ -128,8 +129,16 @@ def test_a_checkpoint_that_would_not_restore_is_an_error(refusal, tmp_path):
     assert "different steps: 7 in state 0, and 8 in state 1" in refusal(tmp_path)
     (tmp_path / "1" / "process_0-of-2.json").unlink()
     assert "is missing process_0-of-2.json" in refusal(tmp_path)
-    write_hosts(tmp_path / "2", merged_hosts())
-    assert f"2 saved iterators; name one, such as {tmp_path / '2'}" in refusal(tmp_path)
+    for name in ("eval", "train"):
+        write_hosts(tmp_path / "2" / name, merged_hosts())
+    assert f"2 saved iterators; name one, such as {tmp_path / '2' / 'train'}" in refusal(tmp_path)
+
+
+def test_of_a_folder_of_checkpoints_the_latest_is_described(inspect, tmp_path):
+    for step in ("37", "137"):
+        write_hosts(tmp_path / step / "data", merged_hosts())
+    report = inspect(tmp_path)
+    assert (report["steps"], report["path"]) == ([37, 137], str(tmp_path / "137" / "data"))
 
 
 def test_the_command_prints_a_table_and_imports_neither_grain_nor_jax(tmp_path):
