@@ -1,8 +1,9 @@
 """Describe a saved state, with no devices, data or pipeline.
 
 PATH is a state file, or a directory of process_I-of-N.json files, or an Orbax checkpoint that
-holds one such directory. Of a folder of steps, it describes the latest. The state may be this library's or plain grain's. A state that is
-damaged, or a checkpoint that lacks a host, gives an error and exit status 2.
+holds one such directory. Of a folder of steps, it describes the latest. The state may be this
+library's or plain grain's. A state that is damaged, or a checkpoint that lacks a host,
+gives an error and exit status 2.
 
 --json prints these keys, with null for what the state does not record:
 
@@ -32,7 +33,7 @@ from collections import Counter
 from typing import Any
 
 from resilient_loader.cli.arguments import UsageError
-from resilient_loader.core.positions import Phase, distinct_skips, records_by_source
+from resilient_loader.core.positions import MixturePhase, distinct_skips, records_by_source
 from resilient_loader.errors import StateError
 from resilient_loader.state import files, merge
 from resilient_loader.state.checksum import check_seal
@@ -79,7 +80,7 @@ class _Pipeline:
     rereads: frozenset[str] = frozenset()
     sources: dict[str, int] = dataclasses.field(default_factory=dict)
     inexact: bool = False
-    phases: tuple[Phase, ...] = ()
+    phases: tuple[MixturePhase, ...] = ()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

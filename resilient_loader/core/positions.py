@@ -134,7 +134,7 @@ def is_milestone(batches: int) -> bool:
     return batches & (batches - 1) == 0
 
 
-class Phase(NamedTuple):
+class MixturePhase(NamedTuple):
     """A stretch of a run in which the mixtures stay as they are. Its dicts are never changed.
 
     Attributes:
@@ -163,7 +163,7 @@ class LanePhase(NamedTuple):
     passes: dict[str, int]
 
 
-def phases_in_lane(phases: Sequence[Phase], path: str, lane: int) -> list[LanePhase]:
+def phases_in_lane(phases: Sequence[MixturePhase], path: str, lane: int) -> list[LanePhase]:
     return [
         LanePhase(
             phase.starts[lane].get(path, 0) if phase.starts else 0,
@@ -192,7 +192,7 @@ class LaneSpec(NamedTuple):
     sequential: bool = False
     base: int = 0
     divides_a_stream: bool = False
-    phases: tuple[Phase, ...] = ()
+    phases: tuple[MixturePhase, ...] = ()
 
     @property
     def lanes(self) -> int:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from resilient_loader.core.positions import Phase, phases_in_lane
+from resilient_loader.core.positions import MixturePhase, phases_in_lane
 from resilient_loader.errors import StateError
 from resilient_loader.state.mixtures import mixtures_in
 from resilient_loader.state.parsing import CYCLE_KEY, KEY, expect
@@ -11,24 +11,26 @@ from resilient_loader.state.parsing import CYCLE_KEY, KEY, expect
 UNCHANGED_FIRST = "Restore it into the unchanged pipeline, train a few steps, and save it again"
 
 
-def write_phases(phases: tuple[Phase, ...]) -> str:
+def write_phases(phases: tuple[MixturePhase, ...]) -> str:
     return json.dumps([phase._asdict() for phase in phases])
 
 
-def read_phases(text: Any, lanes: int) -> tuple[Phase, ...]:
+def read_phases(text: Any, lanes: int) -> tuple[MixturePhase, ...]:
     try:
-        return tuple(_read(Phase(**one), lanes) for one in json.loads(expect("it", text, str)))
+        return tuple(
+            _read(MixturePhase(**one), lanes) for one in json.loads(expect("it", text, str))
+        )
     except (TypeError, ValueError, AttributeError, RecursionError) as error:
         raise StateError(f"'phases' in the state is damaged: {error}") from None
 
 
-def _read(phase: Phase, lanes: int) -> Phase:
+def _read(phase: MixturePhase, lanes: int) -> MixturePhase:
     weights = {path: numbers(own) for path, own in phase.weights.items()}
     if "" not in weights or min(min(own.values()) for own in weights.values()) < 1:
         raise ValueError("a phase lacks a weight")
     if {len(phase.starts), len(phase.passes)} - {0, lanes}:
         raise ValueError("a phase is of another count of workers")
-    return Phase(
+    return MixturePhase(
         expect("a step", phase.step, int),
         weights,
         list(map(numbers, phase.starts)),

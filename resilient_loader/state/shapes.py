@@ -53,7 +53,7 @@ def _check_parents(name: str, value: Any, model: Any, sliced: bool) -> None:
                 f"pipeline joins {len(model)}"
             )
         for child, child_model in zip(given, model, strict=True):
-            _check_parents(name, child, child_model, sliced)
+            _check_parents("parent", child, child_model, sliced)
     elif isinstance(model, dict) and name == "parents":  # a named mixture
         for source in model.keys() & expect(repr(name), value, dict).keys():
             _check_parents("parent", value[source], model[source], sliced)

@@ -226,7 +226,8 @@ def test_one_changed_stage_does_not_make_every_later_replay_inexact():
     with iter(ResilientLoader(data_loader(Rows(400), Apply(np.negative), workers=1))) as iterator:
         take(iterator, 5)
         state = iterator.get_state()
-    with iter(ResilientLoader(data_loader(Rows(400), workers=1))) as iterator:
+    changed = data_loader(Rows(400), Apply(np.positive), workers=1)  # no digest sees into NumPy
+    with iter(ResilientLoader(changed)) as iterator:
         iterator.set_state(state)
         take(iterator, 5)
         iterator.set_state(iterator.get_state())

@@ -230,7 +230,7 @@ def test_a_state_of_another_pipeline_is_refused(run, change, pattern):
 def test_the_seeds_of_several_stages_are_shown_as_a_list(of_dataset):
     other = grain.MapDataset.source(Rows(4000)).shuffle(seed=7).shuffle(seed=1)[0::2]
     state = start_state(prefetched(other.to_iter_dataset(INLINE).batch(4), 2))
-    of_dataset.refuses(state, r"its seed is \[7, 1\], and here it is 7\.")
+    of_dataset.refuses(state, r"its seed is \[7, 1\], and here it is 7\b")
 
 
 @pytest.mark.parametrize(

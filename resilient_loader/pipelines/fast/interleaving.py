@@ -5,7 +5,7 @@ from typing import Any
 from resilient_loader.pipelines.stages.mends import InterleaveIterator
 
 
-class Interleave(InterleaveIterator):
+class DirectInterleave(InterleaveIterator):
     _next_index_in_cycle: int
 
     def __next__(self) -> Any:

@@ -17,7 +17,7 @@ from resilient_loader.pipelines.fast import concatenating
 from resilient_loader.pipelines.fast.batching import deferred_batch
 from resilient_loader.pipelines.fast.bins import use_quicker_bins
 from resilient_loader.pipelines.fast.generators import Resettable
-from resilient_loader.pipelines.fast.interleaving import Interleave
+from resilient_loader.pipelines.fast.interleaving import DirectInterleave
 from resilient_loader.pipelines.fast.mixing import Mixture
 from resilient_loader.pipelines.fast.window import WindowShuffle
 from resilient_loader.pipelines.stages.internals import iterate_with, random_mapping
@@ -97,6 +97,6 @@ _TWINS: dict[str, type] = {
     "batched": _Batch,
     "windowed": WindowShuffle,
     "mixed": Mixture,
-    "interleaved": Interleave,
+    "interleaved": DirectInterleave,
     "concatenated": concatenating.ConcatThenSplit,
 }

@@ -1,7 +1,6 @@
 """The base of the adapters, which take the user's pipeline apart without changing it."""
 
 import dataclasses
-import functools
 import logging
 import pickle
 from collections.abc import Callable, Iterable
@@ -128,9 +127,9 @@ class BaseAdapter:
         shard = self.shard
         return f"shard {shard}" if shard and shard.total > 1 else ""
 
-    @functools.cached_property
+    @property
     def source_names(self) -> list[str]:
-        return [self.plan.names[leaf] for leaf in self.plan.leaves]
+        return self.plan.source_names
 
     @property
     def reads_the_hub(self) -> bool:

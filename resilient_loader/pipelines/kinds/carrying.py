@@ -8,7 +8,7 @@ import cloudpickle
 
 from resilient_loader.core.positions import (
     LanePosition,
-    Phase,
+    MixturePhase,
     PipelinePosition,
     phases_in_lane,
     records_by_source,
@@ -134,7 +134,7 @@ def in_a_new_phase(
             lanes[number] = lane._replace(ended=False)
     had = phases[-1].facts | saved.facts
     gone = {name for phase in phases for name in phase.weights[""]} - own.weights[""].keys()
-    phase = Phase(
+    phase = MixturePhase(
         step=position.step,
         weights=own.weights,
         starts=[lane.read_to for lane in lanes],
@@ -156,7 +156,9 @@ def in_a_new_phase(
     return position._replace(spec=spec, lanes=tuple(lanes))
 
 
-def _owed(phases: tuple[Phase, ...], number: int, lane: LanePosition) -> collections.Counter[str]:
+def _owed(
+    phases: tuple[MixturePhase, ...], number: int, lane: LanePosition
+) -> collections.Counter[str]:
     """What the last phase was to pass over, and has not."""
     start, weights, passes = phases_in_lane(phases, "", number)[-1]
     has_begun = lane.read_to.get("", 0) > start
@@ -166,7 +168,7 @@ def _owed(phases: tuple[Phase, ...], number: int, lane: LanePosition) -> collect
 
 
 def _held(
-    phases: tuple[Phase, ...], number: int, first: int, stop: int
+    phases: tuple[MixturePhase, ...], number: int, first: int, stop: int
 ) -> collections.Counter[str]:
     """What each source gave between two indices of a lane's outermost mixture."""
     held: collections.Counter[str] = collections.Counter()

@@ -4,7 +4,7 @@ import collections
 import re
 from typing import NamedTuple
 
-from resilient_loader.core.positions import Phase
+from resilient_loader.core.positions import MixturePhase
 from resilient_loader.errors import StateError
 from resilient_loader.pipelines.stages.identity import Identity, part_and_name
 from resilient_loader.state.mixtures import is_within, mixtures_in, path_of, shares
@@ -91,7 +91,7 @@ def between(saved: SavedPipeline, own: Identity) -> Changes:
         facts = own.first_facts if saved.version == 1 else own.whole_facts
         found = [Fact(n, saved.facts[n], now) for n, now in facts.items() if n in saved.facts]
         return Changes(_differing([one for fact in found for one in _by_role(fact, own)]))
-    phases = saved.spec.phases or (Phase(),)
+    phases = saved.spec.phases or (MixturePhase(),)
     old, new = phases[-1].weights, own.weights
     added, removed = _sources_only_in(new, old), _sources_only_in(old, new)
     had = {

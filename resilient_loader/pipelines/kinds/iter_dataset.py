@@ -6,7 +6,7 @@ import grain
 
 from resilient_loader.core.adapter import RunLanes
 from resilient_loader.core.feed import END, Feed, Item
-from resilient_loader.core.positions import LaneSpec, Phase
+from resilient_loader.core.positions import LaneSpec, MixturePhase
 from resilient_loader.core.prefetch import Prefetcher
 from resilient_loader.errors import ConfigError
 from resilient_loader.options import HostOptions
@@ -47,7 +47,7 @@ class IterDatasetAdapter(BaseAdapter):
         self.identity = identity.of_dataset(given, changeable)
         self.spec = self.spec._replace(
             divides_a_stream=self.has_stream_to_divide(self.spec.lanes),
-            phases=(Phase(weights=self.identity.weights),) if changeable else (),
+            phases=(MixturePhase(weights=self.identity.weights),) if changeable else (),
         )
         self.formats = self.dataset_formats()
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import grain
 
-from resilient_loader.core.positions import Doubt, Phase
+from resilient_loader.core.positions import Doubt, MixturePhase
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.errors import ConfigError
 from resilient_loader.pipelines.lane import watch
@@ -36,7 +36,11 @@ class Assembly:
     """Of one lane, whose plan is sliced and guarded."""
 
     def __init__(
-        self, plan: Plan, reading: ReaderOptions, findings: Findings, phases: tuple[Phase, ...] = ()
+        self,
+        plan: Plan,
+        reading: ReaderOptions,
+        findings: Findings,
+        phases: tuple[MixturePhase, ...] = (),
     ) -> None:
         self.marks, self.counts = Bookmarks(reading.recovery), Counts(plan)
         self.mixing = Mixing(plan, phases, reading.index, self.counts.aside)

@@ -25,7 +25,7 @@ class Counts:
 
     def of_stream(self, stage: Stage, iterator: Any) -> Any:
         """The iterator to read in place of this one."""
-        number = self._plan.number_of(stage) or 0
+        number = self._plan.first_source_of[stage]
         return Counted(iterator, self._new, number, self._plan.names[stage])
 
     def of_reader(self, stage: Stage, iterator: Any, key_at: KeyAt) -> Any:
@@ -33,7 +33,7 @@ class Counts:
         beneath = list(stage.inputs[0].below())
         leaves = [one for one in beneath if not one.inputs]
         is_plain = len(leaves) == 1 and all(one.row.gives in _PLAIN for one in beneath[1:])
-        number = self._plan.number_of(leaves[0]) or 0
+        number = self._plan.first_source_of[stage]
         self._readers.append(_Indices(iterator, self._new, number, None if is_plain else key_at))
         return iterator
 

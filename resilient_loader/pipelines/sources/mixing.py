@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from resilient_loader.core.positions import LanePhase, Phase, phases_in_lane
+from resilient_loader.core.positions import LanePhase, MixturePhase, phases_in_lane
 from resilient_loader.errors import DivergenceError
 from resilient_loader.pipelines.stages import mixtures
 from resilient_loader.pipelines.stages.internals import mix, wrap_iterators
@@ -23,7 +23,9 @@ Uncounted = Callable[[], AbstractContextManager[None]]
 class Mixing:
     """Of one lane. Records that are read within `uncounted` were counted once already."""
 
-    def __init__(self, plan: Plan, phases: tuple[Phase, ...], lane: int, uncounted: Uncounted):
+    def __init__(
+        self, plan: Plan, phases: tuple[MixturePhase, ...], lane: int, uncounted: Uncounted
+    ):
         self._stages = mixtures.changeable(plan) if phases else {}
         self._phases, self._lane, self._uncounted = phases, lane, uncounted
         self._iterators: dict[str, Any] = {}

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import grain
 import numpy as np
@@ -21,6 +21,7 @@ from resilient_loader.pipelines.stages import internals as g
 from resilient_loader.replay.bytecode import ignores_key
 from resilient_loader.replay.probe import spread
 
+_Key = TypeVar("_Key")
 _PLACEHOLDER_LENGTH = 10**9  # streaming sources claim a length like this
 _DATASETS_SAMPLED, _FILES_SAMPLED = 4, 8
 _INDEXED_TYPES = (
@@ -258,6 +259,28 @@ class Plan:
         given = self.given_names
         return _distinct({s: given.get(s, type(s.reader).__name__) for s in self.leaves})
 
+    @functools.cached_property
+    def source_names(self) -> list[str]:
+        """In the order of `leaves`. A source that several branches read has the name of each."""
+        uses = collections.Counter(self.leaves)
+        names = dict(enumerate(self.names[leaf] for leaf in self.leaves))
+        for reader, number in self.first_source_of.items():
+            if uses[leaf := self.leaves[number]] > 1 and leaf in self.given_names:
+                names[number] = "/".join(self.branch_of[reader])
+        return list(_distinct(names).values())
+
+    @functools.cached_property
+    def first_source_of(self) -> dict[Stage, int]:
+        """For each stream, the number of the first source that it reads."""
+        found: dict[Stage, int] = {}
+        passed = 0
+        for stage in self.top.below(sliced_only=True):
+            passed += stage.is_leaf
+            if stage.is_stream:
+                own = sum(one.is_leaf for one in stage.below(sliced_only=True))
+                found.setdefault(stage, passed - own)
+        return found
+
     def copy(self) -> "Plan":
         """Of a pipeline whose `IterDataset`s may be changed without changing this one's."""
         copies: dict[int, Any] = {}
@@ -362,7 +385,7 @@ def replace_inputs(node: Any, copies: dict[int, Any]) -> None:
         vars(node)[name] = copies.get(id(value), value)
 
 
-def _distinct(names: dict[Stage, str]) -> dict[Stage, str]:
+def _distinct(names: dict[_Key, str]) -> dict[_Key, str]:
     uses = collections.Counter(names.values())
     numbers = {name: itertools.count() for name in uses}
     return {s: f"{n}/{next(numbers[n])}" if uses[n] > 1 else n for s, n in names.items()}

@@ -38,7 +38,7 @@ def disturbed(warm, make, count, recovery, **options):
     return batches + take(iterator, count - len(batches)), iterator.stats()
 
 
-@pytest.mark.sample(0, 3)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize(
     "decodes", ["in each file", "in each source", "after the mixture", "after the window"]
 )
