@@ -743,7 +743,7 @@ def test_another_version_of_datasets_gets_no_bookmark(data, monkeypatch, version
     monkeypatch.setattr("datasets.__version__", version)
     marks, _ = lane.open()
     assert not marks.available
-    assert version in marks.rereads["HFIterDataset"]
+    assert version in marks.why_not
 
 
 @pytest.mark.slow
