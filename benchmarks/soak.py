@@ -329,6 +329,9 @@ def _soak(pipeline: str, plan: list[str], batches: int, seed: int) -> dict[str, 
     with tempfile.TemporaryDirectory() as folder, _plain_grain(pipeline, Path(folder)) as reference:
         soak = Soak(pipeline, Path(folder) / "order", reference, rng)
         try:
+            # First, since a worker that the bad record kills would take a fault's proof with it.
+            while pipeline == "mixture" and not soak.batches.stats().skipped_records:
+                soak.read(10)
             for done, name in enumerate(tqdm(plan, pipeline, unit="fault", mininterval=10), 1):
                 soak.read(rng.randrange(15, 30))
                 if done % max(len(plan) // 100, 1) == 0:
