@@ -141,7 +141,10 @@ class ConcatThenSplit(grains._ConcatThenSplitDatasetIterator):  # type: ignore[m
                 values[marks[1] == 0] = config.bos_token_id
             leaves = [values, *(map(np.copy, marks) if number else marks)]
             if used < len(steps):
-                leaves = [np.concatenate([a, np.zeros(len(steps) - used, a.dtype)]) for a in leaves]
+                padded = [np.zeros(len(steps), leaf.dtype) for leaf in leaves]
+                for whole, leaf in zip(padded, leaves, strict=True):
+                    whole[:used] = leaf
+                leaves = padded
             row[name], row[f"{name}_segment_ids"], row[f"{name}_positions"] = leaves
         return row
 

@@ -18,8 +18,13 @@ def accelerate(
 ) -> set[Stage]:
     """Change a worker's own, sliced `IterDataset`. Returns those of `readers` that were swapped."""
     last = below_annotations(plan.top) if is_lane else None
+    users = [s for s in plan.own if not (s.kind or s.is_indexed or s.is_operation)]
+    # These twins keep states and hand them out again. A stage of the user's may edit one, and two
+    # of the user's sources may move together.
+    unsafe = {"mixed"} if users else set()
+    unsafe |= {"windowed", "concatenated"} if any(stage.inputs for stage in users) else set()
     for stage in plan.own if fast else ():
-        if not (stage.is_indexed or stage.row is READER):
+        if not (stage.is_indexed or stage.row is READER or stage.row.twin in unsafe):
             stages.swap(stage, is_last=stage is last)
     return {stage for stage, own in readers.items() if _swap_reader(stage, *own, stage is last)}
 

@@ -145,16 +145,21 @@ class _ParquetRuns(_ParquetRows):
             row = coming[1].result()
             self._coming = None
         else:
-            row = super().__next__()
+            before = self.get_state()
+            try:
+                row = super().__next__()
+            except StopIteration:  # grain's thread keeps the state of the last row
+                self.set_state(before)
+                raise
         rows = self._rows
         start, last = rows._index_within_row_group, rows._row_group_len - 1
         if start < last:
             stop = rows._index_within_row_group = min(start + _RUN_ROWS, last)
+            self.row = (self.row or 0) + stop - start
             names, columns = list(rows._np_table), rows._np_table.values()
             values = zip(*(column[start:stop] for column in columns), strict=True)
             self.ready = list(map(dict, map(zip, itertools.repeat(names), values)))[::-1]
         elif start > last and rows._row_group < rows._pq_file.num_row_groups - 1:
-            self.row = self.count_rows()
             thread = ThreadPoolExecutor(1, "grain-prefetch")
             self._coming = self.get_state(), thread.submit(_ParquetRows.__next__, self)
             thread.shutdown(wait=False)

@@ -124,3 +124,47 @@ def test_array_record_files_are_read_as_by_grain(tmp_path):
         source = grain.MapDataset.source(grain.sources.ArrayRecordDataSource(given))
         rows = source.shuffle(seed=0).to_iter_dataset(INLINE)
         assert list(accelerate(rows, tuning())) == list(rows)
+
+
+def test_empty_row_groups_give_grains_states(tmp_path):
+    table = pyarrow.table({"id": [1, 2]})
+    paths = [str(tmp_path / f"{number}.parquet") for number in range(3)]
+    for path, sizes in zip(paths, ([2, 0], [0, 0], [0, 2, 0, 2]), strict=True):
+        with pyarrow.parquet.ParquetWriter(path, table.schema) as writer:
+            for size in sizes:
+                writer.write_table(table[:size])
+    assert_as_grain(lambda: x.ParquetIterDataset(paths).batch(1, batch_fn=list))
+
+
+class SharedCursor(grain.IterDataset):
+    def __init__(self):
+        super().__init__()
+        self.cursor = [0]
+
+    def __iter__(self):
+        return CursorIterator(self.cursor)
+
+
+class CursorIterator(grain.DatasetIterator):
+    def __init__(self, cursor):
+        super().__init__()
+        self.cursor = cursor
+
+    def __next__(self):
+        self.cursor[0] += 1
+        return self.cursor[0]
+
+    def get_state(self):
+        return {"at": self.cursor[0]}
+
+    def set_state(self, state):
+        self.cursor[0] = state["at"]
+
+
+def test_two_branches_that_share_a_stream_both_save_where_it_is():
+    stream = SharedCursor()
+    mixed = grain.IterDataset.mix([stream.map(abs), stream.map(int)], [3, 1])
+    iterator = iter(accelerate(mixed, tuning()))
+    for at in range(1, 9):
+        assert next(iterator) == at
+        assert [state["at"] for state in iterator.get_state()["parents"]] == [at, at]

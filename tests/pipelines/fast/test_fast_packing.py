@@ -26,6 +26,7 @@ ODDITIES = {
     "list": lambda row: {**row, "b": row["b"].tolist()},
     "text": lambda row: {**row, "b": "text"},
     "floats": lambda row: {**row, "a": row["a"] + 0.5},
+    "big-endian": lambda row: {**row, "a": row["a"].astype(">i4")},
     "wide": lambda row: {**row, "b": np.stack([row["b"]] * 2, axis=1)},
     "masked": lambda row: {**row, "a": np.ma.masked_array(row["a"])},
     "missing": lambda row: {"b": row["b"]},
