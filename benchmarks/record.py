@@ -69,7 +69,14 @@ def targets_table(targets: list[dict[str, Any]]) -> str:
     return table(["target", "bound", "measured", "verdict"], rows)
 
 
-def finish(name: str, folder: Path, figures: dict[str, Any], targets: list[dict[str, Any]]) -> int:
+def finish(
+    name: str,
+    folder: Path,
+    figures: dict[str, Any],
+    targets: list[dict[str, Any]],
+    *,
+    file: str = "",
+) -> int:
     """Prints the targets and writes the JSON. Returns the exit status: 1 if a target is missed."""
     options = sys.argv[1:]
     for index, option in enumerate(options):
@@ -78,7 +85,7 @@ def finish(name: str, folder: Path, figures: dict[str, Any], targets: list[dict[
     command = " ".join([f"python -m benchmarks.{name}", *options])
     result = {"command": command, "machine": machine(), "targets": targets, **figures}
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{name}.json"
+    path = folder / f"{file or name}.json"
     path.write_text(json.dumps(result, indent=1) + "\n")
     print(f"\n{targets_table(targets)}\n\nWrote {path}")
     return int(not all(t["met"] for t in targets))

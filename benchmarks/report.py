@@ -9,6 +9,7 @@ from benchmarks import chart, record, recovery, soak, streaming, throughput
 
 _ROOT = Path(__file__).parent.parent
 _TABLES = {
+    "real_files": throughput.tables,
     "throughput": throughput.tables,
     "scaling": None,
     "recovery": recovery.tables,
@@ -42,8 +43,8 @@ def main() -> int:
             text = record.with_block(text, name, "\n\n".join(parts) + "\n")
         except LookupError as error:
             parser.error(f"{page} has {error}")
-        if name == "throughput":
-            chart.draw(result["workloads"], args.charts / "throughput.png")
+        if name in ("real_files", "throughput"):
+            chart.draw(result["workloads"], args.charts / f"{name}.png")
         if name == "streaming":
             streaming.draw(result, args.charts / "streaming.png")
     page.write_text(text)

@@ -67,7 +67,8 @@ _READ_AHEAD = 500  # Records that grain's default options read ahead in each wor
 
 def main() -> int:
     parser = record.parser(__doc__)
-    parser.add_argument("--only", nargs="+", choices=_ALL, default=_ALL, help="workloads")
+    parser.add_argument("--only", nargs="+", choices=_ALL, help="workloads")
+    parser.add_argument("--files", action="store_true", help="those on real files, not in memory")
     parser.add_argument("--rounds", type=at_least(1), default=5, help="turns for each contender")
     parser.add_argument("--seconds", type=seconds, default=0.8, help="the length of a turn")
     parser.add_argument(
@@ -77,6 +78,7 @@ def main() -> int:
     if not all(map(importlib.util.find_spec, ("spdl", "torchdata", "matplotlib"))):
         parser.error("a package is missing: pip install -r benchmarks/requirements.txt")
 
+    args.only = args.only or [case for case in _ALL if case.startswith("files/") == args.files]
     with tempfile.TemporaryDirectory() as folder:
         if any(case.startswith("files/") for case in args.only):
             real_files.write(Path(folder))
@@ -96,11 +98,12 @@ def _run(args: argparse.Namespace) -> int:
             figures[case] = _run_case(case, names, args.rounds, args.seconds)
             targets += _targets(case, figures[case])
             tqdm.write(tables({"workloads": {case: figures[case]}}) + "\n")
-    status = record.finish("throughput", args.output, {"workloads": figures}, targets)
+    file = "real_files" if args.files else "throughput"
+    status = record.finish("throughput", args.output, {"workloads": figures}, targets, file=file)
     if figures:
         from benchmarks.chart import draw
 
-        draw(figures, args.output / "throughput.png")
+        draw(figures, args.output / f"{file}.png")
     return status
 
 
