@@ -253,5 +253,5 @@ def test_a_random_pipeline_gives_grains_stream_through_a_kill_and_restores(warm,
         except Exception as error:
             failures[seed] = repr(error)[:300]
     assert failures == {}
-    assert compared > 6
-    assert len(warm.seen(Fault)) > 1
+    assert compared > 8
+    assert len(warm.seen(Fault)) > 3
