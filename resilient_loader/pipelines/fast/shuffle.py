@@ -100,10 +100,14 @@ def _whole_permutation(length: int, seed: int) -> Indices:
     jump = (left.astype(np.uint16) << half | right).ravel().astype(np.int64)
     landed: Indices = jump[:length].copy()
     jump[:length] = np.arange(length)  # A walk ends at the first value in range.
-    while landed.max() >= length:
-        for _ in range(16):
-            landed = jump.take(landed)
+    for _ in range((512 // length).bit_length()):  # The walks of a few indices are long.
         jump = jump.take(jump)
+    walking = np.flatnonzero(landed >= length)
+    while len(walking):
+        values = landed[walking]
+        for _ in range(32):
+            values = jump.take(values)
+        landed[walking], walking = values, walking[values >= length]
     return landed
 
 
