@@ -6,6 +6,7 @@ were read for it. Both keep their state in the same attributes.
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -129,9 +130,10 @@ class ConcatThenSplit(grains._ConcatThenSplitDatasetIterator):  # type: ignore[m
     ) -> dict[str, Any]:
         """Of the first element it takes the part from `first` on."""
         config, steps, row = self._config, self._arange, {}
-        used = sum(lengths)
+        *starts, used = itertools.accumulate(lengths, initial=0)
         segments = steps[1 : len(lengths) + 1] if len(lengths) < len(steps) else steps + 1
-        marks = segments.repeat(lengths), np.concatenate([steps[:length] for length in lengths])
+        counts = np.array(lengths)
+        marks = segments.repeat(counts), steps[:used] - np.array(starts, np.int32).repeat(counts)
         for number, name in enumerate(config.length_struct):
             parts = [element[name] for element in elements]
             parts[0] = parts[0][first:]

@@ -6,7 +6,6 @@ names, is never touched.
 
 import contextlib
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -156,9 +155,11 @@ class _ParquetRuns(_ParquetRows):
         if start < last:
             stop = rows._index_within_row_group = min(start + _RUN_ROWS, last)
             self.row = (self.row or 0) + stop - start
-            names, columns = list(rows._np_table), rows._np_table.values()
-            values = zip(*(column[start:stop] for column in columns), strict=True)
-            self.ready = list(map(dict, map(zip, itertools.repeat(names), values)))[::-1]
+            ready: list[dict[str, Any]] = [{} for _ in range(start, stop)]
+            for name, column in rows._np_table.items():
+                for own, value in zip(ready, column[start:stop], strict=True):
+                    own[name] = value
+            self.ready = ready[::-1]
         elif start > last and rows._row_group < rows._pq_file.num_row_groups - 1:
             thread = ThreadPoolExecutor(1, "grain-prefetch")
             self._coming = self.get_state(), thread.submit(_ParquetRows.__next__, self)
