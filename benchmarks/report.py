@@ -5,18 +5,18 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks import chart, record, recovery, soak, streaming, throughput
+from benchmarks import chart, record, recovery, streaming, throughput
 
 _ROOT = Path(__file__).parent.parent
 _TABLES = {
-    "real_files": throughput.tables,
-    "throughput": throughput.tables,
+    "real_files": throughput.summary,
+    "throughput": throughput.summary,
     "scaling": None,
     "recovery": recovery.tables,
     "streaming": streaming.tables,
     "everyday": None,
     "reader_threads": None,
-    "soak": soak.tables,
+    "soak": None,
 }
 
 

@@ -166,5 +166,21 @@ def tables(result: dict[str, Any]) -> str:
     return record.table(headings, rows)
 
 
+def summary(result: dict[str, Any]) -> str:
+    """One row for each workload, with the rates alone."""
+    cases = result["workloads"]
+    names = [
+        name
+        for name in (OURS, SPDL, GRAIN_INLINE, TORCH_NUMPY, ZEPHON, BARE)
+        if any(name in figures for figures in cases.values())
+    ]
+    rows = [
+        [case, *(figures[name]["batches_per_second"] if name in figures else "" for name in names)]
+        for case, figures in cases.items()
+        if len(figures.keys() & names) > 1
+    ]
+    return record.table(["batches/s", *names], rows)
+
+
 if __name__ == "__main__":
     sys.exit(main())
