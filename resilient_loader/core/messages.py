@@ -83,12 +83,17 @@ class Assignment(NamedTuple):
 
 
 class Configure(NamedTuple):
-    """The template imports our `modules`, the user's `preload`, and the main script's packages."""
+    """The template imports our `modules` and, if that is safe, the user's `preload`."""
 
     options: SupervisorOptions
     modules: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
-    script_imports: tuple[str, ...] = ()
+
+
+class Import(NamedTuple):
+    """Workers will import these installed modules, so a template may as well do it first."""
+
+    names: tuple[str, ...]
 
 
 class Open(NamedTuple):
@@ -142,6 +147,13 @@ class Detach(NamedTuple):
 
 
 # From the supervisor to a worker.
+
+
+class Prepare(NamedTuple):
+    """To a spare, which has no job yet: take on these pickled `Settings`, and do these imports."""
+
+    settings: bytes
+    names: tuple[str, ...]
 
 
 class Job(NamedTuple):
@@ -308,6 +320,20 @@ class OverMemory(NamedTuple):
     private_bytes: int
 
 
+class Imported(NamedTuple):
+    """All that a worker has imported so far and that another process could have imported ahead.
+
+    Attributes:
+        prepare: What a spare would have to do.
+        installed: The seconds that each installed module took, with all that it imports.
+        own_seconds: Those of the main script and the user's own modules.
+    """
+
+    prepare: Prepare
+    installed: dict[str, float]
+    own_seconds: float
+
+
 # Between the supervisor and the template.
 
 
@@ -317,8 +343,25 @@ class Fork(NamedTuple):
     worker: int
 
 
+class ForkHeir(NamedTuple):
+    """Fork a template that imports these too. It answers on the socket that comes with this."""
+
+    names: tuple[str, ...]
+
+
+class Unforkable(NamedTuple):
+    """An heir's last words. `hazard` reads on from "importing it"."""
+
+    name: str
+    hazard: str
+
+
+class Retire(NamedTuple):
+    """Exit, and leave the heir and the workers running."""
+
+
 class TemplateReady(NamedTuple):
-    notice: Notice | None = None
+    pass
 
 
 class TemplateFailed(NamedTuple):

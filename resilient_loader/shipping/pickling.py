@@ -24,15 +24,23 @@ SHARED_BYTES = 4096
 
 
 class PipelinePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles parts one after another with one memo. `keep_in_band` is offered each array."""
+    """Pickles parts one after another with one memo. `keep_in_band` is offered each array.
+
+    `modules` are those that unpickling may import.
+    """
 
     def __init__(self, keep_in_band: Callable[[pickle.PickleBuffer], bool]) -> None:
         self.pickles = io.BytesIO()
         self.by_value: list[type] = []
+        self.modules: dict[str, None] = {}
         self.named_segments: dict[str, int] = {}
         super().__init__(self.pickles, pickle.HIGHEST_PROTOCOL, keep_in_band)
 
     def reducer_override(self, obj: Any) -> Any:
+        if issubclass(type(obj), types.ModuleType):
+            self.modules[obj.__name__] = None
+        elif issubclass(type(obj), type | types.FunctionType):
+            self.modules[str(obj.__module__)] = None
         if obj is flags.FLAGS:
             return _global_flags, ()
         if type(obj) is functools.cached_property:  # it holds a lock on Python 3.11

@@ -11,13 +11,14 @@ import sysconfig
 import threading
 import tokenize
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from resilient_loader.errors import ConfigError
 
 SPAWNED_NAME = "__mp_main__"
 """What `multiprocessing` calls the main script in the processes that it starts."""
 
+_STDLIB = sysconfig.get_path("stdlib")
 _GUARDS = {"__name__ == '__main__'", "'__main__' == __name__"}
 
 
@@ -38,20 +39,39 @@ class Script:
         sys.modules["__main__"] = sys.modules[SPAWNED_NAME] = module
         exec(compile(self.text, self.path, "exec", dont_inherit=True), vars(module))
 
-    def installed_imports(self) -> tuple[str, ...]:
-        """The installed modules that its top level imports, itself or through the user's own."""
-        found: dict[str, None] = {}
-        pending, seen = list(_imports(self.text, self.name.rpartition(".")[0])), set()
-        for name in pending:  # it grows
-            module = sys.modules.get(name)
-            if name in seen or not (path := getattr(module, "__file__", None)):
-                continue
-            seen.add(name)
-            if "-packages" in path or path.startswith(sysconfig.get_path("stdlib")):
-                found[name] = None
-            elif name.partition(".")[0] != "resilient_loader" and (text := _text(path)):
-                pending += _imports(text, getattr(module, "__package__", "") or "")
-        return tuple(found)
+    def imports(self) -> list[str]:
+        return list(_imports(self.text, self.name.rpartition(".")[0]))
+
+
+def is_installed(name: str) -> bool:
+    """Whether a module is loaded, and is of a package or of Python, and so not the user's own."""
+    module = sys.modules.get(name)
+    if name in ("__main__", SPAWNED_NAME) or not issubclass(type(module), types.ModuleType):
+        return False
+    # By its dictionary, since anything else would wake a lazy module.
+    names = object.__getattribute__(module, "__dict__")
+    path = str(names.get("__file__") or next(iter(names.get("__path__", ())), _STDLIB))
+    return "-packages" in path or path.startswith(_STDLIB) or name.startswith("resilient_loader.")
+
+
+def installed_imports(names: Iterable[str]) -> tuple[str, ...]:
+    """The installed ones of these modules, and those that the top levels of the others import."""
+    found: dict[str, None] = {}
+    seen = {"__main__", SPAWNED_NAME}
+
+    def visit(name: str) -> None:
+        if name in seen or name not in sys.modules or name.partition(".")[0] == "resilient_loader":
+            return
+        seen.add(name)
+        if is_installed(name):
+            found[name] = None
+        elif text := _text(str(getattr(module := sys.modules[name], "__file__", ""))):
+            for inner in _imports(text, getattr(module, "__package__", "") or ""):
+                visit(inner)
+
+    for name in names:
+        visit(name)
+    return tuple(found)
 
 
 def main_script() -> Script | None:

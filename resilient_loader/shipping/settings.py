@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import enum
-import importlib
 import logging
 import multiprocessing
 import pickle
@@ -63,17 +62,13 @@ class Settings:
             imported_pytrees=_importable_pytrees(),
         )
 
-    def import_user_modules(self) -> None:
+    def set_up_interpreter(self) -> None:
         """First of all, as in a process that `multiprocessing` starts."""
         sys.argv[:] = self.argv
         multiprocessing.current_process().authkey = self.authkey
-        for name in self.preload:  # the template has done so, unless this is a fresh interpreter
-            importlib.import_module(name)
-        if self.script is not None:
-            self.script.run()
 
     def apply(self) -> None:
-        """Next, since the trainer may have changed what its script's top level had set."""
+        """After the script's top level, since the trainer may have changed what that had set."""
         self._apply_flags()  # first, since absl's verbosity flag sets logging levels
         if self.absl_handler_installed:
             absl_logging.use_absl_handler()

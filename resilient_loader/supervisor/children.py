@@ -1,6 +1,11 @@
-"""The template and the workers, as processes: starting them, hearing them, and ending them."""
+"""The workers and their spares, as processes: starting them, hearing them, and ending them.
 
+A spare is a worker that has no job yet, and does its imports meanwhile.
+"""
+
+import contextlib
 import dataclasses
+import itertools
 import os
 import signal
 import socket
@@ -9,20 +14,27 @@ from typing import Any
 
 from resilient_loader.core import messages as p
 from resilient_loader.supervisor.policy import Policy
+from resilient_loader.supervisor.templates import Templates
 from resilient_loader.system import kernel, processes
 from resilient_loader.transport.channel import Channel
 from resilient_loader.transport.poller import Poller
 
 _STACK_BYTES = 1 << 18
+_LEAST_SPARES = 2  # a recovery may use up one for a probe
 
 
 @dataclasses.dataclass
 class Worker:
+    """The template knows it by its first `number`. A spare's is negative, until it gets a job."""
+
+    first_number: int
+    number: int
     channel: Channel
     stack_fd: int
     # Open until the template answers: macOS can lose a socket that is closed on its way.
     their_end: socket.socket
     pid: int | None = None
+    prepared: p.Prepare | None = None
 
 
 class Children:
@@ -34,49 +46,80 @@ class Children:
         self.workers: dict[int, Worker] = {}
         self.leaving: dict[int, float] = {}
         """The processes of dismissed workers that are cleaning up, and when each is killed."""
+        self.templates = Templates(
+            policy, poller, clock, config, on_news=self._from_template, on_settled=self._restock
+        )
         self._policy = policy
         self._poller = poller
         self._clock = clock
-        self._config = config
-        self._template: Channel | None = None
-        self._template_pid: int | None = None
+        self._spare_numbers, self._spares_wanted = itertools.count(-1, -1), _LEAST_SPARES
         self._alarm, _ = processes.child_exit_alarm()
         poller.watch(self._alarm, self._reap)
 
     def start_template(self) -> None:
-        self._end_template()
-        try:
-            ours, theirs = socket.socketpair()
-            with theirs, processes.signals_held():
-                theirs.set_inheritable(True)
-                command = processes.command("resilient_loader.worker.template", theirs.fileno())
-                self._template_pid = os.posix_spawn(command[0], command, os.environ)
-        except OSError as error:
-            cause = f"could not be started ({error})"
-            self._policy.template_lost(cause, self._clock(), started=False)
-            return
-        self._template = Channel(ours, blocking=False)
-        self._poller.connect(self._template, self._from_template, self._kill_template)
-        self._poller.post(self._template, self._config)
+        for record in self._spares():
+            if record.pid is None:
+                self.dismiss(record.number, healthy=False)
+        for record in self.workers.values():
+            record.their_end.close()
+        self.templates.start()
 
     def spawn(self, worker: int) -> None:
+        if record := next((one for one in self._spares() if one.pid is not None), None):
+            assert record.pid is not None
+            self.workers[worker], record.number = self.workers.pop(record.number), worker
+            self._policy.spare_taken(p.Forked(worker, record.pid), self._clock())
+            return
         try:
-            ours, theirs = socket.socketpair()
-            stack_fd = kernel.anonymous_file("stack")
+            self._start(worker)
         except OSError as error:
             self.exited(p.Exited(worker, f"could not be started ({error})", started=False))
+
+    def keep_spares(self, count: int) -> None:
+        self._spares_wanted = max(self._spares_wanted, count)
+        self._restock()
+
+    def _spares(self) -> list[Worker]:
+        return [record for number, record in self.workers.items() if number < 0]
+
+    def _restock(self) -> None:
+        """Never because a spare has died, so that one that always does is not started for ever."""
+        if not self.templates.is_settled or not (prepare := self.templates.imports.for_spares()):
             return
+        with contextlib.suppress(OSError):
+            for _ in range(self._spares_wanted - len(self._spares())):
+                self._start(next(self._spare_numbers))
+        for record in self._spares():
+            if record.prepared != prepare:
+                record.prepared = prepare
+                self._poller.post(record.channel, prepare)
+
+    def _start(self, number: int) -> None:
+        ours, theirs = socket.socketpair()
         channel = Channel(ours, blocking=False)
-        self.workers[worker] = Worker(channel, stack_fd, theirs)
-        if self._template is None:
-            theirs.close()
-        else:
-            self._poller.post(self._template, p.Fork(worker), theirs.fileno())
+        record = Worker(number, number, channel, kernel.anonymous_file("stack"), theirs)
+        self.workers[number] = record
+        self.templates.fork(number, theirs)
         self._poller.connect(
             channel,
-            lambda message, _: self._policy.from_worker(worker, message, self._clock()),
-            lambda: self._policy.worker_hung_up(worker, self._clock()),
+            lambda message, _: self._from_worker(record.number, message),
+            lambda: self._hung_up(record.number),
         )
+
+    def _from_worker(self, worker: int, message: Any) -> None:
+        if not isinstance(message, p.Imported):
+            self._policy.from_worker(worker, message, self._clock())
+            if isinstance(message, p.Resumed):  # only now: a spare's imports would slow it down
+                self._restock()
+        elif worker >= 0:
+            self.templates.imports.learn(message)
+            self.templates.advance()
+
+    def _hung_up(self, worker: int) -> None:
+        if worker < 0:
+            self.dismiss(worker, healthy=False)
+        else:
+            self._policy.worker_hung_up(worker, self._clock())
 
     def signal(self, worker: int, *numbers: int) -> None:
         if (record := self.workers.get(worker)) and record.pid is not None:
@@ -102,6 +145,9 @@ class Children:
                 del self.leaving[pid]
 
     def exited(self, message: p.Exited) -> None:
+        if message.worker < 0:
+            self.dismiss(message.worker, healthy=False)
+            return
         if record := self.workers.get(message.worker):
             # Its last words first: they may be a finished batch, or the reason for its exit.
             self._poller.drain(record.channel)
@@ -109,42 +155,24 @@ class Children:
             message = message._replace(stack=stack)
         self._policy.worker_exited(message, self._clock())
 
-    def _from_template(self, message: Any, _: list[int]) -> None:
+    def _from_template(self, message: p.Forked | p.Exited) -> None:
+        record = next((w for w in self.workers.values() if w.first_number == message.worker), None)
         if isinstance(message, p.Exited):
-            if record := self.workers.get(message.worker):
+            if record:
                 record.pid = None
-            self.exited(message)
+            self.exited(message._replace(worker=record.number) if record else message)
             return
-        if isinstance(message, p.Forked):
-            if record := self.workers.get(message.worker):
-                record.pid = message.pid
-                record.their_end.close()
-            else:
-                processes.signal_member(message.pid, os.getsid(0), signal.SIGKILL)
-        self._policy.from_template(message, self._clock())
-
-    def _kill_template(self) -> None:
-        if self._template_pid is not None:
-            os.kill(self._template_pid, signal.SIGKILL)
-
-    def _end_template(self) -> None:
-        self._kill_template()
-        if self._template is not None:
-            self._poller.disconnect(self._template)
-            self._template.close()
-        self._template, self._template_pid = None, None
-        for record in self.workers.values():
+        if record:
+            record.pid = message.pid
             record.their_end.close()
+        else:
+            processes.signal_member(message.pid, os.getsid(0), signal.SIGKILL)
+        self._policy.from_template(message, self._clock())
 
     def _reap(self) -> None:
         os.read(self._alarm, 4096)
         exits = dict(processes.reap())
-        if self._template_pid in exits:
-            cause, self._template_pid = exits[self._template_pid], None
-            assert self._template is not None
-            self._poller.drain(self._template)
-            self._end_template()
-            self._policy.template_lost(cause, self._clock())
+        self.templates.reaped(exits)
         for worker, record in list(self.workers.items()):
             if record.pid in exits:
                 cause, record.pid = exits[record.pid], None

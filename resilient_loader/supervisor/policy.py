@@ -92,15 +92,27 @@ class Policy:
             fault = p.FaultReport(FaultKind.TEMPLATE, f"raised {message.error.summary}")
             self._give_up_template(p.Failed(fault, message.error))
             return
-        if isinstance(message, p.TemplateReady) and message.notice:
-            self.actions.append(p.LaneMessage(None, message.notice))
-        if self._template is not _TemplatePhase.WAITING:  # or these are its last words
+        # If it is waited for, these are its last words.
+        if isinstance(message, p.TemplateReady) and self._template is not _TemplatePhase.WAITING:
             self._template = _TemplatePhase.READY
         if isinstance(message, p.Forked) or not self._forking():
             self._template_restarts.worked()
         if isinstance(message, p.Forked) and (lane := self._lane_of(message.worker)):
             lane.forked(message, now)
         self._template_answered(now)
+
+    def spare_taken(self, message: p.Forked, now: float) -> None:
+        """The template has had no part in that, so it has no more time for what it still owes."""
+        if lane := self._lane_of(message.worker):
+            lane.forked(message, now)
+        if not self._forking():
+            self._template_answered(now)
+
+    def template_busy(self, now: float) -> None:
+        """It imports more, and says when it is ready again."""
+        if self._template is _TemplatePhase.READY:
+            self._template = _TemplatePhase.STARTING
+            self._template_deadline = now + self._options.startup_timeout
 
     def template_lost(self, cause: str, now: float, *, started: bool = True) -> None:
         """Its workers live on, as the supervisor's own children."""

@@ -38,6 +38,8 @@ class SupervisorClient:
         self._reporter = reporter
         self._newcomers: collections.deque[LaneBuffer] = collections.deque()
         self._lanes: dict[int, LaneBuffer] = {}
+        self._imports: dict[str, None] = {}
+        self._imports_sent = 0
         self._lane_ids = itertools.count()
         self._mappings: dict[int, segments.Mapping | OSError] = {}
         self._supervisor: SupervisorProcess | None = None
@@ -68,6 +70,10 @@ class SupervisorClient:
         self._newcomers.append(buffer)
         if self._crash is not None:
             self._fail_all(self._crash)
+        self.wake()
+
+    def import_ahead(self, names: tuple[str, ...]) -> None:
+        self._imports.update(dict.fromkeys(names))
         self.wake()
 
     def wake(self) -> None:
@@ -109,6 +115,10 @@ class SupervisorClient:
         if self._supervisor is None:
             return
         channel = self._supervisor.channel
+        if len(self._imports) > self._imports_sent:
+            names = tuple(self._imports)
+            self._imports_sent = len(names)
+            self._poller.post(channel, p.Import(names))
         for lane, buffer in list(self._lanes.items()):
             if not buffer.wants_batches:
                 self._poller.post(channel, p.Close(lane))
@@ -129,7 +139,7 @@ class SupervisorClient:
                 self._poller.post(channel, buffer.opening(lane), held.fd, owner=held)
 
     def _start_supervisor(self) -> None:
-        self._launched_at, self._start_at = self._clock(), None
+        self._launched_at, self._start_at, self._imports_sent = self._clock(), None, 0
         self._deadline = self._launched_at + self._config.options.startup_timeout
         try:
             self._supervisor = supervisor = SupervisorProcess(self._launch)

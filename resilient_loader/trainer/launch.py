@@ -10,11 +10,16 @@ from typing import NamedTuple
 from resilient_loader.core import messages as p
 from resilient_loader.options import HostOptions, Recovery
 from resilient_loader.shipping.modules import FD_VARIABLE, Journal
+from resilient_loader.shipping.script import Script
 from resilient_loader.system import processes
 from resilient_loader.transport.channel import Channel
 
 _RATE_LIMIT_SECONDS = 20 * 60
-_NO_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+_NO_ACCELERATOR = {
+    "JAX_PLATFORMS": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
 
 
 class Launch(NamedTuple):
@@ -26,6 +31,9 @@ class Launch(NamedTuple):
     path: tuple[str, ...]
     trainer: int
     journal: Journal
+    # What spares have done ahead is right only for pipelines that agree in these.
+    script: Script | None = None
+    has_worker_init_fn: bool = False
 
     @classmethod
     def now(cls, options: HostOptions, journal: Journal) -> "Launch":

@@ -58,6 +58,7 @@ class Run:
         self._lock = threading.RLock()
         self._client: SupervisorClient | None = None
         self._buffers: dict[LaneBuffer, None] = {}
+        self._imports: tuple[str, ...] = ()
         self._closed = False
 
     @property
@@ -69,24 +70,27 @@ class Run:
         """Pickle a pipeline as it is now, in the order in which a worker takes its parts."""
         self.launch.journal.update()  # a factory may have imported more
         main = script.for_workers(self.options.import_main, has_own_workers=adapter.has_own_workers)
-        if main is not None and self._client is None:
-            config = self.launch.config._replace(script_imports=main.installed_imports())
-            self.launch = self.launch._replace(config=config)
-        if adapter.reads_the_hub and self._client is None:
-            self.launch = self.launch.for_the_hub()
-        return self._file.pack(
-            [
-                ("the script's settings", Settings.of_this_process(self.options.preload, main)),
-                ("Recovery.retry_on", self._worker_options),
-                *adapter.parts(),
-            ]
-        )
+        parts = [
+            ("the script's settings", Settings.of_this_process(self.options.preload, main)),
+            ("Recovery.retry_on", self._worker_options),
+            *adapter.parts(),
+        ]
+        has_init = dict(parts)["worker_init_fn"] is not None
+        if self._client is None:
+            self.launch = self.launch._replace(script=main, has_worker_init_fn=has_init)
+            self.launch = self.launch.for_the_hub() if adapter.reads_the_hub else self.launch
+        pickled = self._file.pack(parts)
+        # That function may set what a module reads as it is imported.
+        modules = pickled.modules[: pickled.modules_up_to["worker_init_fn"] if has_init else None]
+        self._imports += script.installed_imports([*(main.imports() if main else ()), *modules])
+        return pickled
 
     def warm_up(self) -> SupervisorClient:
         with self._lock:
             if self._closed:
                 raise ClosedError
             self._client = client = self._pool.acquire(self)
+            client.import_ahead(self._imports)
         return client
 
     def open(self, buffer: LaneBuffer) -> None:

@@ -1,59 +1,44 @@
-"""Imports modules in the template, and finds out whether it is still safe to fork."""
+"""Imports modules in a template, and finds out whether it is still safe to fork."""
 
 import contextlib
 import gc
 import importlib
+import importlib.util
 import random
 import sys
 import threading
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 import numpy as np
 
 from resilient_loader.core import messages as p
-from resilient_loader.errors import ConfigError
 from resilient_loader.system import kernel
+from resilient_loader.worker.import_log import around_imports
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 
 
-def import_all(config: p.Configure) -> p.Notice | None:
-    """Return why workers must be fresh interpreters, if they must."""
-    for name in config.modules if kernel.CAN_FORK else config.preload:
-        _require(name)
-    if not kernel.CAN_FORK or not (config.preload or config.script_imports):
-        return None
-    before, notice = _Traces(), None
-    for name in (*config.preload, *config.script_imports):
-        if name in sys.modules or (notice and name not in config.preload):
-            continue
+_NEVER_FORKED = ("tensorflow",)  # known beforehand, which saves importing it once in vain
+
+
+def import_while_safe(names: Iterable[str], give_up: Callable[[p.Unforkable], NoReturn]) -> None:
+    """Call `give_up` at the first module after which this process may not fork workers."""
+    before = _Traces()
+
+    def unless_never_forked(inner: str, load: Callable[[], Any]) -> Any:
+        if inner in _NEVER_FORKED and importlib.util.find_spec(inner):
+            give_up(p.Unforkable(name, "starts a thread"))
+        return load()
+
+    undo = around_imports(unless_never_forked)
+    for name in (name for name in names if name not in sys.modules):
         gc.freeze()  # so that only this module's objects are listed below
-        if name in config.preload:
-            _require(name)
-        else:
-            with contextlib.suppress(Exception):  # it may need what the script does first
-                importlib.import_module(name)
-        if notice is None and (hazard := before.hazard(name)):
-            fix = (
-                "Leave it out of preload="
-                if name in config.preload
-                else "Import it under the main guard"
-            )
-            notice = p.Notice(
-                "fork",
-                f"importing {name!r} {hazard}, so each worker is a fresh interpreter, which is "
-                f"slower to start and to replace. {fix}, if workers do not need it.",
-            )
-    return notice
-
-
-def _require(name: str) -> None:
-    try:
-        importlib.import_module(name)
-    except Exception as cause:
-        raise ConfigError(
-            f"workers cannot import {name!r} ({type(cause).__name__}: {cause})"
-        ) from cause
+        with contextlib.suppress(Exception):  # a worker tries again, and reports it
+            importlib.import_module(name)
+        if hazard := before.hazard(name):
+            give_up(p.Unforkable(name, hazard))
+    undo()
 
 
 class _Traces:

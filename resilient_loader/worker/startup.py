@@ -8,7 +8,7 @@ from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import LaneRecipe
 from resilient_loader.core.outages import is_retried
 from resilient_loader.core.positions import STREAMS, LanePosition, SourceKind
-from resilient_loader.errors import ConfigError, LoaderError
+from resilient_loader.errors import ConfigError
 from resilient_loader.options import Recovery
 from resilient_loader.replay import probe, table
 from resilient_loader.replay.trial import Trial
@@ -16,8 +16,8 @@ from resilient_loader.shipping.pipeline_file import unpack
 from resilient_loader.shipping.settings import Settings
 from resilient_loader.shipping.worker_options import WorkerOptions
 from resilient_loader.transport.classes import dumps_state
-from resilient_loader.worker import cleanup
 from resilient_loader.worker.link import Link
+from resilient_loader.worker.preparation import Preparation
 
 _QUICK_LOAD_SECONDS = 1.0
 _HABITS = {
@@ -33,27 +33,22 @@ _HABITS = {
 class Startup:
     """`options` says what to do if `load` fails. It holds the user's once they are loaded."""
 
-    def __init__(self, job: p.Job, pipeline_fd: int) -> None:
-        self._job = job
+    def __init__(self, job: p.Job, pipeline_fd: int, preparation: Preparation) -> None:
+        self._job, self._preparation = job, preparation
         self._parts = unpack(pipeline_fd, job.assignment.span)
         self._began = time.monotonic()
         self.options = WorkerOptions(recovery=Recovery(), fast_path=False, always_probe=False)
         self.recipe: LaneRecipe | None = None
 
     def load(self) -> LaneRecipe:
-        cleanup.forget_inherited()
         settings: Settings = next(self._parts)
-        try:
-            settings.import_user_modules()
-        except (Exception, SystemExit) as error:
-            raise _of_top_level(error) from error
-        # The trainer runs its script's exit handlers. Ours may come in the middle of the run.
-        cleanup.forget_inherited()
-        settings.apply()
+        self._preparation.take_on(settings)
         self.options = next(self._parts)
-        for _ in range(2):  # grain's own set-up, then `worker_init_fn`
-            if (prepare := next(self._parts)) is not None:
-                prepare(self._job.assignment.number, self._job.assignment.spec.lanes)
+        lane = self._job.assignment.number, self._job.assignment.spec.lanes
+        next(self._parts)(*lane)  # grain's own set-up
+        if (worker_init_fn := next(self._parts)) is not None:
+            self._preparation.log.takes_own = False
+            worker_init_fn(*lane)
         recipe: LaneRecipe = list(self._parts)[-1]
         settings.register_imported_pytrees()
         self.recipe = recipe
@@ -166,19 +161,3 @@ class Startup:
 
 def _copied(state: Any) -> Any:
     return pickle.loads(dumps_state(state))
-
-
-def _of_top_level(error: BaseException) -> BaseException:
-    if isinstance(error, LoaderError) and not isinstance(error, ConfigError):
-        raise error  # a module has changed, which is no fault of the script's
-    advice = (
-        'Move what only the trainer should do under `if __name__ == "__main__":`, or pass '
-        "import_main=False to ResilientLoader"
-    )
-    if is_retried(error, Recovery()):  # it may pass, so it keeps its type and is retried
-        error.add_note(f"It was raised by the main script's top level. {advice}.")
-        raise error
-    return ConfigError(
-        f"the main script's top level raised {type(error).__name__} ({error}) when a worker ran "
-        f"it. {advice}"
-    )

@@ -1,6 +1,12 @@
-"""A fresh interpreter that has imported grain, and forks a worker whenever it is asked to."""
+"""A process that has imported grain, and forks a worker whenever it is asked to.
 
+It never imports more, since that could leave it unsafe to fork. It forks an heir instead, which
+does the imports and, if they did no harm, takes its place.
+"""
+
+import contextlib
 import gc
+import importlib
 import os
 import signal
 import socket
@@ -9,7 +15,6 @@ import traceback
 from typing import Any, NoReturn
 
 from resilient_loader.core import messages as p
-from resilient_loader.errors import LoaderError
 from resilient_loader.shipping import modules
 from resilient_loader.system import kernel, processes
 from resilient_loader.transport import exceptions
@@ -18,70 +23,98 @@ from resilient_loader.transport.poller import Poller
 from resilient_loader.worker import imports, work
 
 
+class _IsHeir(BaseException):
+    """Takes an heir out of its parent's loop. It holds its descriptor, and what to import."""
+
+
 class Template:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, fd: int) -> None:
+        processes.become_guardian()
+        os.set_inheritable(fd, False)
+        self._channel = Channel(socket.socket(fileno=fd), blocking=False)
         self._poller = Poller()
         self._workers: dict[int, int] = {}
-        self._fork_is_safe = True
         self._alarm = (-1, -1)
-        self._poller.connect(channel, self._hear, _leave)
+        self._poller.connect(self._channel, self._hear, _leave)
+        gc.disable()  # importing makes little garbage, and looking for it is a tenth of the time
 
-    def run(self) -> NoReturn:
+    def run(self, names: tuple[str, ...]) -> NoReturn:
+        """`names` are what an heir is to import."""
+        if names:
+            self._channel.send(p.Running(os.getpid()))
+            modules.keep_to_journal()
+            imports.import_while_safe(names, give_up=self._leave_with)
+            self._get_ready()
         while True:
             self._poller.wait(3600.0)
 
     def _hear(self, message: Any, fds: list[int]) -> None:
-        if isinstance(message, p.Configure):
-            self._prepare(message)
-            return
         try:
-            if not fds:
-                raise OSError("its socket did not arrive")
-            self._channel.send(self._fork(message.worker, fds[0]))
-        except OSError as error:
-            cause = f"could not be started ({error})"
-            self._channel.send(p.Exited(message.worker, cause, started=False))
+            match message:
+                case p.Configure():
+                    self._configure(message)
+                case p.Fork():
+                    self._channel.send(self._fork(message.worker, fds))
+                case p.ForkHeir():
+                    with contextlib.suppress(OSError):  # the supervisor sees the socket close
+                        if fds and kernel.fork() == 0:
+                            self._forget_parent()
+                            raise _IsHeir(fds.pop(), message.names)
+                case p.Retire():
+                    os._exit(0)
         finally:
             close_all(fds)
             self._poller.touch({self._channel})
 
-    def _prepare(self, config: p.Configure) -> None:
-        gc.disable()  # importing makes little garbage, and looking for it is a tenth of the time
+    def _configure(self, config: p.Configure) -> None:
         try:
             modules.keep_to_journal()
-            notice = imports.import_all(config)
-        except LoaderError as error:
-            self._channel.send(p.TemplateFailed(exceptions.pack(error)))
-            _leave()
-        self._fork_is_safe = kernel.CAN_FORK and notice is None and threading.active_count() == 1
+            for name in config.modules if kernel.CAN_FORK else ():
+                importlib.import_module(name)
+        except Exception as error:
+            self._leave_with(p.TemplateFailed(exceptions.pack(error)))
+        self._get_ready()
+
+    def _get_ready(self) -> None:
         # Only now, since an imported module may take the signal or the wakeup descriptor.
         self._alarm = processes.child_exit_alarm()
         self._poller.watch(self._alarm[0], self._reap)
         gc.freeze()  # or each worker's collector would write to, and so copy, every page
         gc.enable()
-        self._channel.send(p.TemplateReady(notice))
+        self._channel.send(p.TemplateReady())
 
-    def _fork(self, worker: int, fd: int) -> p.Forked:
-        if self._fork_is_safe:
-            if (pid := kernel.fork()) == 0:
-                self._become_worker(fd)
-        else:
-            os.set_inheritable(fd, True)
-            command = processes.command(work.__name__, fd)
-            with processes.signals_held():
-                pid = os.posix_spawn(command[0], command, os.environ, setpgroup=0)
+    def _leave_with(self, message: object) -> NoReturn:
+        self._channel.send(message)
+        _leave()
+
+    def _fork(self, worker: int, fds: list[int]) -> p.Forked | p.Exited:
+        try:
+            if not fds:
+                raise OSError("its socket did not arrive")
+            if kernel.CAN_FORK and threading.active_count() == 1:
+                if (pid := kernel.fork()) == 0:
+                    self._become_worker(fds[0])
+            else:
+                os.set_inheritable(fds[0], True)
+                command = processes.command(work.__name__, fds[0])
+                with processes.signals_held():
+                    pid = os.posix_spawn(command[0], command, os.environ, setpgroup=0)
+        except OSError as error:
+            return p.Exited(worker, f"could not be started ({error})", started=False)
         kernel.offer_to_oom_killer(pid)  # a worker can be replayed, and the trainer cannot
         self._workers[pid] = worker
         return p.Forked(worker, pid)
 
+    def _forget_parent(self) -> None:
+        signal.set_wakeup_fd(-1)  # from Python 3.12 on, asyncio may have done so already
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        close_all(list(self._alarm))
+        self._channel.close()
+
     def _become_worker(self, fd: int) -> NoReturn:
         try:
             os.setpgid(0, 0)  # so that what it starts can be killed with it
-            signal.set_wakeup_fd(-1)  # from Python 3.12 on, asyncio may have done so already
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            close_all(list(self._alarm))
-            self._channel.close()
+            self._forget_parent()
             imports.reseed()
             work.main(fd)
         except BaseException:
@@ -102,7 +135,9 @@ def _leave() -> NoReturn:
 
 
 def main(fd: int) -> NoReturn:
-    processes.become_guardian()
-    processes.is_ours = True
-    os.set_inheritable(fd, False)
-    Template(Channel(socket.socket(fileno=fd), blocking=False)).run()
+    processes.is_ours, names = True, ()
+    while True:
+        try:
+            Template(fd).run(names)
+        except _IsHeir as heir:
+            fd, names = heir.args

@@ -246,18 +246,6 @@ def test_a_loader_that_starts_on_import_does_not_recurse(tmp_path):
         importlib.import_module("experiment")
 
 
-@pytest.mark.slow
-def test_workers_start_afresh_where_forking_is_unsafe(tmp_path, monkeypatch):
-    source = "import threading\nthreading.Thread(target=threading.Event().wait, daemon=1).start()"
-    (tmp_path / "threaded.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-    with iter(ResilientLoader(data_loader(Rows(80), workers=1), preload=["threaded"])) as iterator:
-        batches = take(iterator, 2)
-        assert "resilient_loader.worker.work" in psutil.Process(worker_pid(iterator)).cmdline()
-        strike(iterator, worker_pid(iterator), signal.SIGKILL)
-        assert [int(batch[0, 0]) for batch in batches + take(iterator)] == list(range(0, 80, 4))
-
-
 def test_a_preloaded_module_may_take_the_signal_machinery(tmp_path, monkeypatch, caplog):
     source = """
         import os, signal

@@ -1,0 +1,53 @@
+"""Decides which imports go into the template, and whether spares should do the rest. No I/O."""
+
+from collections.abc import Iterable
+
+from resilient_loader.core import messages as p
+
+_SLOW_SECONDS = 0.3  # quicker imports are left to each worker
+
+
+class ImportPlan:
+    """Only installed modules and `preload` go into a template: forks share what an import made."""
+
+    def __init__(self, preload: Iterable[str], *, can_fork: bool) -> None:
+        self._can_fork = can_fork
+        self._wanted = dict.fromkeys(preload)
+        self._tried: set[str] = set()
+        self._in_template: set[str] = set()
+        self._seconds: dict[str, float] = {}
+        self._own_seconds = 0.0
+        self._prepare = p.Prepare(b"", ())
+
+    def want(self, names: Iterable[str]) -> bool:
+        """Return whether one of them is new."""
+        known = len(self._wanted)
+        self._wanted.update(dict.fromkeys(names))
+        return len(self._wanted) > known
+
+    def learn(self, report: p.Imported) -> None:
+        names = tuple(dict.fromkeys(self._prepare.names + report.prepare.names))
+        self._prepare = p.Prepare(report.prepare.settings, names)
+        self._seconds |= report.installed
+        self._own_seconds = max(self._own_seconds, report.own_seconds)
+        if sum(s for name, s in self._seconds.items() if name not in self._wanted) > _SLOW_SECONDS:
+            self.want(self._seconds)
+
+    def untried(self) -> tuple[str, ...]:
+        return tuple(name for name in self._wanted if self._can_fork and name not in self._tried)
+
+    def accept(self, names: Iterable[str]) -> None:
+        self._in_template.update(names)
+        self._tried.update(names)
+
+    def refuse(self, names: Iterable[str]) -> None:
+        self._tried.update(names)
+
+    def start_again(self) -> None:
+        """The template is a fresh interpreter."""
+        self._tried, self._in_template = set(), set()
+
+    def for_spares(self) -> p.Prepare | None:
+        """What spares should do, if a new worker would be slow without one."""
+        left = sum(s for name, s in self._seconds.items() if name not in self._in_template)
+        return self._prepare if self._own_seconds + left > _SLOW_SECONDS else None

@@ -1,0 +1,104 @@
+"""Notes what a worker imports, so that the next one need not wait for that.
+
+Python has no public hook around an import, so this file wraps the private function that does one.
+"""
+
+import contextlib
+import importlib._bootstrap
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from resilient_loader.core import messages as p
+from resilient_loader.shipping.script import is_installed
+
+_bootstrap: Any = importlib._bootstrap
+_REPORT_SECONDS = 0.1
+
+
+def around_imports(wrapper: Callable[[str, Callable[[], Any]], Any]) -> Callable[[], None]:
+    """Have `wrapper(name, load)` import each new module, until the result is called."""
+    original = _bootstrap._find_and_load
+
+    def find_and_load(name: str, *arguments: Any) -> Any:
+        if name in sys.modules:
+            return original(name, *arguments)
+        return wrapper(name, lambda: original(name, *arguments))
+
+    _bootstrap._find_and_load = find_and_load
+    return lambda: setattr(_bootstrap, "_find_and_load", original)
+
+
+class _Nesting(threading.local):
+    importer = ""
+    installed_seconds = 0.0
+
+
+class ImportLog:
+    """An import is noted only if doing it earlier would give the same module.
+
+    So the log ends once the user's code has changed the environment, which many packages read as
+    they are imported.
+
+    Attributes:
+        settings: The pickled `Settings` under which the imports were done.
+        takes_own: Whether the user's own modules are noted too. They may depend on anything.
+    """
+
+    def __init__(self, send: Callable[[p.Imported], None]) -> None:
+        self.settings, self.takes_own = b"", True
+        self._send, self._pid = send, os.getpid()
+        self._names: dict[str, None] = {}
+        self._installed: dict[str, float] = {}
+        self._own_seconds = self._reported_seconds = 0.0
+        self._environment, self._is_over = dict(os.environ), False
+        self._nesting = _Nesting()
+        around_imports(self._import)
+
+    @contextlib.contextmanager
+    def running_script(self) -> Iterator[None]:
+        with self._importing("__main__"):
+            yield
+        self._report()
+
+    def _import(self, name: str, load: Callable[[], Any]) -> Any:
+        importer = self._nesting.importer
+        if self._is_over or is_installed(importer):
+            return load()
+        if os.environ != self._environment or os.getpid() != self._pid:
+            self._is_over = True
+            return load()
+        self._names[name] = None  # now, so that they are in the order in which they began
+        with self._importing(name):
+            module = load()
+        if not importer:
+            self._report()
+        return module
+
+    @contextlib.contextmanager
+    def _importing(self, name: str) -> Iterator[None]:
+        nesting, began = self._nesting, time.perf_counter()
+        importer, earlier, nesting.importer = nesting.importer, nesting.installed_seconds, name
+        try:
+            yield
+        finally:
+            nesting.importer = importer
+            seconds = time.perf_counter() - began - (nesting.installed_seconds - earlier)
+            if name != "__main__" and is_installed(name):
+                self._installed[name], self._environment = seconds, dict(os.environ)
+                nesting.installed_seconds += seconds
+            elif name not in sys.modules or not self.takes_own:
+                self._names.pop(name, None)
+            elif not importer:
+                self._own_seconds += seconds
+
+    def _report(self) -> None:
+        names = tuple(self._names)
+        installed = {name: self._installed[name] for name in names if name in self._installed}
+        seconds = self._own_seconds + sum(installed.values())
+        if seconds - self._reported_seconds > _REPORT_SECONDS:
+            self._reported_seconds = seconds
+            self._send(p.Imported(p.Prepare(self.settings, names), installed, self._own_seconds))

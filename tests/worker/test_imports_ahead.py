@@ -1,0 +1,187 @@
+"""A new worker does not wait for imports, and gets what it would have imported by itself."""
+
+import functools
+import importlib
+import os
+import signal
+import sys
+import textwrap
+
+import grain
+import psutil
+import pytest
+from support.helpers import (
+    is_alive,
+    loader_warnings,
+    strike,
+    take,
+    template_pid,
+    wait_for,
+    worker_pid,
+)
+from support.parts import INLINE, prefetched
+
+from resilient_loader import ResilientLoader
+
+pytestmark = [pytest.mark.cold, pytest.mark.forks]
+
+STARTS_A_THREAD = "threading.Thread(target=threading.Event().wait, daemon=True).start()"
+
+
+class Slow:
+    """A module that is slow to import, and notes each process that has done so."""
+
+    def __init__(self, folder, name, setup):
+        self.name, self._log, self.gate = name, folder / f"{name}.log", folder / f"{name}.gate"
+        text = f"""
+            import os, pathlib, threading, time
+            {setup}
+            time.sleep(0.4)
+            SETTING = os.environ.get("SETTING")
+            with open({str(self._log)!r}, "a") as log:
+                print(os.getpid(), file=log)
+            del log
+            while os.path.exists({str(self.gate)!r}):
+                time.sleep(0.01)
+
+            def look(key):
+                return key, SETTING
+        """
+        (folder / f"{name}.py").write_text(textwrap.dedent(text))
+
+    def importers(self):
+        pids = map(int, self._log.read_text().split()) if self._log.exists() else ()
+        return [pid for pid in pids if pid != os.getpid()]
+
+    def pipeline(self, *, lazily, length=10**6, **options):
+        look = functools.partial(look_lazily, self.name)
+        look = look if lazily else importlib.import_module(self.name).look
+        rows = grain.MapDataset.range(length).map(look).to_iter_dataset(INLINE)
+        return rows.mp_prefetch(grain.MultiprocessingOptions(1), **options) if options else rows
+
+
+def look_lazily(name, key):
+    return importlib.import_module(name).look(key)
+
+
+@pytest.fixture
+def slow(tmp_path, monkeypatch):
+    def make(*, installed, setup="", name="slow_to_import"):
+        folder = tmp_path / ("site-packages" if installed else "own")
+        folder.mkdir(exist_ok=True)
+        monkeypatch.syspath_prepend(folder)
+        return Slow(folder, name, setup)
+
+    yield make
+    sys.modules.pop("slow_to_import", None)
+
+
+def after_a_kill(batches, setting=None):
+    """Kill the worker, and read beyond what it had made. Returns its successor."""
+    step = batches.stats().batches
+    strike(batches, worker_pid(batches), signal.SIGKILL)
+    assert take(batches, 100) == [(key, setting) for key in range(step, step + 100)]
+    return worker_pid(batches)
+
+
+def test_an_installed_module_of_the_pipeline_is_imported_once(slow):
+    module = slow(installed=True)
+    with iter(ResilientLoader(module.pipeline(lazily=False))) as batches:
+        next(batches)
+        after_a_kill(batches)
+        assert module.importers() == [template_pid(batches)]
+        assert len(psutil.Process(batches.stats().supervisor_pid).children(recursive=True)) == 2
+
+
+def test_the_template_learns_what_a_worker_imports_on_first_use(slow, caplog):
+    module = slow(installed=True)
+    with iter(ResilientLoader(module.pipeline(lazily=True))) as batches:
+        next(batches)
+        first = worker_pid(batches)
+        wait_for(lambda: template_pid(batches) in module.importers(), "the heir to take over")
+        after_a_kill(batches)
+        assert module.importers() == [first, template_pid(batches)]
+    assert ["died of SIGKILL" in line for line in loader_warnings(caplog)] == [True]
+
+
+@pytest.mark.sample("own", "threaded")
+@pytest.mark.parametrize(
+    ("installed", "setup", "lazily"),
+    [
+        pytest.param(False, "", False, id="own"),
+        pytest.param(True, STARTS_A_THREAD, False, id="threaded"),
+        pytest.param(False, "", True, id="own, on first use"),
+        pytest.param(True, STARTS_A_THREAD, True, id="threaded, on first use"),
+    ],
+)
+def test_a_spare_has_imported_what_cannot_be_forked(slow, installed, setup, lazily):
+    module = slow(installed=installed, setup=setup)
+    with iter(ResilientLoader(module.pipeline(lazily=lazily))) as batches:
+        next(batches)
+        for _ in range(3):
+            spares = wait_for_spares(module, 2, but={worker_pid(batches)})
+            assert after_a_kill(batches) in spares
+
+
+def wait_for_spares(module, count, but=frozenset()):
+    def spares():
+        found = {pid for pid in module.importers() if is_alive(pid) and os.getpgid(pid) == pid}
+        return found - but if len(found - but) >= count else None
+
+    return wait_for(spares, "the spares to do their imports")
+
+
+def test_a_later_pass_has_a_spare_for_each_worker(slow):
+    module = slow(installed=False)
+    loader = ResilientLoader(prefetched(module.pipeline(lazily=False, length=300), 3))
+    batches = iter(loader)
+    elements, first = take(batches, 3), [worker_pid(batches, number) for number in range(3)]
+    elements += batches
+    spares = wait_for_spares(module, 3, but=set(first))
+    assert list(loader) == elements
+    wait_for(lambda: not any(map(is_alive, spares)), "the spares to have done their jobs")
+    loader.close()
+
+
+@pytest.mark.slow
+def test_the_death_of_a_spare_is_no_fault(slow):
+    module = slow(installed=False)
+    with iter(ResilientLoader(module.pipeline(lazily=False))) as batches:
+        next(batches)
+        spares = wait_for_spares(module, 2, but={worker_pid(batches)})
+        for pid in spares:
+            os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: not any(map(psutil.pid_exists, spares)))
+        assert after_a_kill(batches) not in spares
+        assert batches.stats().restarts == 1
+
+
+@pytest.mark.sample("heir")
+@pytest.mark.parametrize("victim", ["heir", "template"])
+def test_a_death_while_an_heir_imports_costs_no_batch(slow, victim):
+    module = slow(installed=True)
+    pipeline = module.pipeline(lazily=False, length=9)
+    module.gate.touch()
+    with iter(ResilientLoader(pipeline)) as batches:
+        batches.start_prefetch()
+        (heir,) = wait_for(module.importers, "the heir to import")
+        os.kill(heir if victim == "heir" else psutil.Process(heir).ppid(), signal.SIGKILL)
+        wait_for(lambda: not is_alive(heir))
+        module.gate.unlink()
+        assert [element[0] for element in batches] == list(range(9))
+        assert batches.stats().restarts == (victim == "template")
+
+
+def set_setting(*_):
+    os.environ["SETTING"] = "of the worker"
+
+
+@pytest.mark.sample("True")
+@pytest.mark.parametrize("installed", [True, False])
+def test_nothing_is_imported_before_a_worker_init_fn_that_sets_it_up(slow, installed):
+    module = slow(installed=installed)
+    pipeline = module.pipeline(lazily=False, worker_init_fn=set_setting)
+    with iter(ResilientLoader(pipeline)) as batches:
+        assert next(batches) == (0, "of the worker")
+        workers = [worker_pid(batches), *(after_a_kill(batches, "of the worker") for _ in range(2))]
+    assert module.importers() == workers
