@@ -283,3 +283,21 @@ class ResilientDatasetIterator(ResilientIterator, grain.DatasetIterator):  # typ
 
     def __del__(self) -> None:
         """The finalizer frees everything, also if `__init__` did not finish."""
+
+
+class StageInput(ResilientDatasetIterator):
+    """What a stage after the loader reads. Its state is a dict, even for a `DataLoader`."""
+
+    def __init__(self, run: Run, opener: Opener, callbacks: object = None) -> None:
+        super().__init__(run, opener, callbacks)
+        self._state_is_bytes = False
+
+    def set_state(self, state: Any) -> None:
+        from resilient_loader.pipelines.stages import mends
+
+        mends.mend_callers()
+        super().set_state(state)
+
+    def close(self) -> None:
+        """A stage closes its input when it is dropped, so the loader keeps its processes."""
+        self._free()

@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
+import grain
 import jax
 
 from resilient_loader.core.feed import Opener
@@ -14,7 +16,7 @@ from resilient_loader.core.outages import patiently
 from resilient_loader.devices import DeviceOptions, GlobalOpener
 from resilient_loader.errors import ConfigError
 from resilient_loader.events import Event
-from resilient_loader.iterator import ResilientDatasetIterator, ResilientIterator
+from resilient_loader.iterator import ResilientDatasetIterator, ResilientIterator, StageInput
 from resilient_loader.options import HostOptions, Recovery
 from resilient_loader.pipelines.versions import fast_path_works
 from resilient_loader.shipping.modules import trainer_versions
@@ -50,8 +52,10 @@ class _Callbacks:
         return call
 
 
-class ResilientLoader:
+class ResilientLoader(grain.IterDataset):  # type: ignore[misc]
     """A grain pipeline, run by supervised workers. Each `iter()` starts it from the beginning.
+
+    Stages that follow it run in the trainer.
 
     Args:
         pipeline: A `grain.DataLoader`, an `IterDataset`, a `MapDataset` or an `ElasticIterator`
@@ -67,7 +71,7 @@ class ResilientLoader:
         mask_key: With "pad", the key of the boolean mask of real rows that each batch gains.
         device_prefetch: How many batches are put on the devices ahead of time.
         on_event: Called with each `Event`, mostly on one of the loader's threads.
-        preload: Modules that are imported once, before workers are forked, not in each.
+        preload: Modules to import once, before workers are forked. Installed ones need no listing.
         import_main: Whether workers run the main script's top level. With None they do where
             plain grain's would.
         worker_env: Environment variables for the workers, which by default see no accelerator.
@@ -78,6 +82,8 @@ class ResilientLoader:
     Raises:
         ConfigError: An argument, the pipeline or the platform is not supported.
     """
+
+    is_resilient_loader = True
 
     def __init__(
         self,
@@ -97,6 +103,8 @@ class ResilientLoader:
         fast_path: bool = True,
         allow_changed_pipeline: bool = False,
     ) -> None:
+        super().__init__()
+        self.has_child = True  # or grain would put a wrapper around `next`, which Ctrl-C can strike
         if sys.platform not in ("linux", "darwin"):
             raise ConfigError(f"resilient_loader runs on Linux and macOS; this is {sys.platform}")
         listed = isinstance(preload, Iterable) and not isinstance(preload, str)
@@ -135,6 +143,9 @@ class ResilientLoader:
         trainer_versions()  # likewise
 
     def __iter__(self) -> ResilientIterator:
+        return self._iterate(for_a_stage=_is_called_by_a_stage(self))
+
+    def _iterate(self, *, for_a_stage: bool) -> ResilientIterator:
         if self._pool is None or self._pool.is_inherited:
             self._pool = ProcessPool(self._callbacks.weak("on_event"))
             weakref.finalize(self, self._pool.disown)
@@ -166,7 +177,7 @@ class ResilientLoader:
             else:
                 opener = host_opener(self._pipeline)
             kind = ResilientIterator if opener.state_is_bytes else ResilientDatasetIterator
-            return kind(run, opener, self._callbacks)
+            return (StageInput if for_a_stage else kind)(run, opener, self._callbacks)
         except BaseException:
             run.close()
             raise
@@ -191,6 +202,36 @@ class ResilientLoader:
     def __bool__(self) -> bool:
         return True
 
+    @property
+    def _element_spec(self) -> Any:
+        is_dataset = isinstance(self._pipeline, grain.MapDataset | grain.IterDataset)
+        if not is_dataset or self._devices.sharding is not None:
+            raise NotImplementedError(
+                "grain infers an element spec only for a dataset, and a loader has one only "
+                "without sharding=; take it from the first batch"
+            )
+        return grain.experimental.get_element_spec(self._pipeline)
+
+    def set_slice(self, *_: object, **__: object) -> NoReturn:
+        """Refused. grain calls it to divide a dataset between workers or hosts."""
+        raise ConfigError(
+            "a ResilientLoader cannot be sliced, or run in other workers; slice the pipeline, or "
+            "call mp_prefetch on it, and then wrap it"
+        )
+
+    def mp_prefetch(self, *_: object, **__: object) -> NoReturn:
+        """Refused, since the loader has workers already."""
+        self.set_slice()
+
+    def __getattr__(self, name: str) -> Any:
+        advice = ""
+        if not name.startswith("_") and name in vars(ResilientIterator):
+            advice = (
+                f": each pass has its own position and state, so {name} is the iterator's. Write "
+                f"`batches = iter(loader)`, loop over that, and call `batches.{name}`"
+            )
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{advice}")
+
     def close(self) -> None:
         """End the processes that are kept for the next pass. Live iterators go on."""
         if self._pool is not None:
@@ -198,6 +239,17 @@ class ResilientLoader:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pool": None}
+
+
+def _is_called_by_a_stage(loader: ResilientLoader) -> bool:
+    """grain's stages call `__iter__` just as a loop does, and need another kind of iterator."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        is_method = frame.f_code.co_varnames[:1] == ("self",)
+        caller = frame.f_locals.get("self") if is_method else None
+        if caller is not loader:
+            is_grains = frame.f_globals.get("__name__", "").startswith("grain.")
+            return is_grains or isinstance(caller, grain.IterDataset | grain.DatasetIterator)
+    return False
 
 
 def _checked_adapter(pipeline: Any, options: HostOptions, shards: int = 1) -> "BaseAdapter":

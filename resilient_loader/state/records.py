@@ -398,10 +398,10 @@ def plain_state(state: _T) -> _T:
                 "plain grain divides a Hugging Face stream between workers in another way, and "
                 "would repeat and lose rows from this state; restore it with ResilientLoader"
             )
-    if ours := our_node(parsed):
-        make_plain(ours)
     for node in nodes(parsed):
-        node.pop(KEY, None)
+        if KEY in node:
+            make_plain(node)
+            del node[KEY]
     if isinstance(state, Mapping):
         return cast(_T, parsed)
     text = to_json(parsed, indent=4)

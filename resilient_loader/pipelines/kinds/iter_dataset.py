@@ -32,6 +32,11 @@ class IterDatasetAdapter(BaseAdapter):
 
     def __init__(self, pipeline: Any, workers: Workers) -> None:
         whole, self._placing = without_device_put(given := Plan(pipeline))
+        if any(hasattr(type(stage.node), "is_resilient_loader") for stage in given.stages):
+            raise ConfigError(
+                "the pipeline holds a ResilientLoader, which cannot run in another one's workers; "
+                "wrap it once"
+            )
         if found := MpPrefetch.find(whole):
             self._take_apart(whole, found, workers)
         else:

@@ -1,5 +1,7 @@
 """Mends the faults by which grain's own stages lose or repeat records when they are restored."""
 
+import sys
+import traceback
 from typing import Any
 
 from grain._src.python.dataset.transformations import interleave, rebatch, shuffle
@@ -72,6 +74,16 @@ def mend_iterator(iterator: Any) -> Any:
     for parent in getattr(iterator, "_parents", ()):
         mend_iterator(parent)
     return iterator
+
+
+def mend_callers() -> None:
+    """For stages after a loader. They are plain grain's, and show only as they restore it."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code.co_name == "set_state":
+            stage, state = map(frame.f_locals.get, ("self", "state"))
+            if type(stage) in _MENDED:
+                stage.__class__ = _MENDED[type(stage)]
+            mend_state({"remainder_slices": getattr(state, "remainder_slices", None)})
 
 
 def mend_state(state: dict[str, Any]) -> None:
