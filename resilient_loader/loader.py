@@ -107,13 +107,12 @@ class ResilientLoader(grain.IterDataset):  # type: ignore[misc]
         self.has_child = True  # or grain would put a wrapper around `next`, which Ctrl-C can strike
         if sys.platform not in ("linux", "darwin"):
             raise ConfigError(f"resilient_loader runs on Linux and macOS; this is {sys.platform}")
-        listed = isinstance(preload, Iterable) and not isinstance(preload, str)
         self._host = HostOptions(
             recovery=recovery,
             workers=workers,
             on_event=on_event,
-            preload=tuple(preload) if listed else preload,  # type: ignore[arg-type]
-            worker_env={} if worker_env is None else worker_env,
+            preload=preload,  # type: ignore[arg-type]
+            worker_env=worker_env,  # type: ignore[arg-type]
             import_main=import_main,
             fast_path=fast_path,
             allow_changed_pipeline=allow_changed_pipeline,

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from resilient_loader.errors import ConfigError
@@ -88,16 +88,21 @@ class Recovery:
 class HostOptions:
     """The arguments of `ResilientLoader` that concern this host's processes."""
 
-    recovery: Recovery
-    workers: int | Literal["auto"] | None
-    on_event: Callable[[Event], object] | None
-    preload: tuple[str, ...]
-    worker_env: Mapping[str, str]
-    fast_path: bool
-    allow_changed_pipeline: bool
+    recovery: Recovery = dataclasses.field(default_factory=Recovery)
+    workers: int | Literal["auto"] | None = None
+    on_event: Callable[[Event], object] | None = None
+    preload: tuple[str, ...] = ()
+    worker_env: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    fast_path: bool = True
+    allow_changed_pipeline: bool = False
     import_main: bool | None = None
 
     def __post_init__(self) -> None:
+        given: Any = self
+        if isinstance(given.preload, Iterable) and not isinstance(given.preload, str):
+            object.__setattr__(self, "preload", tuple(self.preload))
+        if given.worker_env is None:
+            object.__setattr__(self, "worker_env", {})
         if not isinstance(self.recovery, Recovery):
             raise ConfigError(f"recovery must be a Recovery, got {self.recovery!r}")
         if isinstance(self.workers, str):

@@ -75,16 +75,7 @@ class Rig:
     def __init__(self, *, seconds: float, preload: Sequence[str]) -> None:
         self.seconds = seconds
         self._events: list[tuple[float, Event]] = []
-        self._options = HostOptions(
-            recovery=Recovery(),
-            workers=None,
-            on_event=None,
-            import_main=False,
-            preload=tuple(preload),
-            worker_env={},
-            fast_path=True,
-            allow_changed_pipeline=False,
-        )
+        self._options = HostOptions(import_main=False, preload=tuple(preload))
         self._pool = ProcessPool(lambda event: self._events.append((time.monotonic(), event)))
 
     def close(self) -> None:
