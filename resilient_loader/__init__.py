@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from resilient_loader.adoption import install
     from resilient_loader.errors import (
         ClosedError,
         ConfigError,
@@ -45,6 +46,7 @@ __all__ = [
     "Stats",
     "WorkerFailedError",
     "WorkerStats",
+    "install",
     "merge_states",
     "plain_state",
 ]
@@ -55,6 +57,7 @@ _MODULES = (
     "events",
     "options",
     "stats",
+    "adoption",
     "state.merge",
     "state.records",
     "iterator",

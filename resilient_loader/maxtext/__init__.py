@@ -17,9 +17,10 @@ def install(**options: Any) -> None:
         ConfigError: An option or this MaxText is not supported. Nothing has been changed then.
     """
     # Not at the top: workers import this package, and have no use for MaxText's trainer.
+    from resilient_loader.adoption.options import check
     from resilient_loader.maxtext import _options, _versions
 
-    _options.check(options)
+    check(options, _options.REFUSALS)
     _versions.check()
 
     from resilient_loader.maxtext import _hooks

@@ -7,10 +7,11 @@ def main() -> None:
     from absl import app
 
     from resilient_loader import ConfigError
+    from resilient_loader.adoption.options import from_command_line
     from resilient_loader.maxtext import _options, _versions, install
 
     try:
-        options, arguments = _options.from_command_line(sys.argv[1:])
+        options, arguments = from_command_line(sys.argv[1:], _options.REFUSALS)
         # First of all MaxText's modules, as it loads native libraries in the order that they need.
         train = _versions.find("trainers.pre_train.train")
         install(**options)

@@ -13,7 +13,7 @@ from maxtext.input_pipeline import input_pipeline_interface, multihost_dataloadi
 from maxtext.utils.exceptions import StopTraining
 
 from resilient_loader import ConfigError, StateError
-from resilient_loader.maxtext import _coverage, _options, _restart
+from resilient_loader.maxtext import _coverage, _restart
 from resilient_loader.maxtext._pipelines import Supervised, supervise
 
 _logger = logging.getLogger("resilient_loader")
@@ -76,11 +76,10 @@ class _Hooks:
             return created
         if is_training and (notice := _coverage.notice(config, all_hosts_load)):
             _logger.warning(f"resilient_loader: {notice}")
-        options = _options.for_loader(self._options)
         saves = not _coverage.why_no_state_is_saved(config, all_hosts_load)
         uncounted = _coverage.why_batches_are_uncounted(config, all_hosts_load)
         for iterator in iterators:
-            pipeline = supervise(iterator, options)
+            pipeline = supervise(iterator, self._options)
             self._inputs.append(_Input(pipeline, config, is_training, saves, uncounted))
         if is_training:
             self._awaits_restore = iterators

@@ -23,7 +23,7 @@ from maxtext.input_pipeline import multihost_dataloading
 from maxtext.utils import maxtext_utils, rampup_batch
 
 from resilient_loader import ConfigError, Recovery, StateError
-from resilient_loader.maxtext import _coverage, _options, install
+from resilient_loader.maxtext import _coverage, install
 
 pytestmark = [
     pytest.mark.keeps_sockets,
@@ -457,37 +457,9 @@ def test_an_untested_version_with_the_same_functions_gets_a_warning(monkeypatch,
     assert "0.3.0" in message and "0.2.7" in message
 
 
-def test_slow_imports_that_are_in_use_are_preloaded():
-    import datasets  # noqa: F401
-
-    assert {"mine", "datasets"} <= set(_options.for_loader({"preload": ["mine"]})["preload"])
-
-
-def test_the_command_parts_our_options_from_maxtexts_keys():
-    ours = ["--loader.max_attempts=7", "--loader.fast_path=False", '--loader.preload=["a"]']
-    theirs = ["base.yml", "fast_path=true", "--verbosity=1"]
-    options, rest = _options.from_command_line([theirs[0], *ours, *theirs[1:]])
-    assert options == {"recovery": Recovery(max_attempts=7), "fast_path": False, "preload": ["a"]}
-    assert rest == theirs
-
-
-@pytest.mark.parametrize(
-    ("argument", "advice"),
-    [
-        ("--loader.workers=2", "set grain_worker_count"),
-        ("--loader.stall=2", "the options are .*stall_timeout"),
-        ("--loader.max_attempts", "needs a value"),
-        ("--loader.max_attempts=many", "must be an integer"),
-        ("--loader.on_event=print", "give it to install"),
-    ],
-)
-def test_a_bad_option_is_refused_with_its_fix(argument, advice):
-    with pytest.raises(ConfigError, match=advice):
-        _options.from_command_line([argument])
-
-
 def test_the_command_fails_with_one_line_for_a_bad_option():
     command = [sys.executable, "-m", "resilient_loader.maxtext", "--loader.workers=2"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
     assert result.stderr.startswith("resilient_loader: the option workers does not apply")
+    assert "set grain_worker_count" in result.stderr

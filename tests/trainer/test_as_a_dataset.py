@@ -70,7 +70,7 @@ def test_stages_follow_a_loader_and_restore(warm, kind, stage):
     seen = [(batch, json.dumps(batches.get_state())) for batch in batches]
     assert_same([batch for batch, _ in seen], expected)
     batches.close()
-    for step in (1, 2, len(seen) - 1):
+    for step in (1, 2, len(seen)):
         batches = iter(dataset)
         batches.set_state(json.loads(seen[step - 1][1]))
         assert_same(take(batches), expected[step:])

@@ -133,6 +133,19 @@ def with_workers(pipeline: Any, count: int) -> Any:
     return rows.mp_prefetch(_Options(num_workers=count))
 
 
+def whole_mp_prefetch(interleave: Any) -> Any:
+    """What `mp_prefetch` returned, around a copy of the interleave within it."""
+    options = g.prefetch.get_dataset_options(interleave._datasets[0])
+    return g.dataset.WithOptionsIterDataset(copy.copy(interleave), options)
+
+
+def data_loader_iterator(loader: Any, dataset: Any) -> Any:
+    """grain's own kind of iterator for a `DataLoader`, over another dataset that checks states."""
+    stand_in = copy.copy(loader)
+    stand_in._dataset = dataset
+    return g.data_loader.DataLoaderIterator(stand_in, state=None, validate_state=False)
+
+
 def enter_worker(number: int, total: int) -> None:
     """Tell grain what its own worker processes would."""
     mends.mend_process()
