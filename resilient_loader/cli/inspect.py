@@ -57,11 +57,11 @@ from resilient_loader.state.records import (
 
 _SEARCH_DEPTH = 2  # from an Orbax root, through a step, to an item
 _BOOKMARKS = "a resume enters each stream near its position, in the same time at any step"
-_ADD_BOOKMARKS = "give a streaming source state_dict(self) and load_state_dict(self, state)"
+_ASK_CHECK = "run `resilient-loader check` on the pipeline, which names the cause and its fix"
 _FAST_FORWARD = {
     False: "not needed",
     True: "needed: workers make their batches again from the start, which grows with the step",
-    None: "only if the source streams, or a stage keeps more than its state says",
+    None: "not known from the state alone; `resilient-loader check` on the pipeline can tell",
 }
 
 
@@ -241,7 +241,7 @@ def _text(report: dict[str, Any]) -> str:
         "lanes": counts if len(lanes) == 1 else f"{counts} in each of {len(lanes)} pipelines",
         "fast-forward": alone or _FAST_FORWARD[report["fast_forward"]],
         **({"bookmarks": _BOOKMARKS} if report["bookmarks"] else {}),
-        **({"to avoid it": _ADD_BOOKMARKS} if report["fast_forward"] or alone else {}),
+        **({"to avoid it": _ASK_CHECK} if report["fast_forward"] or alone else {}),
         **({"sources": sources} if sources else {}),
         **({"phases": phases} if phases else {}),
         **({"skipped": f"{n} record(s)"} if (n := report["skipped_records"]) else {}),

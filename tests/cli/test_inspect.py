@@ -158,5 +158,6 @@ def test_the_command_prints_a_table_and_imports_neither_grain_nor_jax(tmp_path):
         "lanes         1",
         "fast-forward  needed: workers make their batches again from the start, which grows "
         "with the step",
-        "to avoid it   give a streaming source state_dict(self) and load_state_dict(self, state)",
+        "to avoid it   run `resilient-loader check` on the pipeline, which names the cause and its "
+        "fix",
     ]

@@ -2,10 +2,12 @@
 
 import dataclasses
 
+from resilient_loader.cli.check.advice import to_avoid_fast_forwards
 from resilient_loader.cli.check.reference import Reference, saved_pipeline
 from resilient_loader.cli.check.report import Answer, duration, finding, ok, unknown
 from resilient_loader.cli.check.rig import Sample
 from resilient_loader.events import FastForward, Recovered
+from resilient_loader.pipelines.stages.plan import offers_position
 from resilient_loader.state import parsing as states
 from resilient_loader.state.records import plain_state
 
@@ -13,25 +15,17 @@ _NO_REFERENCE = unknown(
     "Its stream does not repeat, so there is nothing to compare with.",
     "make it deterministic, and check again.",
 )
-_STREAMS = (
-    "its source ignores the index and streams, so grain's set_state starts again at record 0",
-    "give the source two methods: state_dict(self), which returns its position as JSON values, and "
-    "load_state_dict(self, state), which goes there. Or read a source by index, such as "
-    "ArrayRecord files.",
-)
-_DIVIDED = (
-    "its workers divide an HFIterDataset that has no bookmarks",
-    "use a Hugging Face IterableDataset, under stages that carry bookmarks.",
-)
+_STREAMS = "its source ignores the index and streams, so grain's set_state starts again at record 0"
+_DIVIDED = "its workers divide an HFIterDataset that has no bookmarks"
 _HOLDS_BACK = (
     "it has a legacy operation, such as PackAndBatchOperation, and records that this holds back "
-    "are not in grain's state",
-    "use grain's transforms; to pack, use FirstFitPackIterDataset, which saves what it holds.",
+    "are not in grain's state"
 )
-_HIDDEN = (
-    "some stage keeps more than its state says, such as a counter or a shuffle buffer",
-    "save all that the stage keeps in its iterator's get_state, or make it a pure function. Until "
-    'then, set Recovery(replay="from_start"): the one batch that a replay checks may not show it.',
+_HIDDEN = "some stage keeps more than its state says, such as a counter or a shuffle buffer"
+_NO_LEGACY = "use grain's transforms; to pack, use FirstFitPackIterDataset, which saves its bins."
+_MEANWHILE = (
+    ' Until then, set Recovery(replay="from_start"): the one batch that a replay checks may not '
+    "show it."
 )
 
 
@@ -45,33 +39,39 @@ def check_state(reference: Reference, *, repeatable: bool, step: int) -> Answer:
     steps = sorted({reference.size // 3 | 1, 2 * reference.size // 3} - {0, reference.size})
     if reference.rereads and not reference.streams:
         cause = f"{reference.rereads} has no bookmarks"
-        return _needs_fast_forward(reference, step, cause, _STREAMS[1])
+        return _needs_fast_forward(reference, step, cause)
     if reference.has_bookmarks and not reference.rereads and repeatable and steps:
         return _check_bookmarks(reference, steps, step)
     if saved_pipeline(reference.state_at(reference.size)).spec.divides_a_stream:
-        return _needs_fast_forward(reference, step, *_DIVIDED)
+        return _needs_fast_forward(reference, step, _DIVIDED)
     if reference.streams:
-        return _needs_fast_forward(reference, step, *_STREAMS)
+        return _needs_fast_forward(reference, step, _STREAMS)
     if not repeatable:
-        return _needs_fast_forward(reference, step, *_HOLDS_BACK) if legacy else _NO_REFERENCE
+        return (
+            _needs_fast_forward(reference, step, _HOLDS_BACK, _NO_LEGACY)
+            if legacy
+            else _NO_REFERENCE
+        )
     for start in steps:
         plain = plain_state(states.to_json(reference.state_at(start)))
         if plain == "{}":
-            return _needs_fast_forward(reference, step, "its state is empty", _HIDDEN[1])
+            return _needs_fast_forward(reference, step, "its state is empty")
         count = reference.size - start + reference.sample.ended
         sample = reference.rig.run(reference.adapter, count, state=plain, replay="state")
         if sample.error is not None:
             cause = f"a restore at step {start} raised {states.brief(sample.error)}"
-            return _needs_fast_forward(reference, step, cause, "mend the stage's set_state.")
+            return _needs_fast_forward(reference, step, cause)
         if where := reference.difference(sample, start):
-            cause, fix = _HOLDS_BACK if legacy else _HIDDEN
+            cause, fix = (
+                (_HOLDS_BACK, _NO_LEGACY) if legacy else (_HIDDEN, _fix(reference) + _MEANWHILE)
+            )
             cause += f". Restored at step {start}, the stream differs {where}"
             return _needs_fast_forward(reference, step, cause, fix)
         if start + len(sample.items) < reference.size:
             return unknown(f"A restore at step {start} ran out of time.", "raise --seconds.")
     if legacy:
         cause = "it has a legacy operation, which may hold records back, though none did here"
-        return _needs_fast_forward(reference, step, cause, _HOLDS_BACK[1], lead="Not for certain")
+        return _needs_fast_forward(reference, step, cause, _NO_LEGACY, lead="Not for certain")
     if not steps:
         return unknown("One batch is too few to restore between.", "sample more batches.")
     at = " and at step ".join(map(str, steps))
@@ -87,7 +87,9 @@ def _check_bookmarks(reference: Reference, steps: list[int], far_step: int) -> A
         fell_back = any(
             isinstance(event, FastForward) and (event.total or 2) > 1 for _, event in sample.events
         )
-        fix = "have state_dict return all that the source keeps, and keep no state in transforms."
+        fix = "keep no state in transforms."
+        if any(offers_position(source.reader) for source in reference.adapter.plan.sources):
+            fix = f"have state_dict return all that the source keeps, and {fix}"
         if sample.error is not None:
             return finding(
                 f"No. A resume at step {start} raised {states.brief(sample.error)}.", fix
@@ -111,9 +113,15 @@ def _check_bookmarks(reference: Reference, steps: list[int], far_step: int) -> A
     )
 
 
+def _fix(reference: Reference) -> str:
+    streams = reference.streams or bool(reference.rereads)
+    return to_avoid_fast_forwards(reference.adapter.plan, streams=streams)
+
+
 def _needs_fast_forward(
-    reference: Reference, step: int, cause: str, fix: str, *, lead: str = "No"
+    reference: Reference, step: int, cause: str, fix: str = "", *, lead: str = "No"
 ) -> Answer:
+    fix = fix or _fix(reference)
     message = f"{lead}: {cause}. ResilientLoader has to fast-forward, making earlier batches again"
     if (pace := _seconds_per_step(reference)) is None:
         return finding(f"{message}; the sample was too short to time that.", fix)
