@@ -25,7 +25,7 @@ It cannot see:
 
 --json prints `pipeline`, `sound` (no findings), `stages` and `checks`. Each check has a `status`
 (ok, finding or unknown), a `message`, a `fix` and `figures`, such as `fast_forward_seconds`.
-Whatever the pipeline prints goes to standard error.
+Its progress, and whatever the pipeline prints, go to standard error.
 
 Exit status: 0 with no findings, though questions may remain unknown; 1 with findings; 2 when the
 pipeline cannot be loaded, raises, or gives no batch, with the reason on standard error.

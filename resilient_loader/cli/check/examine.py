@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import sys
 import traceback
 from collections.abc import Sequence
 
@@ -20,6 +21,7 @@ _LEAST_BATCHES = 200
 
 def examine(args: argparse.Namespace) -> tuple[Answers, Sequence[StageStats]]:
     """The answers, and where the workers' time went in the first sample."""
+    _begin("pickle")
     adapter = adapt(load_pipeline(args.target), args.workers)
     # A killed worker is replayed only beyond its buffer, and the sample must reach that far.
     count = args.batches or max(_LEAST_BATCHES, 4 * adapter.spec.lanes * (adapter.buffer_size + 3))
@@ -32,15 +34,25 @@ def examine(args: argparse.Namespace) -> tuple[Answers, Sequence[StageStats]]:
             why = "it is empty" if sample.ended else f"none came in {rig.seconds:g} s (--seconds)"
             raise UsageError(f"{args.target} gave no batch: {why}")
         reference = Reference(rig, adapter, sample, count)
+        _begin("determinism")
         rebuilt = adapt(load_pipeline(args.target), args.workers)
         determinism, repeatable = _determinism(args.target, reference, rebuilt)
-        return {
+        answers = {
             "pickle": ok("Workers loaded it, and sent its batches back."),
             "determinism": determinism,
-            "state": recovery.check_state(reference, repeatable=repeatable, step=args.step),
-            "kill": recovery.check_kill(reference, repeatable=repeatable),
-            "rows": rows.check_rows(reference, repeatable=repeatable, records=args.records),
-        }, sample.stages
+        }
+        _begin("state")
+        answers["state"] = recovery.check_state(reference, repeatable=repeatable, step=args.step)
+        _begin("kill")
+        answers["kill"] = recovery.check_kill(reference, repeatable=repeatable)
+        _begin("rows")
+        answers["rows"] = rows.check_rows(reference, repeatable=repeatable, records=args.records)
+        return answers, sample.stages
+
+
+def _begin(name: str) -> None:
+    number = list(QUESTIONS).index(name) + 1
+    print(f"[{number}/{len(QUESTIONS)}] {QUESTIONS[name]}", file=sys.stderr, flush=True)
 
 
 def _unpicklable(error: PicklingError) -> Answers:

@@ -7,10 +7,11 @@ import contextlib
 import dataclasses
 import os
 import signal
+import sys
 import threading
 import time
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import jax
@@ -30,6 +31,7 @@ from resilient_loader.trainer.pool import ProcessPool
 from resilient_loader.trainer.run import Run
 from resilient_loader.transport.fingerprint import fingerprint
 
+_PROGRESS_SECONDS = 5.0
 _REPEAT_ALLOWANCE = 3  # a repeat may have to fast-forward, and must not fail for being a bit slower
 
 
@@ -115,6 +117,7 @@ class Rig:
             with contextlib.ExitStack() as stack:
                 stack.callback(feed.close)
                 stack.callback(timer.cancel)
+                stack.enter_context(_progress(sample, count, seconds))
                 timer.start()
                 self._read(run, feed, sample, count, kill_after, keep)
         except ClosedError:
@@ -145,6 +148,25 @@ class Rig:
             feed.advance(item)
             sample.items.append(keep(item.batch))
             sample.positions.append(item.position)
+
+
+@contextlib.contextmanager
+def _progress(sample: Sample, count: int, seconds: float) -> Iterator[None]:
+    """From a thread, since a worker may take minutes over one batch."""
+    began, done = time.monotonic(), threading.Event()
+
+    def report() -> None:
+        while not done.wait(_PROGRESS_SECONDS):
+            spent = f"{time.monotonic() - began:.0f} s of at most {seconds:g}"
+            print(f"      read {len(sample.items):,} of {count:,} in {spent}", file=sys.stderr)
+
+    thread = threading.Thread(target=report)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def _stats(run: Run) -> Stats:
