@@ -56,6 +56,18 @@ def trainer_versions() -> list[Version]:
     return versions
 
 
+def text_in_trainer(path: str) -> str | None:
+    """Of one of the user's own modules."""
+    texts = (one.text for _, one in list(_in_trainer.values()) if one and one.path == path)
+    text = next(texts, None)
+    return text and importlib.util.decode_source(text.encode("latin-1"))
+
+
+def show_as(path: str, text: str) -> None:
+    """For tracebacks, and for grain, which parses a function's file to name its stage."""
+    linecache.cache[path] = len(text), None, [f"{line}\n" for line in text.split("\n")], path
+
+
 class Journal:
     """The trainer's side. Each supervisor gets a file, which its template and workers inherit."""
 
@@ -165,9 +177,7 @@ class _Kept(SourceFileLoader):
         """Write no bytecode, which would bring a deleted folder back."""
 
     def exec_module(self, module: types.ModuleType) -> None:
-        # For tracebacks, and for grain, which parses a function's file to name its stage.
-        lines = [f"{line}\n" for line in importlib.util.decode_source(self._data).split("\n")]
-        linecache.cache[self.path] = len(self._data), None, lines, self.path
+        show_as(self.path, importlib.util.decode_source(self._data))
         super().exec_module(module)
 
 

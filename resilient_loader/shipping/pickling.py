@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import linecache
 import mmap
 import os
 import pickle
@@ -15,8 +16,8 @@ import cloudpickle
 import numpy as np
 from absl import flags
 
-from resilient_loader.shipping import named_memory, pytrees
-from resilient_loader.shipping.script import SPAWNED_NAME
+from resilient_loader.shipping import modules, named_memory, pytrees
+from resilient_loader.shipping.script import SPAWNED_NAME, main_script
 from resilient_loader.system import kernel
 
 SHARED_BYTES = 4096
@@ -33,6 +34,7 @@ class PipelinePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.pickles = io.BytesIO()
         self.by_value: list[type] = []
         self.modules: dict[str, None] = {}
+        self._texts = functools.cache(_text_in_use)  # one object, and so one copy in the pickle
         self.named_segments: dict[str, int] = {}
         super().__init__(self.pickles, pickle.HIGHEST_PROTOCOL, keep_in_band)
 
@@ -46,7 +48,8 @@ class PipelinePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(obj) is functools.cached_property:  # it holds a lock on Python 3.11
             return _cached_property, (obj.func, obj.attrname)
         if type(obj) is types.CodeType:
-            return _located, (*self.dispatch_table[types.CodeType](obj), obj.co_filename)
+            path = obj.co_filename
+            return _located, (*self.dispatch_table[types.CodeType](obj), path, self._texts(path))
         if type(obj) in (np.ndarray, np.memmap) and obj.nbytes >= SHARED_BYTES:
             return _by_file(obj) or _as_bytes(obj) or NotImplemented
         if segment := named_memory.held_by(obj):
@@ -94,12 +97,27 @@ def _cached_property(function: Any, name: str) -> Any:
     return descriptor
 
 
-def _located(build: Callable[..., types.CodeType], args: Any, path: str) -> types.CodeType:
-    """Code with the file name that cloudpickle drops, and a traceback needs.
+def _text_in_use(path: str) -> str | None:
+    """Of the script, a module of the user's or a notebook's cell, whatever is on disk now."""
+    if (script := main_script()) and script.path == os.path.abspath(path):
+        return script.text
+    entry: Any = linecache.cache.get(path, ())
+    is_a_cell = len(entry) > 1 and entry[1] is None  # it has no time
+    return "".join(entry[2]) if is_a_cell else modules.text_in_trainer(path)
 
-    The brackets keep grain from parsing the file to name a stage: it may have been edited since.
+
+def _located(
+    build: Callable[..., types.CodeType], args: Any, path: str, text: str | None
+) -> types.CodeType:
+    """Code with the file name that cloudpickle drops, and the lines that a traceback needs.
+
+    Without those, brackets keep grain from parsing the file to name a stage: it may have changed.
     """
-    return build(*args).replace(co_filename=f"<{path.strip('<>')}>")
+    if text is None:
+        path = f"<{path.strip('<>')}>"
+    else:
+        modules.show_as(path, text)
+    return build(*args).replace(co_filename=path)
 
 
 def _as_bytes(array: Any) -> Any:

@@ -14,6 +14,7 @@ import types
 from collections.abc import Iterable, Iterator
 
 from resilient_loader.errors import ConfigError
+from resilient_loader.shipping import modules
 
 SPAWNED_NAME = "__mp_main__"
 """What `multiprocessing` calls the main script in the processes that it starts."""
@@ -37,6 +38,7 @@ class Script:
         if self.name:
             module.__spec__ = importlib.machinery.ModuleSpec(self.name, None, origin=self.path)
         sys.modules["__main__"] = sys.modules[SPAWNED_NAME] = module
+        modules.show_as(self.path, self.text)
         exec(compile(self.text, self.path, "exec", dont_inherit=True), vars(module))
 
     def imports(self) -> list[str]:

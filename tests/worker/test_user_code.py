@@ -348,3 +348,23 @@ def test_import_main_needs_a_script(monkeypatch):
     monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)
     with pytest.raises(ConfigError, match="needs a main script"):
         iter(ResilientLoader(grain.MapDataset.range(1), import_main=True))
+
+
+def test_a_traceback_shows_the_line_of_the_script_that_is_running(tmp_path):
+    script = """
+        import pathlib, traceback
+        import grain
+        from resilient_loader import ResilientLoader
+
+        def label(_):
+            return {}["label"]
+
+        loader = ResilientLoader(grain.MapDataset.range(8).map(label))
+        pathlib.Path(__file__).write_text("edited")
+        try:
+            list(loader)
+        except KeyError:
+            print(traceback.format_exc())
+    """
+    shown = run_script(tmp_path, script).stdout
+    assert f'{tmp_path}/train.py", line 7, in label\n    return {{}}["label"]' in shown
