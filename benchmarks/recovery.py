@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from benchmarks import pipelines, record, workloads
+from benchmarks import pipelines, record, slow_imports, workloads
 from resilient_loader import ResilientLoader
 from resilient_loader.cli import measure
 from resilient_loader.cli.arguments import at_least
@@ -33,6 +33,7 @@ def main() -> int:
     parser.add_argument("--late", type=at_least(200), default=80_050, help="the later step")
     parser.add_argument("--kills", type=at_least(1), default=200, help="kills at each step")
     parser.add_argument("--grain-kills", type=at_least(1), default=3, help="the same, for grain")
+    parser.add_argument("--imports", nargs="*", default=["torch", "tensorflow"], help="slow ones")
     args = parser.parse_args()
     logging.getLogger("resilient_loader").setLevel(logging.ERROR)
     pipeline = pipelines.data_loader(workloads.tokens(512), _WORKERS, pipelines.inline())
@@ -51,7 +52,8 @@ def main() -> int:
             _row("ResilientLoader", step, ours[step]),
             _row("grain and set_state", step, theirs),
         ]
-    print(tables({"rows": rows}))
+    figures = {"rows": rows, "imports": list(map(slow_imports.row, args.imports))}
+    print(tables(figures))
     early, late = rows[0], rows[2]
     targets = [
         record.target(f"{name} at step {row['step']:,}", row[key], "under", bound, " ms")
@@ -60,7 +62,12 @@ def main() -> int:
     ]
     growth = late["median_ms"] / early["median_ms"]
     targets.append(record.target("late median against early", growth, "at most", 1.25, "x"))
-    return record.finish("recovery", args.output, {"rows": rows}, targets)
+    targets += [
+        record.target(f"{row['module']}: slowest {name}", row[f"{name}, s"], "under", 1, " s")
+        for row in figures["imports"]
+        for name in ("recovery", "later pass")
+    ]
+    return record.finish("recovery", args.output, figures, targets)
 
 
 def _take(batches: Iterator[Any], count: int) -> list[bytes]:
@@ -131,7 +138,11 @@ def _row(loader: str, step: int, seconds: list[float]) -> dict[str, Any]:
 
 def tables(result: dict[str, Any]) -> str:
     headings = ["loader", "step", "kills", "median ms", "99th percentile ms"]
-    return record.table(headings, [list(row.values()) for row in result["rows"]])
+    parts = [
+        (headings, result["rows"]),
+        *((list(row), result["imports"]) for row in result["imports"][:1]),
+    ]
+    return "\n\n".join(record.table(top, [list(r.values()) for r in rows]) for top, rows in parts)
 
 
 if __name__ == "__main__":

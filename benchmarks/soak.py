@@ -102,7 +102,6 @@ class Soak:
             saboteur.PIPELINES[pipeline](order),
             recovery=recovery,
             on_event=self._on_event,
-            preload=["datasets"] if is_mixture else [],
         )
         self._loader = self._new_loader()
         self.batches = iter(self._loader)

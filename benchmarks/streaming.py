@@ -24,7 +24,6 @@ from resilient_loader import Recovery, ResilientLoader
 from resilient_loader.cli.arguments import at_least
 
 _COMPARED = 60
-_PRELOAD = ["datasets", "torch"]
 _DOCUMENTS_A_BATCH = 60
 _WAYS = {
     "recovery": "recovery from a bookmark",
@@ -60,12 +59,12 @@ def _turn(
 ) -> dict[str, float]:
     """The seconds that each way takes from one step, and how many of grain's batches are wrong."""
     results, start = {}, time.perf_counter()
-    with iter(ResilientLoader(pipeline, preload=_PRELOAD)) as batches:
+    with iter(ResilientLoader(pipeline)) as batches:
         results["resume"] = _resume(batches, ours, start)
         results["recovery"] = _recover(batches, ours)
     if with_fast_forward:
         start, recovery = time.perf_counter(), Recovery(replay="from_start")
-        with iter(ResilientLoader(pipeline, preload=_PRELOAD, recovery=recovery)) as batches:
+        with iter(ResilientLoader(pipeline, recovery=recovery)) as batches:
             results["fast_forward"] = _resume(batches, ours, start)
     for way, (_, seen) in results.items():
         if seen != expected:
@@ -84,7 +83,7 @@ def _row(step: int, turns: list[dict[str, float]]) -> dict[str, Any]:
 
 def _rows(pipeline: Any, steps: list[int], runs: int) -> list[dict[str, Any]]:
     plain, done, points = iter(copy.deepcopy(pipeline)), 0, []
-    with iter(ResilientLoader(pipeline, preload=_PRELOAD)) as batches:
+    with iter(ResilientLoader(pipeline)) as batches:
         for before, step in zip([0, *steps], steps, strict=False):
             batches.skip(step - before)
             sum(1 for _ in itertools.islice(plain, step - done))

@@ -76,7 +76,7 @@ def main() -> None:
         write_files(data)
 
     recovery = Recovery(max_skipped_files=1)
-    loader = ResilientLoader(pipeline(data), workers=2, recovery=recovery, preload=["datasets"])
+    loader = ResilientLoader(pipeline(data), workers=2, recovery=recovery)
     with iter(loader) as batches:
         if saved.exists():
             batches.set_state(saved.read_bytes())
