@@ -16,7 +16,7 @@ def check_available() -> None:
             "coordination service; call jax.distributed.initialize() first"
         )
     if not hasattr(client, "key_value_increment"):
-        raise ConfigError(f"JAX {jax.__version__} is too old for several hosts; upgrade to 0.10")
+        raise ConfigError(f"JAX {jax.__version__} is too old for several hosts; they need 0.7.2")
 
 
 def _request(method: str, *arguments: Any, tolerate: str | None = None) -> Any:
