@@ -10,6 +10,7 @@ import threading
 import grain
 import numpy as np
 import pytest
+from support.helpers import wait_for
 from support.parts import (
     INLINE,
     ONE_THREAD,
@@ -25,6 +26,7 @@ from support.parts import (
 )
 
 from resilient_loader.cli import main
+from resilient_loader.cli.check import rig
 
 QUESTIONS = ("pickle", "determinism", "state", "kill", "rows")
 
@@ -40,6 +42,7 @@ def check(capfd, function, *options):
     assert status in (0, 1), errors
     report = json.loads(output)
     assert tuple(report["checks"]) == QUESTIONS
+    assert "[1/5] Can it be sent to workers?" in errors
     assert report["sound"] == (status == 0)
     return status, report["checks"]
 
@@ -199,6 +202,32 @@ def test_a_streaming_source_needs_a_fast_forward_whose_time_is_estimated(capfd):
     assert "at step 1,000,000" in checks["state"]["message"]
     # Four sleeps a batch are a floor; half of it, as the clock starts when an event is handled.
     assert checks["state"]["figures"]["fast_forward_seconds"] > 1_000_000 * 4 * 0.002 / 2
+
+
+class Positioned(Streaming):
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def rebatched_stream():
+    rows = grain.MapDataset.source(Positioned()).to_iter_dataset(grain.ReadOptions(0, 0))
+    return grain.experimental.RebatchIterDataset(rows.batch(2), 4)
+
+
+@pytest.mark.slow
+def test_the_advice_never_asks_for_a_change_to_one_of_grains_stages(capfd):
+    _, checks = check(capfd, rebatched_stream)
+    assert checks["state"]["fix"] == "leave out RebatchIterDataset, which no bookmark gets through."
+
+
+def test_a_long_sample_shows_its_progress(capfd, monkeypatch):
+    monkeypatch.setattr(rig, "_PROGRESS_SECONDS", 0.01)
+    seen = []
+    with rig._progress(rig.Sample(items=[0] * 3), 200, 60):
+        wait_for(lambda: seen.append(capfd.readouterr().err) or "read 3 of 200 in" in "".join(seen))
 
 
 def racing_through_a_buffer_of_one():
