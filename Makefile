@@ -22,7 +22,7 @@ PYTEST := -m pytest -n 3 --dist loadfile
 COMPILE := -m compileall -q resilient_loader tests
 
 .PHONY: demo test test-slow test-all test-oldest test-newest test-portable test-maxtext
-.PHONY: lint dev other-envs bench
+.PHONY: test-frameworks lint dev other-envs bench
 
 demo: $(VENV)/.installed
 	$(BIN)/resilient-loader demo
@@ -53,6 +53,9 @@ test-portable: dev
 test-maxtext: .venv-maxtext/.installed
 	PYTHONDONTWRITEBYTECODE= .venv-maxtext/bin/python -m pytest -n 2 --dist loadgroup tests/maxtext
 
+test-frameworks: .venv-frameworks/.installed
+	PYTHONDONTWRITEBYTECODE= .venv-frameworks/bin/python -m pytest -n 2 tests/frameworks
+
 lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -61,7 +64,8 @@ lint: dev
 
 dev: $(VENV)/.installed-dev
 
-other-envs: .venv-oldest/.installed .venv-newest/.installed .venv-maxtext/.installed
+other-envs: .venv-oldest/.installed .venv-newest/.installed .venv-maxtext/.installed \
+    .venv-frameworks/.installed
 
 # torch is large and only a peer to compare with, so the benchmarks have their own environment.
 bench: .venv-bench/.installed
@@ -91,6 +95,11 @@ $(VENV)/.installed-dev: setup.cfg | $(BIN)/pip
 	@test -n "$(MAXTEXT_PYTHON)" || { echo "Python 3.12 or newer is needed: run make test-maxtext MAXTEXT_PYTHON=/path/to/python"; exit 1; }
 	$(MAXTEXT_PYTHON) -m venv .venv-maxtext
 	.venv-maxtext/bin/python -m pip install --quiet --no-compile --editable . --requirement tests/maxtext/requirements.txt
+	touch $@
+
+.venv-frameworks/.installed: setup.cfg tests/frameworks/requirements.txt
+	$(PYTHON) -m venv .venv-frameworks
+	.venv-frameworks/bin/python -m pip install --quiet --no-compile --editable . --requirement tests/frameworks/requirements.txt
 	touch $@
 
 .venv-oldest/.installed: setup.cfg
