@@ -204,14 +204,6 @@ def test_a_streaming_source_needs_a_fast_forward_whose_time_is_estimated(capfd):
     assert checks["state"]["figures"]["fast_forward_seconds"] > 1_000_000 * 4 * 0.002 / 2
 
 
-class Positioned(Streaming):
-    def state_dict(self):
-        return dict(vars(self))
-
-    def load_state_dict(self, state):
-        vars(self).update(state)
-
-
 def rebatched_stream():
     rows = grain.MapDataset.source(Positioned()).to_iter_dataset(grain.ReadOptions(0, 0))
     return grain.experimental.RebatchIterDataset(rows.batch(2), 4)
