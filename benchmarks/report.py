@@ -10,7 +10,7 @@ from benchmarks import chart, record, recovery, streaming, throughput
 _ROOT = Path(__file__).parent.parent
 _TABLES = {
     "real_files": throughput.summary,
-    "throughput": throughput.summary,
+    "throughput": None,
     "scaling": None,
     "recovery": recovery.tables,
     "streaming": streaming.tables,

@@ -25,8 +25,10 @@ class SourceStats:
     """One source of the pipeline.
 
     Attributes:
-        name: Its key in a named mixture, or else the name of its class.
-        records: Those read for the batches delivered since the run began, across restarts.
+        name: Its key in a named mixture, or else its class. An interleave is one source.
+        records: Those read for the batches delivered since the run began, across restarts. They
+            include skipped ones, and may include a few that a thread has read ahead. Those of a
+            `MapDataset.mix` are estimated over a long `skip`.
     """
 
     name: str

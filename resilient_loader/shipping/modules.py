@@ -4,6 +4,10 @@ A journal holds the first version of each module that any of a loader's processe
 user's own modules in the trainer that is their text, which workers run, as they do the script's.
 For the rest it is a digest, and importing another version raises. Contents are compared, not times:
 a file that is written again as it was has not changed, and a file server has a clock of its own.
+
+These go unnoticed: an edit between the trainer's import and its next loader or `iter()`; a new file
+that hides a module from earlier on `sys.path`; zipped packages; code that is loaded by its path or
+by an import hook; and the error itself, if the user's code catches it around the import.
 """
 
 import contextlib

@@ -3,6 +3,19 @@
 A pipeline's state is grain's, with `KEY` added to the node that describes the lanes. A joined state
 has the sole key `KEY`: its kind is "shards" for a factory, whose data shards any host can run, and
 "hosts" for ready pipelines, each of which belongs to one host.
+
+In every kind, `step` counts the batches since the start, or since a state of plain grain's. A
+pipeline's keys are the fields of `SavedPipeline`, `LaneSpec` and `LanePosition`, with these notes:
+
+    layout       "loader" (a `DataLoader`), "interleave" (workers), "bare" (none), "counter" (a
+                 `MapDataset` on workers) or "elastic". A `DataLoader` with a FlatMap is a dataset.
+    turn         The lane that is read next.
+    pipeline     The facts. In a mixture they begin with the source's path, as in "web: records".
+                 A list of over 2,000 characters is a count and a digest. In format 1 they are of
+                 when the loader was built, not of when the pass began.
+    phases       JSON text, as is `sources`, which keeps their order.
+    later_doubt  Only with stages after `mp_prefetch`: the hidden state that one has, or "".
+    padded       Only with `uneven="pad"`: the fields of `Padding`.
 """
 
 import dataclasses

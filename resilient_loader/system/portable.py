@@ -1,4 +1,8 @@
-"""The functions of `linux`, from calls that macOS has too. Their docstrings are there."""
+"""The functions of `linux`, from calls that macOS has too. Their docstrings are there.
+
+Beyond what the manual lists: a supervisor that is stopped when the trainer is killed stays behind,
+`SharedMemory` needs its name, and waiting for a core is not told from waiting for storage.
+"""
 
 import contextlib
 import os
