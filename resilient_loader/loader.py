@@ -218,9 +218,7 @@ class ResilientLoader(grain.IterDataset):  # type: ignore[misc]
             "call mp_prefetch on it, and then wrap it"
         )
 
-    def mp_prefetch(self, *_: object, **__: object) -> NoReturn:
-        """Refused, since the loader has workers already."""
-        self.set_slice()
+    mp_prefetch = slice = __getitem__ = set_slice
 
     def __getattr__(self, name: str) -> Any:
         advice = ""
@@ -243,10 +241,11 @@ class ResilientLoader(grain.IterDataset):  # type: ignore[misc]
 def _is_called_by_a_stage(loader: ResilientLoader) -> bool:
     """grain's stages call `__iter__` just as a loop does, and need another kind of iterator."""
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        is_method = frame.f_code.co_varnames[:1] == ("self",)
-        caller = frame.f_locals.get("self") if is_method else None
+        is_grains = frame.f_globals.get("__name__", "").startswith("grain.")
+        # No other, since reading a frame's variables keeps their values alive as long as it runs.
+        may_be_a_stage = is_grains or frame.f_code.co_name in ("__iter__", "__init__", "__next__")
+        caller = frame.f_locals.get("self") if may_be_a_stage else None
         if caller is not loader:
-            is_grains = frame.f_globals.get("__name__", "").startswith("grain.")
             return is_grains or isinstance(caller, grain.IterDataset | grain.DatasetIterator)
     return False
 

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import weakref
 
 import grain
 import numpy as np
@@ -106,6 +107,18 @@ def test_a_stage_leaves_the_loader_its_processes_for_the_next_pass():
     loader.close()
 
 
+def test_a_loop_over_a_loader_keeps_none_of_the_trainers_variables_alive(warm):
+    class Trainer:
+        def train(self):
+            weights = np.zeros(1)
+            first = weakref.ref(weights)
+            for _ in warm.loader(rows()[:2]):
+                weights = weights + 1
+                assert first() is None
+
+    Trainer().train()
+
+
 def test_the_element_spec_is_the_pipelines():
     pipeline = grain.MapDataset.range(64).to_iter_dataset().batch(4, drop_remainder=True)
     ours = ResilientLoader(pipeline).batch(2, drop_remainder=True)
@@ -119,6 +132,7 @@ def test_the_element_spec_is_the_pipelines():
     [
         (lambda loader: loader.mp_prefetch(), "cannot be sliced"),
         (lambda loader: loader.set_slice(slice(0, None, 2)), "cannot be sliced"),
+        (lambda loader: loader[::2], "cannot be sliced"),
         (ResilientLoader, "wrap it once"),
         (lambda loader: ResilientLoader(loader.map(abs)), "wrap it once"),
     ],

@@ -79,10 +79,10 @@ def mend_iterator(iterator: Any) -> Any:
 def mend_callers() -> None:
     """For stages after a loader. They are plain grain's, and show only as they restore it."""
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        if frame.f_code.co_name == "set_state":
+        if frame.f_code.co_name == "set_state" and frame.f_globals["__name__"].startswith("grain."):
             stage, state = map(frame.f_locals.get, ("self", "state"))
-            if type(stage) in _MENDED:
-                stage.__class__ = _MENDED[type(stage)]
+            if type(stage) is _RebatchDatasetIterator.__base__:
+                stage.__class__ = _RebatchDatasetIterator
             mend_state({"remainder_slices": getattr(state, "remainder_slices", None)})
 
 
