@@ -13,10 +13,13 @@ or a bare word. If the program has such options of its own, put ours first, and 
 """
 
 import argparse
+import functools
 import os
 import runpy
 import sys
+import types
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from resilient_loader.adoption import install
 from resilient_loader.adoption import options as loader_options
@@ -35,25 +38,28 @@ def prepare(arguments: Sequence[str]) -> Callable[[], object]:
     if first == "--":
         ours, theirs = ours[: ours.index(first)], ours[ours.index(first) + 1 :]
     options, rest = loader_options.from_command_line(ours, loader_options.CHANGE_THE_BATCHES)
+    program: Callable[[], object]
     match rest + theirs:
         case ["-m", module, *program_arguments]:
             name, folder = "-m", os.getcwd()
-
-            def program() -> object:
-                return runpy.run_module(module, run_name="__main__", alter_sys=True)
-
+            # What `python -m` calls. The public functions take `__main__` away as they return.
+            program = functools.partial(runpy._run_module_as_main, module)  # type: ignore[attr-defined]
         case [name, *program_arguments] if not name.startswith("-"):
-            if not os.path.exists(path := os.path.abspath(name)):
+            if not os.path.isfile(name):
                 raise UsageError(f"there is no file {name}; to run a module, write -m MODULE")
-            folder = os.path.dirname(os.path.realpath(path))
-
-            def program() -> object:
-                return runpy.run_path(path, run_name="__main__")
-
+            folder = os.path.dirname(os.path.realpath(name))
+            program = functools.partial(_run_script, os.path.abspath(name))
         case _:
             raise UsageError("expected a script or -m MODULE, and then its arguments")
     install(**options)
     sys.argv[:] = [name, *program_arguments]
     if not sys.flags.safe_path:
         sys.path[0] = folder
+    sys.modules["__main__"] = types.ModuleType("__main__")
     return program
+
+
+def _run_script(path: str) -> None:
+    main = sys.modules["__main__"]
+    main.__file__ = path
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))

@@ -99,8 +99,9 @@ def test_install_goes_on_from_plain_grains_checkpoints(tmp_path):
 
 
 SHOWS_ITSELF = """
-    import os, sys
+    import atexit, os, sys
     import beside
+    atexit.register(lambda: print(vars(sys.modules["__main__"]) is globals()))
     print(__name__, sys.argv[1:], os.path.basename(sys.argv[0]), "jax" in sys.modules)
 """
 
