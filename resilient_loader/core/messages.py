@@ -88,6 +88,7 @@ class Configure(NamedTuple):
     options: SupervisorOptions
     modules: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
+    argv: tuple[str, ...] = ()
 
 
 class Import(NamedTuple):
@@ -320,13 +321,17 @@ class OverMemory(NamedTuple):
     private_bytes: int
 
 
+class Stale(NamedTuple):
+    """A spare's last message: what it did ahead has failed, or does not fit its job."""
+
+
 class Imported(NamedTuple):
     """All that a worker has imported so far and that another process could have imported ahead.
 
     Attributes:
         prepare: What a spare would have to do.
         installed: The seconds that each installed module took, with all that it imports.
-        own_seconds: Those of the main script and the user's own modules.
+        own_seconds: Those that no template can save, as of the script and the user's own modules.
     """
 
     prepare: Prepare

@@ -20,6 +20,7 @@ SPAWNED_NAME = "__mp_main__"
 """What `multiprocessing` calls the main script in the processes that it starts."""
 
 _STDLIB = sysconfig.get_path("stdlib")
+_SET_UP = "<set-up>"  # stands among the imports for a statement that may set one up
 _GUARDS = {"__name__ == '__main__'", "'__main__' == __name__"}
 
 
@@ -57,12 +58,22 @@ def is_installed(name: str) -> bool:
 
 
 def installed_imports(names: Iterable[str]) -> tuple[str, ...]:
-    """The installed ones of these modules, and those that the top levels of the others import."""
+    """The installed ones of these modules, and those that the top levels of the others import.
+
+    It ends where one of those top levels may set up a package, since later ones may read that.
+    """
     found: dict[str, None] = {}
     seen = {"__main__", SPAWNED_NAME}
 
     def visit(name: str) -> None:
-        if name in seen or name not in sys.modules or name.partition(".")[0] == "resilient_loader":
+        if name == _SET_UP:
+            seen.add(name)
+        if (
+            _SET_UP in seen
+            or name in seen
+            or name not in sys.modules
+            or name.partition(".")[0] == "resilient_loader"
+        ):
             return
         seen.add(name)
         if is_installed(name):
@@ -150,11 +161,23 @@ def _is_guarded(script: Script) -> bool:
     )
 
 
+def _may_set_up(statement: ast.AST) -> bool:
+    """Whether it makes a call for its effect, or assigns to an attribute, as it is imported."""
+    match statement:
+        case ast.Expr(ast.Call()) | ast.Attribute(ctx=ast.Store()):
+            return True
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            return False
+    return not _is_guard(statement) and any(map(_may_set_up, ast.iter_child_nodes(statement)))
+
+
 def _imports(text: str, package: str) -> Iterator[str]:
     """The names that a module's unconditional imports may stand for, each package first."""
     for statement in _statements(text):
         names = []
-        if isinstance(statement, ast.Import):
+        if _may_set_up(statement):
+            yield _SET_UP
+        elif isinstance(statement, ast.Import):
             names = [alias.name for alias in statement.names]
         elif isinstance(statement, ast.ImportFrom) and (package or not statement.level):
             base = importlib.util.resolve_name(

@@ -139,6 +139,7 @@ class Children:
 
     def kill_overdue(self) -> None:
         """Forget the leaving workers that have gone, and kill those whose time is up."""
+        self.templates.kill_overdue()
         for pid, deadline in list(self.leaving.items()):
             overdue = self._clock() >= deadline
             if not processes.signal_member(pid, os.getsid(0), signal.SIGKILL * overdue) or overdue:

@@ -1,5 +1,6 @@
 """Decides which imports go into the template, and whether spares should do the rest. No I/O."""
 
+import itertools
 from collections.abc import Iterable
 
 from resilient_loader.core import messages as p
@@ -13,7 +14,7 @@ class ImportPlan:
     def __init__(self, preload: Iterable[str], *, can_fork: bool) -> None:
         self._can_fork = can_fork
         self._wanted = dict.fromkeys(preload)
-        self._tried: set[str] = set()
+        self._refused: set[str] = set()
         self._in_template: set[str] = set()
         self._seconds: dict[str, float] = {}
         self._own_seconds = 0.0
@@ -34,18 +35,19 @@ class ImportPlan:
             self.want(self._seconds)
 
     def untried(self) -> tuple[str, ...]:
-        return tuple(name for name in self._wanted if self._can_fork and name not in self._tried)
+        """None after a refused one, since they may import it, or read what it sets up."""
+        allowed = itertools.takewhile(lambda name: name not in self._refused, self._wanted)
+        return tuple(name for name in allowed if self._can_fork and name not in self._in_template)
 
     def accept(self, names: Iterable[str]) -> None:
         self._in_template.update(names)
-        self._tried.update(names)
 
-    def refuse(self, names: Iterable[str]) -> None:
-        self._tried.update(names)
+    def refuse(self, name: str) -> None:
+        self._refused.add(name)
 
     def start_again(self) -> None:
         """The template is a fresh interpreter."""
-        self._tried, self._in_template = set(), set()
+        self._refused, self._in_template = set(), set()
 
     def for_spares(self) -> p.Prepare | None:
         """What spares should do, if a new worker would be slow without one."""

@@ -110,7 +110,7 @@ class Policy:
 
     def template_busy(self, now: float) -> None:
         """It imports more, and says when it is ready again."""
-        if self._template is _TemplatePhase.READY:
+        if self._template in (_TemplatePhase.READY, _TemplatePhase.STARTING):
             self._template = _TemplatePhase.STARTING
             self._template_deadline = now + self._options.startup_timeout
 

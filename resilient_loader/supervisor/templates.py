@@ -5,6 +5,7 @@ Forks wait while an heir imports what they are known to need, and while it takes
 
 import contextlib
 import dataclasses
+import math
 import os
 import signal
 import socket
@@ -26,6 +27,7 @@ class _Process:
     channel: Channel
     pid: int | None = None
     names: tuple[str, ...] = ()
+    deadline: float = math.inf
     is_ready: bool = False
 
 
@@ -92,7 +94,11 @@ class Templates:
                 ours, theirs = socket.socketpair()
                 with theirs:
                     self._poller.post(self._current.channel, p.ForkHeir(names), theirs.fileno())
-                self._heir = self._connect(ours, names=names)
+                # Half, so that workers have their turn if it hangs.
+                due = self._clock() + self._config.options.startup_timeout / 2
+                self._heir = self._connect(ours, names=names, deadline=due)
+                if self._is_holding:
+                    self._hold()
                 return
         if self._is_holding:
             self._is_holding, held, self._held = False, self._held, []
@@ -100,6 +106,10 @@ class Templates:
             for number, their_end in held:
                 self.fork(number, their_end)
         self._on_settled()
+
+    def kill_overdue(self) -> None:
+        if (heir := self._heir) and not heir.is_ready and self._clock() >= heir.deadline:
+            _kill(heir)
 
     def reaped(self, exits: dict[int, str]) -> None:
         if (old := self._current) is None or old.pid not in exits:
@@ -139,8 +149,7 @@ class Templates:
             case p.TemplateFailed():
                 self._policy.from_template(message, self._clock())
             case p.Unforkable():
-                # Those after it may import it too. Those before it get another heir.
-                process.names = process.names[process.names.index(message.name) :]
+                process.names = (message.name,)  # Those before it get another heir.
                 if message.name in self._config.preload:
                     self._policy.actions.append(p.LaneMessage(None, _notice(message)))
             case p.TemplateReady():
@@ -155,7 +164,7 @@ class Templates:
         if process is self._heir:
             self._close(process)
             self._heir = None
-            self.imports.refuse(process.names)
+            self.imports.refuse(process.names[0])
             if not process.is_ready:  # or the template is retiring, and will count as lost
                 self.advance()
 

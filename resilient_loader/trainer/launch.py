@@ -48,7 +48,9 @@ class Launch(NamedTuple):
             skips_files=bool(recovery.max_skipped_files),
         )
         modules = ("resilient_loader.pipelines.kinds", "resilient_loader.pipelines.lane.quicker")
-        config = p.Configure(supervising, modules[: 1 + options.fast_path], options.preload)
+        config = p.Configure(
+            supervising, modules[: 1 + options.fast_path], options.preload, tuple(sys.argv)
+        )
         # Set before anything starts, since grain imports JAX. One hash seed, so that a set of
         # strings has one order in the workers of every template.
         inherited = {

@@ -70,8 +70,9 @@ class Run:
         """Pickle a pipeline as it is now, in the order in which a worker takes its parts."""
         self.launch.journal.update()  # a factory may have imported more
         main = script.for_workers(self.options.import_main, has_own_workers=adapter.has_own_workers)
+        settings = Settings.of_this_process(self.options.preload, main)
         parts = [
-            ("the script's settings", Settings.of_this_process(self.options.preload, main)),
+            ("the script's settings", settings),
             ("Recovery.retry_on", self._worker_options),
             *adapter.parts(),
         ]
@@ -80,8 +81,9 @@ class Run:
             self.launch = self.launch._replace(script=main, has_worker_init_fn=has_init)
             self.launch = self.launch.for_the_hub() if adapter.reads_the_hub else self.launch
         pickled = self._file.pack(parts)
-        # That function may set what a module reads as it is imported.
+        # That function, and this option, may set what a module reads as it is imported.
         modules = pickled.modules[: pickled.modules_up_to["worker_init_fn"] if has_init else None]
+        modules = [] if settings.jax_options["jax_enable_x64"] else modules
         self._imports += script.installed_imports([*(main.imports() if main else ()), *modules])
         return pickled
 

@@ -12,11 +12,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
+
 from resilient_loader.core import messages as p
 from resilient_loader.shipping.script import is_installed
 
 _bootstrap: Any = importlib._bootstrap
 _REPORT_SECONDS = 0.1
+_PLAIN = (bool, int, float, str, type(None))
+_packages: dict[str, dict[str, Any]] = {}
 
 
 def around_imports(wrapper: Callable[[str, Callable[[], Any]], Any]) -> Callable[[], None]:
@@ -32,6 +36,22 @@ def around_imports(wrapper: Callable[[str, Callable[[], Any]], Any]) -> Callable
     return lambda: setattr(_bootstrap, "_find_and_load", original)
 
 
+def note_packages() -> None:
+    """Keep the variables of each package as it was imported. A template spares its forks that."""
+    for name in list(sys.modules):
+        if "." not in name and name not in _packages:
+            _packages[name] = _plain_variables(name)
+
+
+def _plain_variables(name: str) -> dict[str, Any]:
+    names = object.__getattribute__(sys.modules[name], "__dict__") if is_installed(name) else {}
+    return {key: value for key, value in list(names.items()) if type(value) in _PLAIN}
+
+
+def _has_x64() -> bool:
+    return bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+
+
 class _Nesting(threading.local):
     importer = ""
     installed_seconds = 0.0
@@ -40,23 +60,39 @@ class _Nesting(threading.local):
 class ImportLog:
     """An import is noted only if doing it earlier would give the same module.
 
-    So the log ends once the user's code has changed the environment, which many packages read as
-    they are imported.
+    So the log ends once the user's code has changed what a package may read as it is imported: the
+    environment, or a variable of the package that a submodule belongs to.
 
     Attributes:
         settings: The pickled `Settings` under which the imports were done.
         takes_own: Whether the user's own modules are noted too. They may depend on anything.
+        is_over: Whether nothing more is noted.
     """
 
     def __init__(self, send: Callable[[p.Imported], None]) -> None:
-        self.settings, self.takes_own = b"", True
+        self.settings, self.takes_own, self.is_over = b"", True, False
         self._send, self._pid = send, os.getpid()
         self._names: dict[str, None] = {}
         self._installed: dict[str, float] = {}
         self._own_seconds = self._reported_seconds = 0.0
-        self._environment, self._is_over = dict(os.environ), False
+        self._had_x64 = _has_x64()
+        self._note_set_up()
         self._nesting = _Nesting()
         around_imports(self._import)
+
+    @property
+    def is_in_a_package(self) -> bool:
+        """Whether an installed module is being imported."""
+        return is_installed(self._nesting.importer)
+
+    def _note_set_up(self) -> None:
+        self._environment = dict(os.environ)
+        note_packages()
+
+    def _was_set_up_otherwise(self, name: str) -> bool:
+        package = name.partition(".")[0]
+        was, now = _packages.get(package, {}), _plain_variables(package)
+        return os.environ != self._environment or any(now.get(key) != was[key] for key in was)
 
     @contextlib.contextmanager
     def running_script(self) -> Iterator[None]:
@@ -66,10 +102,10 @@ class ImportLog:
 
     def _import(self, name: str, load: Callable[[], Any]) -> Any:
         importer = self._nesting.importer
-        if self._is_over or is_installed(importer):
+        if self.is_over or self.is_in_a_package:
             return load()
-        if os.environ != self._environment or os.getpid() != self._pid:
-            self._is_over = True
+        if os.getpid() != self._pid or self._was_set_up_otherwise(name):
+            self.is_over = True
             return load()
         self._names[name] = None  # now, so that they are in the order in which they began
         with self._importing(name):
@@ -88,8 +124,13 @@ class ImportLog:
             nesting.importer = importer
             seconds = time.perf_counter() - began - (nesting.installed_seconds - earlier)
             if name != "__main__" and is_installed(name):
-                self._installed[name], self._environment = seconds, dict(os.environ)
                 nesting.installed_seconds += seconds
+                _packages.pop(name.partition(".")[0], None)
+                self._note_set_up()
+                if _has_x64() == self._had_x64:
+                    self._installed[name] = seconds
+                else:  # only a spare has the trainer's settings
+                    self._own_seconds += seconds
             elif name not in sys.modules or not self.takes_own:
                 self._names.pop(name, None)
             elif not importer:

@@ -2,8 +2,11 @@
 
 import contextlib
 import importlib
+import os
 import pickle
+import sys
 from collections.abc import Callable
+from typing import Any
 
 from resilient_loader.core import messages as p
 from resilient_loader.core.outages import is_retried
@@ -14,28 +17,51 @@ from resilient_loader.shipping.settings import Settings
 from resilient_loader.worker import cleanup
 from resilient_loader.worker.import_log import ImportLog
 
+_READS = ("open", "os.listdir", "os.scandir")
+_FINDS_CODE = ("importlib.", "_frozen_importlib", "zipimport", "resilient_loader.")
+
 
 class Preparation:
     def __init__(self, send: Callable[[p.Imported], None]) -> None:
         self.log = ImportLog(send)
-        self._has_run_script = False
-        self._error: BaseException | None = None
+        self._has_run_script = self._has_failed = self._is_ahead = False
+        self._settings: Settings | None = None
+        self._files: dict[str, object] = {}
 
     def ahead(self, message: p.Prepare) -> None:
-        """An error waits for the job, with which it can be reported."""
+        if self._settings is None:
+            sys.addaudithook(self._note_file)
+        self._is_ahead = True
         try:
             modules.keep_to_journal()
-            self.take_on(pickle.loads(message.settings))
-        except (Exception, SystemExit) as error:
-            self._error = error
-            return
-        for name in message.names:
-            with contextlib.suppress(Exception, SystemExit):  # it is tried again when it is needed
+            settings = pickle.loads(message.settings)
+            self._settings = self._settings or settings
+            self.take_on(self._settings)
+            for name in message.names:
                 importlib.import_module(name)
+        except (Exception, SystemExit):  # a fresh worker tries again, and reports it
+            self._has_failed = True
+        self._is_ahead = False
+
+    def is_stale(self, settings: Settings) -> bool:
+        """Whether a fresh worker might find something else than this spare has."""
+        was = self._settings or settings
+        old, new = (one.flag_values | one.jax_options for one in (was, settings))
+        if any(new.get(name, value) != value for name, value in old.items()):
+            return True
+        return self._has_failed or any(_stamp(path) != self._files[path] for path in self._files)
+
+    def _note_file(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Those that the user's top levels read. The journal looks after their code."""
+        if not (self._is_ahead and event in _READS and isinstance(arguments[0], str | os.PathLike)):
+            return
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        is_written = event == "open" and arguments[2] & os.O_ACCMODE != os.O_RDONLY
+        if not (is_written or self.log.is_in_a_package or caller.startswith(_FINDS_CODE)):
+            path = os.path.abspath(arguments[0])
+            self._files.setdefault(path, _stamp(path))
 
     def take_on(self, settings: Settings) -> None:
-        if self._error is not None:
-            raise self._error
         self.log.settings = pickle.dumps(settings)
         if not self._has_run_script:
             self._has_run_script = True
@@ -52,6 +78,13 @@ class Preparation:
             # The trainer runs its script's exit handlers. Ours may come in the middle of the run.
             cleanup.forget_inherited()
         settings.apply()
+
+
+def _stamp(path: str) -> object:
+    with contextlib.suppress(OSError):
+        status = os.stat(path)
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
 
 
 def _require(name: str) -> None:

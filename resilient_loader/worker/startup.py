@@ -40,16 +40,20 @@ class Startup:
         self.options = WorkerOptions(recovery=Recovery(), fast_path=False, always_probe=False)
         self.recipe: LaneRecipe | None = None
 
-    def load(self) -> LaneRecipe:
+    def load(self) -> LaneRecipe | None:
+        """None if this is a spare that is of no use."""
         settings: Settings = next(self._parts)
+        if self._preparation.is_stale(settings):
+            return None
         self._preparation.take_on(settings)
         self.options = next(self._parts)
         lane = self._job.assignment.number, self._job.assignment.spec.lanes
         next(self._parts)(*lane)  # grain's own set-up
         if (worker_init_fn := next(self._parts)) is not None:
-            self._preparation.log.takes_own = False
+            self._preparation.log.is_over = True  # that function may set up anything
             worker_init_fn(*lane)
         recipe: LaneRecipe = list(self._parts)[-1]
+        self._preparation.log.takes_own = False
         settings.register_imported_pytrees()
         self.recipe = recipe
         return recipe

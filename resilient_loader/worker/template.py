@@ -10,6 +10,7 @@ import importlib
 import os
 import signal
 import socket
+import sys
 import threading
 import traceback
 from typing import Any, NoReturn
@@ -20,7 +21,7 @@ from resilient_loader.system import kernel, processes
 from resilient_loader.transport import exceptions
 from resilient_loader.transport.channel import Channel, close_all
 from resilient_loader.transport.poller import Poller
-from resilient_loader.worker import imports, work
+from resilient_loader.worker import import_log, imports, work
 
 
 class _IsHeir(BaseException):
@@ -61,6 +62,7 @@ class Template:
                             self._forget_parent()
                             raise _IsHeir(fds.pop(), message.names)
                 case p.Retire():
+                    self._channel.flush()
                     os._exit(0)
         finally:
             close_all(fds)
@@ -68,6 +70,7 @@ class Template:
 
     def _configure(self, config: p.Configure) -> None:
         try:
+            sys.argv[:] = config.argv
             modules.keep_to_journal()
             for name in config.modules if kernel.CAN_FORK else ():
                 importlib.import_module(name)
@@ -79,6 +82,7 @@ class Template:
         # Only now, since an imported module may take the signal or the wakeup descriptor.
         self._alarm = processes.child_exit_alarm()
         self._poller.watch(self._alarm[0], self._reap)
+        import_log.note_packages()
         gc.freeze()  # or each worker's collector would write to, and so copy, every page
         gc.enable()
         self._channel.send(p.TemplateReady())

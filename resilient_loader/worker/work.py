@@ -65,7 +65,8 @@ def _run(link: Link, job: p.Job, startup: Startup, observer: BadRecordObserver) 
     """Return the worker's last message."""
     inherited_bytes = kernel.anonymous_bytes()
     link.send(p.Running(os.getpid(), inherited_bytes))
-    recipe = startup.load()
+    if (recipe := startup.load()) is None:
+        return p.Stale()
     recipe.check_data()
     if probed := startup.probe(recipe, link):
         return probed

@@ -13,6 +13,7 @@ import pytest
 from support.helpers import (
     is_alive,
     loader_warnings,
+    run_script,
     strike,
     take,
     template_pid,
@@ -21,7 +22,7 @@ from support.helpers import (
 )
 from support.parts import INLINE, prefetched
 
-from resilient_loader import ResilientLoader
+from resilient_loader import Recovery, ResilientLoader
 
 pytestmark = [pytest.mark.cold, pytest.mark.forks]
 
@@ -110,7 +111,6 @@ def test_the_template_learns_what_a_worker_imports_on_first_use(slow, caplog):
     [
         pytest.param(False, "", False, id="own"),
         pytest.param(True, STARTS_A_THREAD, False, id="threaded"),
-        pytest.param(False, "", True, id="own, on first use"),
         pytest.param(True, STARTS_A_THREAD, True, id="threaded, on first use"),
     ],
 )
@@ -156,6 +156,16 @@ def test_the_death_of_a_spare_is_no_fault(slow):
         assert batches.stats().restarts == 1
 
 
+@pytest.mark.slow
+def test_an_heir_that_hangs_leaves_its_imports_to_the_workers(slow):
+    hang = f"os.getpid() in ({os.getpid()}, os.getpgid(0)) or time.sleep(600)"
+    module = slow(installed=True, setup=hang)
+    loader = ResilientLoader(module.pipeline(lazily=False), recovery=Recovery(startup_timeout=30))
+    with iter(loader) as batches:
+        assert next(batches) == (0, None) and batches.stats().restarts == 0
+        assert module.importers()[0] == worker_pid(batches)
+
+
 @pytest.mark.sample("heir")
 @pytest.mark.parametrize("victim", ["heir", "template"])
 def test_a_death_while_an_heir_imports_costs_no_batch(slow, victim):
@@ -185,3 +195,89 @@ def test_nothing_is_imported_before_a_worker_init_fn_that_sets_it_up(slow, insta
         assert next(batches) == (0, "of the worker")
         workers = [worker_pid(batches), *(after_a_kill(batches, "of the worker") for _ in range(2))]
     assert module.importers() == workers
+
+
+def test_a_spare_is_not_used_once_a_file_that_it_read_has_changed(slow, tmp_path):
+    (table := tmp_path / "table").write_text("1")
+    setup = f"os.environ['SETTING'] = pathlib.Path({str(table)!r}).read_text()"
+    module = slow(installed=False, setup=setup)
+    loader = ResilientLoader(module.pipeline(lazily=False, length=1))
+    del os.environ["SETTING"]
+    assert list(loader) == [(0, "1")]
+    wait_for_spares(module, 2)
+    table.write_text("22")
+    assert list(loader) == [(0, "22")]
+    loader.close()
+
+
+@pytest.mark.slow
+def test_a_spare_that_met_a_passing_error_fails_no_recovery(slow, tmp_path):
+    broken, seen = tmp_path / "broken", tmp_path / "seen"
+    fail = f"(open({str(seen)!r}, 'ab', 0).write(b'x'), 1 / 0)"
+    module = slow(installed=False, setup=f"os.path.exists({str(broken)!r}) and {fail}")
+    with iter(ResilientLoader(module.pipeline(lazily=False))) as batches:
+        next(batches)
+        spares = wait_for_spares(module, 2, but={worker_pid(batches)})
+        broken.touch()
+        after_a_kill(batches), after_a_kill(batches)
+        wait_for(lambda: seen.exists() and len(seen.read_text()) == 2, "both new spares to fail")
+        broken.unlink()
+        assert after_a_kill(batches) not in spares and batches.stats().restarts == 3
+
+
+MODULES = {
+    "site-packages/lib/__init__": "SCALE = 1",
+    "site-packages/lib/ops": "import lib, time; time.sleep(0.4); SCALE = lib.SCALE",
+    "site-packages/threaded": f"import os, threading; {STARTS_A_THREAD}; os.environ['S'] = '2'",
+    "site-packages/reads": """
+        import os, sys, time, jax
+        time.sleep(0.4)
+        SCALE = jax.config.jax_enable_x64 + (os.environ.get("S") == "2") + len(sys.argv)
+
+        def scale(_):
+            return SCALE
+    """,
+    "settings": "SCALE = 1",
+    "own": "import settings, time; time.sleep(0.4); SCALE = settings.SCALE",
+}
+PASSES = """
+    import sys, time
+    import grain, jax
+    from resilient_loader import ResilientLoader
+
+    sys.path += ["site-packages"]
+    {top}
+
+    def transform(key):
+        {body}
+
+    if __name__ == "__main__":
+        {guarded}
+        rows = grain.MapDataset.range(1).map(transform).to_iter_dataset(grain.ReadOptions(0, 0))
+        loader = ResilientLoader(rows.mp_prefetch(grain.MultiprocessingOptions(1)))
+        for _ in range(5):
+            print(*loader)
+            time.sleep(0.5)  # so that there is time to import ahead, rightly or not
+"""
+IN_THE_PICKLE = "from reads import scale as transform"
+SET_UPS = {
+    "a package": {"body": "import lib; lib.SCALE = 2; import lib.ops; return lib.ops.SCALE"},
+    "top level": {
+        "top": "import lib; lib.SCALE = 2; import lib.ops",
+        "body": "return lib.ops.SCALE",
+    },
+    "own": {"body": "import settings; settings.SCALE = 2; import own; return own.SCALE"},
+    "unforkable": {"body": "import threaded, reads; return reads.SCALE"},
+    "x64": {"top": "jax.config.update('jax_enable_x64', True)", "guarded": IN_THE_PICKLE},
+    "arguments": {"guarded": f"sys.argv += ['one more']; {IN_THE_PICKLE}"},
+}
+
+
+@pytest.mark.sample("a package")
+@pytest.mark.parametrize("set_up", SET_UPS)
+def test_a_module_reads_what_was_set_up_before_it_in_every_pass(tmp_path, set_up):
+    for name, text in MODULES.items():
+        (path := tmp_path / f"{name}.py").parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+    script = PASSES.format(**{"top": "", "body": "pass", "guarded": ""} | SET_UPS[set_up])
+    assert run_script(tmp_path, script).stdout.split() == ["2"] * 5
