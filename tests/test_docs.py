@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import re
 
+import numpy as np
 import pytest
 from support.helpers import TESTS
 
@@ -17,7 +18,7 @@ def snippets(page):
     return re.findall(pattern, page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.sample("README.md", "getting-started.md")
+@pytest.mark.sample("getting-started.md")
 @pytest.mark.keeps_sockets
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
@@ -32,6 +33,24 @@ def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
             if isinstance(value, resilient_loader.ResilientIterator):
                 value.close()
         names.clear()
+
+
+def test_the_readmes_mixture_runs_on_the_files_of_the_manual(tmp_path, monkeypatch):
+    def train(batch):
+        raise SystemExit(batch["tokens"].shape)
+
+    monkeypatch.chdir(tmp_path)
+    exec(snippets(TESTS.parent / "docs/mixtures.md")[0], files := {})
+    names = {
+        "parquet_paths": files["web_files"],
+        "array_record_paths": files["code_files"],
+        "tokens_of_row": lambda row: {"tokens": np.asarray(row["tokens"], np.int32)},
+        "tokens_of_bytes": lambda data: {"tokens": np.frombuffer(data, np.int32)},
+        "train": train,
+    }
+    snippet = (TESTS.parent / "README.md").read_text().split("```")[1].removeprefix("python")
+    with pytest.raises(SystemExit, match=r"\(8, 2048\)"):
+        exec(snippet, names)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
