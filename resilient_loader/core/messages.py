@@ -91,6 +91,10 @@ class Configure(NamedTuple):
     argv: tuple[str, ...] = ()
 
 
+SET_UP = "<set-up>"
+"""Stands among imports for a statement of the user's that may set up what later ones read."""
+
+
 class Import(NamedTuple):
     """Workers will import these installed modules, so a template may as well do it first."""
 
@@ -355,7 +359,7 @@ class ForkHeir(NamedTuple):
 
 
 class Unforkable(NamedTuple):
-    """An heir's last words. `hazard` reads on from "importing it"."""
+    """Why an heir has gone, if it says no more. `hazard` reads on from "importing it"."""
 
     name: str
     hazard: str

@@ -13,6 +13,7 @@ import tokenize
 import types
 from collections.abc import Iterable, Iterator
 
+from resilient_loader.core.messages import SET_UP
 from resilient_loader.errors import ConfigError
 from resilient_loader.shipping import modules
 
@@ -20,7 +21,6 @@ SPAWNED_NAME = "__mp_main__"
 """What `multiprocessing` calls the main script in the processes that it starts."""
 
 _STDLIB = sysconfig.get_path("stdlib")
-_SET_UP = "<set-up>"  # stands among the imports for a statement that may set one up
 _GUARDS = {"__name__ == '__main__'", "'__main__' == __name__"}
 
 
@@ -60,20 +60,15 @@ def is_installed(name: str) -> bool:
 def installed_imports(names: Iterable[str]) -> tuple[str, ...]:
     """The installed ones of these modules, and those that the top levels of the others import.
 
-    It ends where one of those top levels may set up a package, since later ones may read that.
+    `SET_UP` is among them where one of those top levels first may set up a package.
     """
     found: dict[str, None] = {}
     seen = {"__main__", SPAWNED_NAME}
 
     def visit(name: str) -> None:
-        if name == _SET_UP:
-            seen.add(name)
-        if (
-            _SET_UP in seen
-            or name in seen
-            or name not in sys.modules
-            or name.partition(".")[0] == "resilient_loader"
-        ):
+        if name == SET_UP:
+            found[name] = None
+        if name in seen or name not in sys.modules or name.partition(".")[0] == "resilient_loader":
             return
         seen.add(name)
         if is_installed(name):
@@ -176,7 +171,7 @@ def _imports(text: str, package: str) -> Iterator[str]:
     for statement in _statements(text):
         names = []
         if _may_set_up(statement):
-            yield _SET_UP
+            yield SET_UP
         elif isinstance(statement, ast.Import):
             names = [alias.name for alias in statement.names]
         elif isinstance(statement, ast.ImportFrom) and (package or not statement.level):

@@ -111,7 +111,10 @@ class Children:
             self._policy.from_worker(worker, message, self._clock())
             if isinstance(message, p.Resumed):  # only now: a spare's imports would slow it down
                 self._restock()
-        elif worker >= 0:
+            elif isinstance(message, p.Stale):  # the others are alike, so the next is a fresh one
+                for record in self._spares():
+                    self.dismiss(record.number, healthy=False)
+        else:
             self.templates.imports.learn(message)
             self.templates.advance()
 

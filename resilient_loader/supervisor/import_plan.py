@@ -14,7 +14,7 @@ class ImportPlan:
     def __init__(self, preload: Iterable[str], *, can_fork: bool) -> None:
         self._can_fork = can_fork
         self._wanted = dict.fromkeys(preload)
-        self._refused: set[str] = set()
+        self._refused = {p.SET_UP}
         self._in_template: set[str] = set()
         self._seconds: dict[str, float] = {}
         self._own_seconds = 0.0
@@ -47,7 +47,7 @@ class ImportPlan:
 
     def start_again(self) -> None:
         """The template is a fresh interpreter."""
-        self._refused, self._in_template = set(), set()
+        self._refused, self._in_template = {p.SET_UP}, set()
 
     def for_spares(self) -> p.Prepare | None:
         """What spares should do, if a new worker would be slow without one."""

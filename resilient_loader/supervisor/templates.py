@@ -22,11 +22,12 @@ from resilient_loader.transport.poller import Poller
 
 @dataclasses.dataclass
 class _Process:
-    """`names` are what an heir imports."""
+    """`names` are what an heir imports, and `verdict` is what holds if it goes now."""
 
     channel: Channel
     pid: int | None = None
     names: tuple[str, ...] = ()
+    verdict: p.Unforkable | None = None
     deadline: float = math.inf
     is_ready: bool = False
 
@@ -149,11 +150,9 @@ class Templates:
             case p.TemplateFailed():
                 self._policy.from_template(message, self._clock())
             case p.Unforkable():
-                process.names = (message.name,)  # Those before it get another heir.
-                if message.name in self._config.preload:
-                    self._policy.actions.append(p.LaneMessage(None, _notice(message)))
+                process.verdict = message
             case p.TemplateReady():
-                process.is_ready = True
+                process.is_ready, process.verdict = True, None
                 if process is self._heir and self._current is not None:
                     self._hold()
                     self._poller.post(self._current.channel, p.Retire())
@@ -164,7 +163,10 @@ class Templates:
         if process is self._heir:
             self._close(process)
             self._heir = None
-            self.imports.refuse(process.names[0])
+            verdict = process.verdict  # those before its module get another heir
+            self.imports.refuse(verdict.name if verdict else process.names[0])
+            if verdict and verdict.name in self._config.preload:
+                self._policy.actions.append(p.LaneMessage(None, _notice(verdict)))
             if not process.is_ready:  # or the template is retiring, and will count as lost
                 self.advance()
 
@@ -185,5 +187,5 @@ def _kill(process: _Process) -> None:
 
 
 def _notice(found: p.Unforkable) -> p.Notice:
-    text = f"importing {found.name!r} {found.hazard}, so each worker imports it by itself."
-    return p.Notice("fork", f"{text} Leave it out of preload=.")
+    text = f"importing {found.name!r} {found.hazard}, so each worker imports it by itself"
+    return p.Notice("fork", f"{text}, and any module listed after it. Leave it out of preload=.")

@@ -44,8 +44,14 @@ def note_packages() -> None:
 
 
 def _plain_variables(name: str) -> dict[str, Any]:
-    names = object.__getattribute__(sys.modules[name], "__dict__") if is_installed(name) else {}
-    return {key: value for key, value in list(names.items()) if type(value) in _PLAIN}
+    module = sys.modules.get(name)
+    names = (
+        object.__getattribute__(module, "__dict__")
+        if module is not None and is_installed(name)
+        else {}
+    )
+    # Without NaN, which would always seem to have changed.
+    return {k: v for k, v in list(names.items()) if type(v) in _PLAIN and v == v}
 
 
 def _has_x64() -> bool:
@@ -72,7 +78,7 @@ class ImportLog:
     def __init__(self, send: Callable[[p.Imported], None]) -> None:
         self.settings, self.takes_own, self.is_over = b"", True, False
         self._send, self._pid = send, os.getpid()
-        self._names: dict[str, None] = {}
+        self._names: dict[str, bool] = {}  # in the order in which they began; whether each is noted
         self._installed: dict[str, float] = {}
         self._own_seconds = self._reported_seconds = 0.0
         self._had_x64 = _has_x64()
@@ -107,7 +113,7 @@ class ImportLog:
         if os.getpid() != self._pid or self._was_set_up_otherwise(name):
             self.is_over = True
             return load()
-        self._names[name] = None  # now, so that they are in the order in which they began
+        self._names.setdefault(name, False)
         with self._importing(name):
             module = load()
         if not importer:
@@ -123,7 +129,8 @@ class ImportLog:
         finally:
             nesting.importer = importer
             seconds = time.perf_counter() - began - (nesting.installed_seconds - earlier)
-            if name != "__main__" and is_installed(name):
+            self._names[name] = name in sys.modules and (self.takes_own or is_installed(name))
+            if is_installed(name):
                 nesting.installed_seconds += seconds
                 _packages.pop(name.partition(".")[0], None)
                 self._note_set_up()
@@ -131,13 +138,11 @@ class ImportLog:
                     self._installed[name] = seconds
                 else:  # only a spare has the trainer's settings
                     self._own_seconds += seconds
-            elif name not in sys.modules or not self.takes_own:
-                self._names.pop(name, None)
-            elif not importer:
+            elif self._names[name] and not importer:
                 self._own_seconds += seconds
 
     def _report(self) -> None:
-        names = tuple(self._names)
+        names = tuple(name for name, is_noted in list(self._names.items()) if is_noted)
         installed = {name: self._installed[name] for name in names if name in self._installed}
         seconds = self._own_seconds + sum(installed.values())
         if seconds - self._reported_seconds > _REPORT_SECONDS:

@@ -1,6 +1,5 @@
 """Imports modules in a template, and finds out whether it is still safe to fork."""
 
-import contextlib
 import gc
 import importlib
 import importlib.util
@@ -22,7 +21,11 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.ran
 _NEVER_FORKED = ("tensorflow",)  # known beforehand, which saves importing it once in vain
 
 
-def import_while_safe(names: Iterable[str], give_up: Callable[[p.Unforkable], NoReturn]) -> None:
+def import_while_safe(
+    names: Iterable[str],
+    tell: Callable[[p.Unforkable], None],
+    give_up: Callable[[p.Unforkable], NoReturn],
+) -> None:
     """Call `give_up` at the first module after which this process may not fork workers."""
     before = _Traces()
 
@@ -34,8 +37,11 @@ def import_while_safe(names: Iterable[str], give_up: Callable[[p.Unforkable], No
     undo = around_imports(unless_never_forked)
     for name in (name for name in names if name not in sys.modules):
         gc.freeze()  # so that only this module's objects are listed below
-        with contextlib.suppress(Exception):  # a worker tries again, and reports it
+        tell(p.Unforkable(name, "crashed or hung the template"))  # in case it does
+        try:
             importlib.import_module(name)
+        except (Exception, SystemExit) as error:  # a worker tries again, with the trainer's flags
+            give_up(p.Unforkable(name, f"raised {error!r} in the template"))
         if hazard := before.hazard(name):
             give_up(p.Unforkable(name, hazard))
     undo()

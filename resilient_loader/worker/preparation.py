@@ -23,7 +23,8 @@ _FINDS_CODE = ("importlib.", "_frozen_importlib", "zipimport", "resilient_loader
 
 class Preparation:
     def __init__(self, send: Callable[[p.Imported], None]) -> None:
-        self.log = ImportLog(send)
+        # A spare only repeats what was reported, and under settings that may be out of date.
+        self.log = ImportLog(lambda report: None if self._is_ahead else send(report))
         self._has_run_script = self._has_failed = self._is_ahead = False
         self._settings: Settings | None = None
         self._files: dict[str, object] = {}
@@ -53,12 +54,12 @@ class Preparation:
 
     def _note_file(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Those that the user's top levels read. The journal looks after their code."""
-        if not (self._is_ahead and event in _READS and isinstance(arguments[0], str | os.PathLike)):
+        if not (self._is_ahead and event in _READS) or isinstance(arguments[0], int):
             return
         caller = sys._getframe(1).f_globals.get("__name__", "")
         is_written = event == "open" and arguments[2] & os.O_ACCMODE != os.O_RDONLY
         if not (is_written or self.log.is_in_a_package or caller.startswith(_FINDS_CODE)):
-            path = os.path.abspath(arguments[0])
+            path = os.path.abspath(arguments[0] or ".")
             self._files.setdefault(path, _stamp(path))
 
     def take_on(self, settings: Settings) -> None:
@@ -82,6 +83,8 @@ class Preparation:
 
 def _stamp(path: str) -> object:
     with contextlib.suppress(OSError):
+        if os.path.isdir(path):
+            return sorted(os.listdir(path))
         status = os.stat(path)
         return status.st_ino, status.st_size, status.st_mtime_ns
     return None

@@ -44,7 +44,7 @@ class Template:
         if names:
             self._channel.send(p.Running(os.getpid()))
             modules.keep_to_journal()
-            imports.import_while_safe(names, give_up=self._leave_with)
+            imports.import_while_safe(names, self._channel.send, self._leave_with)
             self._get_ready()
         while True:
             self._poller.wait(3600.0)

@@ -10,6 +10,7 @@ import textwrap
 import grain
 import psutil
 import pytest
+from absl import flags
 from support.helpers import (
     is_alive,
     loader_warnings,
@@ -211,6 +212,51 @@ def test_a_spare_is_not_used_once_a_file_that_it_read_has_changed(slow, tmp_path
 
 
 @pytest.mark.slow
+def test_passes_with_no_pause_go_on_when_a_flag_spoils_every_spare(slow):
+    flag = flags.DEFINE_integer("pass_number", 0, "Differs in every pass.")
+    loader = ResilientLoader(slow(installed=False).pipeline(lazily=False, length=1))
+    try:
+        for number in range(4):
+            flags.FLAGS[flag.name].value = number
+            assert list(loader) == [(0, None)]
+    finally:
+        loader.close()
+        delattr(flags.FLAGS, flag.name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["os._exit(1)", "1 / 0"])
+def test_a_preload_that_fails_in_the_template_is_named(slow, caplog, how):
+    good = slow(installed=True, name="listed_first")
+    bad = slow(installed=True, setup=f"os.getpid() == os.getpgid(0) or {how}")
+    loader = ResilientLoader(grain.MapDataset.range(10**6), preload=[good.name, bad.name])
+    with iter(loader) as batches:
+        assert next(batches) == 0 and good.importers()[-1] == template_pid(batches)
+    assert [repr(bad.name) in line for line in loader_warnings(caplog)] == [True]
+
+
+def test_only_finished_imports_are_reported_and_nan_is_no_set_up(tmp_path):
+    (site := tmp_path / "site-packages").mkdir()
+    (site / "unhurried.py").write_text("import time; time.sleep(0.2)")
+    (tmp_path / "own.py").write_text("import __main__; __main__.began.set(); __main__.done.wait()")
+    script = """
+        import sys, threading
+        from resilient_loader.worker.import_log import ImportLog
+
+        sys.path += ["site-packages"]
+        began, done, reports = threading.Event(), threading.Event(), []
+        ImportLog(reports.append).takes_own = False
+        threading.Thread(target=__import__, args=["own"]).start()
+        began.wait()
+        assert "numpy.fft" not in sys.modules
+        import numpy.fft, unhurried
+        done.set()
+        print(*reports[-1].prepare.names)
+    """
+    assert run_script(tmp_path, script).stdout.split() == ["numpy.fft", "unhurried"]
+
+
+@pytest.mark.slow
 def test_a_spare_that_met_a_passing_error_fails_no_recovery(slow, tmp_path):
     broken, seen = tmp_path / "broken", tmp_path / "seen"
     fail = f"(open({str(seen)!r}, 'ab', 0).write(b'x'), 1 / 0)"
@@ -227,6 +273,8 @@ def test_a_spare_that_met_a_passing_error_fails_no_recovery(slow, tmp_path):
 
 MODULES = {
     "site-packages/lib/__init__": "SCALE = 1",
+    "site-packages/lib/config": "SCALE = 1",
+    "site-packages/lib/more": "import time; time.sleep(0.4); from lib.config import SCALE",
     "site-packages/lib/ops": "import lib, time; time.sleep(0.4); SCALE = lib.SCALE",
     "site-packages/threaded": f"import os, threading; {STARTS_A_THREAD}; os.environ['S'] = '2'",
     "site-packages/reads": """
@@ -265,6 +313,10 @@ SET_UPS = {
     "top level": {
         "top": "import lib; lib.SCALE = 2; import lib.ops",
         "body": "return lib.ops.SCALE",
+    },
+    "a submodule": {
+        "top": "import lib.config; lib.config.SCALE = 2",
+        "body": "import lib.more; return lib.more.SCALE",
     },
     "own": {"body": "import settings; settings.SCALE = 2; import own; return own.SCALE"},
     "unforkable": {"body": "import threaded, reads; return reads.SCALE"},
