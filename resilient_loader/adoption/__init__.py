@@ -24,13 +24,13 @@ def install(**options: Any) -> None:
     """From now on, supervise each `DataLoader` that has workers, and each `mp_prefetch`.
 
     Args:
-        **options: Those of `ResilientLoader`, but for the ones that would change the batches.
+        **options: Those of `ResilientLoader` and `Recovery`, unless they would change the batches.
 
     Raises:
         ConfigError: An option is not supported, or this is the second call.
     """
     global _is_installed
-    loader_options.check(options, loader_options.CHANGE_THE_BATCHES)
+    options = loader_options.for_the_loader(options, loader_options.CHANGE_THE_BATCHES)
     if processes.is_ours:  # a worker runs the top level of the script
         return
     if _is_installed:

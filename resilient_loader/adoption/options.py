@@ -30,10 +30,13 @@ def _check_name(name: str, known: Sequence[str], refusals: Refusals) -> None:
         raise ConfigError(f"there is no option {name!r}; the options are {', '.join(known)}")
 
 
-def check(options: Mapping[str, Any], refusals: Refusals) -> None:
+def for_the_loader(options: Mapping[str, Any], refusals: Refusals) -> dict[str, Any]:
+    """Check the options, and move those that are fields of `Recovery` into one."""
     for name in options:
-        _check_name(name, _OF_LOADER, refusals)
-    HostOptions(**options)
+        _check_name(name, [*_OF_LOADER, *_OF_RECOVERY], refusals)
+    rest = {name: value for name, value in options.items() if name in _OF_LOADER}
+    fields = {name: value for name, value in options.items() if name in _OF_RECOVERY}
+    return {**rest, "recovery": dataclasses.replace(HostOptions(**rest).recovery, **fields)}
 
 
 def from_command_line(
@@ -53,8 +56,7 @@ def from_command_line(
         if not equals:
             raise ConfigError(f"{argument} needs a value: write {argument}=VALUE")
         options[name] = _value(text)
-    recovery = Recovery(**{name: options.pop(name) for name in _OF_RECOVERY if name in options})
-    return {**options, "recovery": recovery}, rest
+    return for_the_loader(options, refusals), rest
 
 
 def _value(text: str) -> Any:

@@ -11,16 +11,16 @@ def install(**options: Any) -> None:
     Call it once, after importing the trainer and before running it.
 
     Args:
-        **options: Those of `ResilientLoader`, but for the ones that MaxText's own keys decide.
+        **options: Those of `ResilientLoader` and `Recovery`, unless MaxText's own keys decide them.
 
     Raises:
         ConfigError: An option or this MaxText is not supported. Nothing has been changed then.
     """
     # Not at the top: workers import this package, and have no use for MaxText's trainer.
-    from resilient_loader.adoption.options import check
+    from resilient_loader.adoption.options import for_the_loader
     from resilient_loader.maxtext import _options, _versions
 
-    check(options, _options.REFUSALS)
+    options = for_the_loader(options, _options.REFUSALS)
     _versions.check()
 
     from resilient_loader.maxtext import _hooks

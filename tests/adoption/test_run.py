@@ -11,6 +11,7 @@ import pytest
 from support.helpers import script_env
 
 from resilient_loader import ConfigError, Recovery, install
+from resilient_loader.adoption.options import for_the_loader
 from resilient_loader.adoption import options
 from resilient_loader.cli import main
 
@@ -191,3 +192,11 @@ def test_bad_input_is_refused_before_the_program_runs(arguments, advice, capsys)
 def test_install_refuses_what_would_change_the_batches():
     with pytest.raises(ConfigError, match="sharding does not apply"):
         install(sharding=None)
+
+
+def test_a_field_of_recovery_is_an_option_by_itself():
+    given = {"recovery": Recovery(max_attempts=2), "stall_timeout": 9, "fast_path": False}
+    expected = {"recovery": Recovery(max_attempts=2, stall_timeout=9), "fast_path": False}
+    assert for_the_loader(given, {}) == expected
+    with pytest.raises(ConfigError, match="stall_timeout must"):
+        install(stall_timeout=-1)
