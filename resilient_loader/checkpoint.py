@@ -51,7 +51,8 @@ class _Arguments(ocp.args.CheckpointArgs):  # type: ignore[misc]
         if not isinstance(self.item, ResilientIterator):
             raise ConfigError(
                 f"{type(self).__name__} takes the iterator of a ResilientLoader, as iter(loader) "
-                f"gives it; got a {type(self.item).__name__}"
+                f"gives it; got a {type(self.item).__name__}. If stages follow the loader, use "
+                f"grain.checkpoint.{type(self).__name__}"
             )
 
 

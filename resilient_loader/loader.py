@@ -214,8 +214,8 @@ class ResilientLoader(grain.IterDataset):  # type: ignore[misc]
     def set_slice(self, *_: object, **__: object) -> NoReturn:
         """Refused. grain calls it to divide a dataset between workers or hosts."""
         raise ConfigError(
-            "a ResilientLoader cannot be sliced, or run in other workers; slice the pipeline, or "
-            "call mp_prefetch on it, and then wrap it"
+            "a ResilientLoader cannot be sliced, indexed or run in other workers; slice the "
+            "pipeline, or call mp_prefetch on it, and then wrap it"
         )
 
     mp_prefetch = slice = __getitem__ = set_slice

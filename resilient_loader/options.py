@@ -112,7 +112,9 @@ class HostOptions:
         if self.on_event is not None and not callable(self.on_event):
             raise ConfigError(f"on_event must be callable, got {self.on_event!r}")
         if not isinstance(self.preload, tuple) or not all(isinstance(m, str) for m in self.preload):
-            raise ConfigError(f"preload must be a list of module names, got {self.preload!r}")
+            raise ConfigError(
+                f'preload must be a list of module names, as ["text"], got {self.preload!r}'
+            )
         if not isinstance(self.worker_env, Mapping) or not all(
             isinstance(name, str) and isinstance(value, str) and name and "=" not in name
             for name, value in self.worker_env.items()

@@ -10,7 +10,9 @@ gives an error and exit status 2.
   path                       What was read
   steps                      The steps that a folder of checkpoints holds
   format, version            "resilient_loader" and its format version, or "grain"
-  layout, step, data_shards  As in the state format
+  layout                     The shape of grain's own state: that of a DataLoader ("loader"), an
+                             ElasticIterator, an interleave of workers, or one pipeline ("bare")
+  step, data_shards          The batches delivered, and how many shards a factory's data has
   hosts                      How many hosts saved it
   lanes                      The lane count of each pipeline. In plain grain's state, the outermost
                              interleave is taken for mp_prefetch.
@@ -232,7 +234,7 @@ def _text(report: dict[str, Any]) -> str:
     )
     rows = {
         "path": report["path"],
-        **({"steps": ", ".join(map(str, steps))} if (steps := report["steps"]) else {}),
+        **({"checkpoints": ", ".join(map(str, steps))} if (steps := report["steps"]) else {}),
         "format": f"resilient_loader, version {version}" if version else "plain grain",
         "layout": report["layout"],
         "step": report["step"],

@@ -136,7 +136,7 @@ class _Division:
             return finding(
                 f"No, rows are duplicated: different workers read the same {self._unit}. Their "
                 f"first {size} hold {len(set(shared))} distinct ones, and one worker's hold "
-                f"{len(set(alone))}.",
+                f"{len(set(alone))}. Files that are copies of each other look like this too.",
                 _FIX,
                 **self._counts,
             )
