@@ -124,7 +124,8 @@ class ResilientIterator:
             return
         self._error = error, error.__traceback__
         notes = " ".join(getattr(error, "__notes__", ()))
-        logger.error(f"the loader has stopped: {type(error).__name__}: {error} {notes}".strip())
+        cause = f"{type(error).__name__}: {error}".removesuffix(".")
+        logger.error(f"the loader has stopped: {cause}. {notes}".strip())
         self._resources.replace_feed(None)
         self._resources.run.rest()
 

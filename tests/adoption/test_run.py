@@ -11,7 +11,6 @@ import pytest
 from support.helpers import script_env
 
 from resilient_loader import ConfigError, Recovery, install
-from resilient_loader.adoption.options import for_the_loader
 from resilient_loader.adoption import options
 from resilient_loader.cli import main
 
@@ -197,6 +196,6 @@ def test_install_refuses_what_would_change_the_batches():
 def test_a_field_of_recovery_is_an_option_by_itself():
     given = {"recovery": Recovery(max_attempts=2), "stall_timeout": 9, "fast_path": False}
     expected = {"recovery": Recovery(max_attempts=2, stall_timeout=9), "fast_path": False}
-    assert for_the_loader(given, {}) == expected
+    assert options.for_the_loader(given, {}) == expected
     with pytest.raises(ConfigError, match="stall_timeout must"):
         install(stall_timeout=-1)

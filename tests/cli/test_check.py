@@ -205,7 +205,7 @@ def test_a_streaming_source_needs_a_fast_forward_whose_time_is_estimated(capfd):
 
 
 def rebatched_stream():
-    rows = grain.MapDataset.source(Positioned()).to_iter_dataset(grain.ReadOptions(0, 0))
+    rows = grain.MapDataset.source(Positioned()).to_iter_dataset(ONE_THREAD)
     return grain.experimental.RebatchIterDataset(rows.batch(2), 4)
 
 

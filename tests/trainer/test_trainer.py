@@ -359,7 +359,7 @@ EDITED_SCRIPT = """
 @pytest.mark.parametrize(
     ("failure", "place"),
     [
-        ("[1 / j for j in [i]]", 'train.py>", line 2, in <lambda>'),
+        ("[1 / j for j in [i]]", 'train.py", line 2, in <lambda>'),
         ("ctypes.string_at(0)", "<lambda> (train.py:2)"),
     ],
 )
