@@ -25,7 +25,8 @@ def _using(module: str, key: int) -> int:
 def _wait_until_quiet() -> None:
     """As in a real run, where the spares have done their imports long before the next fault."""
     before = -1.0
-    while (now := sum(sum(one.cpu_times()[:2]) for one in measure.family())) - before > 0.1:
+    # The sum falls when a worker exits.
+    while abs((now := sum(sum(p.cpu_times()[:2]) for p in measure.family())) - before) > 0.1:
         before = now
         time.sleep(2)
 
