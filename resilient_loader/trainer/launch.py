@@ -47,10 +47,12 @@ class Launch(NamedTuple):
             skips_records=bool(recovery.max_skipped_records),
             skips_files=bool(recovery.max_skipped_files),
         )
-        modules = ("resilient_loader.pipelines.kinds", "resilient_loader.pipelines.lane.quicker")
-        config = p.Configure(
-            supervising, modules[: 1 + options.fast_path], options.preload, tuple(sys.argv)
+        modules = (
+            "resilient_loader.loader",  # which the top level of a script imports
+            "resilient_loader.pipelines.kinds",
+            *(["resilient_loader.pipelines.lane.quicker"] if options.fast_path else []),
         )
+        config = p.Configure(supervising, modules, options.preload, tuple(sys.argv))
         # Set before anything starts, since grain imports JAX. One hash seed, so that a set of
         # strings has one order in the workers of every template.
         inherited = {
