@@ -151,9 +151,8 @@ def draw(result: dict[str, Any], path: Path) -> None:
             color=color,
             label=label,
         )
-    axes.set(xscale="log", yscale="log", xlabel="step", ylabel="seconds to the next batch")
-    axes.set_title("A shuffled, packed mixture of ArrayRecord, Parquet and Hugging Face files")
-    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set(xscale="log", ylim=(0, None), xlabel="step", ylabel="seconds to the next batch")
+    figure.suptitle("A shuffled, packed mixture of ArrayRecord, Parquet and Hugging Face files")
     axes.xaxis.set_major_formatter("{x:,.0f}")
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path, dpi=130)
