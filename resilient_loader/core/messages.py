@@ -89,6 +89,7 @@ class Configure(NamedTuple):
     modules: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
     argv: tuple[str, ...] = ()
+    slow_import_seconds: float = 0.3  # quicker imports are left to each worker
 
 
 SET_UP = "<set-up>"

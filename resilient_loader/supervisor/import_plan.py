@@ -5,15 +5,13 @@ from collections.abc import Iterable
 
 from resilient_loader.core import messages as p
 
-_SLOW_SECONDS = 0.3  # quicker imports are left to each worker
-
 
 class ImportPlan:
     """Only installed modules and `preload` go into a template: forks share what an import made."""
 
-    def __init__(self, preload: Iterable[str], *, can_fork: bool) -> None:
-        self._can_fork = can_fork
-        self._wanted = dict.fromkeys(preload)
+    def __init__(self, config: p.Configure, *, can_fork: bool) -> None:
+        self._can_fork, self._slow = can_fork, config.slow_import_seconds
+        self._wanted = dict.fromkeys(config.preload)
         self._refused = {p.SET_UP}
         self._in_template: set[str] = set()
         self._seconds: dict[str, float] = {}
@@ -31,7 +29,7 @@ class ImportPlan:
         self._prepare = p.Prepare(report.prepare.settings, names)
         self._seconds |= report.installed
         self._own_seconds = max(self._own_seconds, report.own_seconds)
-        if sum(s for name, s in self._seconds.items() if name not in self._wanted) > _SLOW_SECONDS:
+        if sum(s for name, s in self._seconds.items() if name not in self._wanted) > self._slow:
             self.want(self._seconds)
 
     def untried(self) -> tuple[str, ...]:
@@ -52,4 +50,4 @@ class ImportPlan:
     def for_spares(self) -> p.Prepare | None:
         """What spares should do, if a new worker would be slow without one."""
         left = sum(s for name, s in self._seconds.items() if name not in self._in_template)
-        return self._prepare if self._own_seconds + left > _SLOW_SECONDS else None
+        return self._prepare if self._own_seconds + left > self._slow else None

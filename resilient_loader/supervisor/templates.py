@@ -45,7 +45,7 @@ class Templates:
         on_news: Callable[[p.Forked | p.Exited], None],
         on_settled: Callable[[], None],
     ) -> None:
-        self.imports = ImportPlan(config.preload, can_fork=kernel.CAN_FORK)
+        self.imports = ImportPlan(config, can_fork=kernel.CAN_FORK)
         self._policy, self._poller, self._clock, self._config = policy, poller, clock, config
         self._on_news, self._on_settled = on_news, on_settled
         self._current: _Process | None = None

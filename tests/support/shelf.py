@@ -7,6 +7,7 @@ or the end of these processes is marked `cold`, and borrows nothing.
 """
 
 import contextlib
+import math
 import os
 
 import psutil
@@ -33,6 +34,7 @@ class Shelf:
         config = launch.config._replace(
             modules=(*launch.config.modules, *_IMPORTED_BY_TESTS),
             preload=tuple(dict.fromkeys(launch.config.preload + self.preload)),
+            slow_import_seconds=math.inf,  # or the machine's load would decide if there are spares
         )
         launch = launch._replace(env=env, config=config)
         for kept in self._idle[::-1]:
@@ -84,19 +86,13 @@ class _Kept:
         things, fds = {client._thread}, [client._wakeup.fd, *self._launch.journal._fds]
         with contextlib.suppress(OSError, psutil.Error):  # the check is repeated until it settles
             if supervisor := client._supervisor:
-                family = psutil.Process(supervisor.pid).children(recursive=True)
-                things |= {supervisor.pid, *(one.pid for one in family if not _has_a_job(one.pid))}
+                children = psutil.Process(supervisor.pid).children()
+                # Workers lead groups of their own.
+                templates = [one.pid for one in children if os.getpgid(one.pid) != one.pid]
+                things |= {supervisor.pid, *templates[:1]}
                 fds.append(supervisor.channel.fileno())
             things |= {(str(fd), os.readlink(f"/proc/self/fd/{fd}")) for fd in fds}
         return things
-
-
-def _has_a_job(pid):
-    """Templates and spares have none. A worker holds the file of its pipeline."""
-    for fd in os.listdir(f"/proc/{pid}/fd"):
-        if "resilient-loader-pipeline" in os.readlink(f"/proc/{pid}/fd/{fd}"):
-            return True
-    return False
 
 
 class _Loan:
