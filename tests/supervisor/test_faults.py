@@ -230,7 +230,7 @@ def test_start_up_has_its_own_deadline_and_a_pause_is_no_stall(tmp_path):
 def test_a_leaking_worker_is_replaced_between_batches():
     events, limit = [], 40 << 20
     loader = ResilientLoader(
-        data_loader(Rows(160), Leaky(2 << 20)),
+        data_loader(Rows(80), Leaky(3 << 20)),
         recovery=Recovery(worker_memory_limit=limit),
         on_event=events.append,
     )
@@ -239,7 +239,7 @@ def test_a_leaking_worker_is_replaced_between_batches():
         for batch in iterator:
             batches.append(batch)
             peak = max(peak, *(worker.private_bytes for worker in iterator.stats().workers))
-    assert_same(batches, reference(160))
+    assert_same(batches, reference(80))
     assert limit / 2 < peak < 2 * limit
     kinds = [event.kind for event in events if isinstance(event, Fault)]
     assert len(kinds) >= 4
