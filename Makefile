@@ -17,6 +17,8 @@ CORE_TESTS := tests/pipelines/kinds tests/pipelines/fast tests/pipelines/lane/te
     tests/supervisor/test_faults.py tests/devices/test_devices.py tests/trainer/test_skip.py \
     tests/shipping/test_pytrees.py
 CORE_NEEDS := datasets 'fsspec[http]' hypothesis pytest pytest-timeout pytest-xdist
+# The packages that only the trainers' environments have are tried there.
+FORKED := tests/shipping/test_packages.py::test_a_well_known_package_works_in_forks_of_the_template
 PYTEST := -m pytest -n 3 --dist loadfile
 # The tests start thousands of workers, and each would compile what it imports.
 COMPILE := -m compileall -q resilient_loader tests
@@ -51,10 +53,11 @@ test-portable: dev
 
 # pip compiles nothing there, so the first run must be allowed to keep what it compiles.
 test-maxtext: .venv-maxtext/.installed
-	PYTHONDONTWRITEBYTECODE= .venv-maxtext/bin/python -m pytest -n 2 --dist loadgroup tests/maxtext
+	PYTHONDONTWRITEBYTECODE= .venv-maxtext/bin/python -m pytest -n 2 --dist loadgroup tests/maxtext \
+	    $(foreach name,sentencepiece tokenizers transformers optax flax,'$(FORKED)[$(name)]')
 
 test-frameworks: .venv-frameworks/.installed
-	PYTHONDONTWRITEBYTECODE= .venv-frameworks/bin/python -m pytest -n 2 tests/frameworks
+	PYTHONDONTWRITEBYTECODE= .venv-frameworks/bin/python -m pytest -n 2 tests/frameworks '$(FORKED)[torch]'
 
 lint: dev
 	$(BIN)/ruff check .

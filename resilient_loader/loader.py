@@ -71,7 +71,7 @@ class ResilientLoader(grain.IterDataset):  # type: ignore[misc]
         mask_key: With "pad", the key of the boolean mask of real rows that each batch gains.
         device_prefetch: How many batches are put on the devices ahead of time.
         on_event: Called with each `Event`, mostly on one of the loader's threads.
-        preload: Modules to import once, before workers are forked. Installed ones need no listing.
+        preload: Modules to import once, before workers are forked.
         import_main: Whether workers run the main script's top level. With None they do where
             plain grain's would.
         worker_env: Environment variables for the workers, which by default see no accelerator.

@@ -164,6 +164,9 @@ class Adapter(Protocol):
     def reads_the_hub(self) -> bool:
         """Whether it streams from the Hugging Face Hub."""
 
+    @property
+    def reads_parquet(self) -> bool: ...
+
     def parts(self) -> list[tuple[str, Any]]:
         """What a worker unpickles, each with a name for errors.
 

@@ -83,21 +83,16 @@ class Assignment(NamedTuple):
 
 
 class Configure(NamedTuple):
-    """The template imports our `modules` and, if that is safe, the user's `preload`."""
+    """The template imports our `modules` and then, as far as that is safe, `preload`."""
 
     options: SupervisorOptions
     modules: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
     argv: tuple[str, ...] = ()
-    slow_import_seconds: float = 0.3  # quicker imports are left to each worker
-
-
-SET_UP = "<set-up>"
-"""Stands among imports for a statement of the user's that may set up what later ones read."""
 
 
 class Import(NamedTuple):
-    """Workers will import these installed modules, so a template may as well do it first."""
+    """The template is to import these, before it forks again. It goes on to the template."""
 
     names: tuple[str, ...]
 
@@ -153,13 +148,6 @@ class Detach(NamedTuple):
 
 
 # From the supervisor to a worker.
-
-
-class Prepare(NamedTuple):
-    """To a spare, which has no job yet: take on these pickled `Settings`, and do these imports."""
-
-    settings: bytes
-    names: tuple[str, ...]
 
 
 class Job(NamedTuple):
@@ -326,24 +314,6 @@ class OverMemory(NamedTuple):
     private_bytes: int
 
 
-class Stale(NamedTuple):
-    """A spare's last message: what it did ahead has failed, or does not fit its job."""
-
-
-class Imported(NamedTuple):
-    """All that a worker has imported so far and that another process could have imported ahead.
-
-    Attributes:
-        prepare: What a spare would have to do.
-        installed: The seconds that each installed module took, with all that it imports.
-        own_seconds: Those that no template can save, as of the script and the user's own modules.
-    """
-
-    prepare: Prepare
-    installed: dict[str, float]
-    own_seconds: float
-
-
 # Between the supervisor and the template.
 
 
@@ -353,21 +323,11 @@ class Fork(NamedTuple):
     worker: int
 
 
-class ForkHeir(NamedTuple):
-    """Fork a template that imports these too. It answers on the socket that comes with this."""
-
-    names: tuple[str, ...]
-
-
 class Unforkable(NamedTuple):
-    """Why an heir has gone, if it says no more. `hazard` reads on from "importing it"."""
+    """Why the template has gone, if it says no more. `hazard` reads on from "importing it"."""
 
     name: str
     hazard: str
-
-
-class Retire(NamedTuple):
-    """Exit, and leave the heir and the workers running."""
 
 
 class TemplateReady(NamedTuple):

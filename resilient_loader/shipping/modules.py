@@ -54,7 +54,7 @@ def trainer_versions() -> list[Version]:
     versions = []
     for spec in _loaded():
         if (seen := _in_trainer.get(spec.name)) is None or seen[0] is not spec:
-            seen = _in_trainer[spec.name] = spec, _version(spec, with_text=_is_the_users(spec))
+            seen = _in_trainer[spec.name] = spec, _version(spec, with_text=is_the_users(spec))
         if seen[1]:
             versions.append(seen[1])
     return versions
@@ -206,7 +206,7 @@ def _loaded() -> Iterator[ModuleSpec]:
                 yield spec
 
 
-def _is_the_users(spec: ModuleSpec) -> bool:
+def is_the_users(spec: ModuleSpec) -> bool:
     """And is plain Python: another loader may do more than run the text."""
     return (
         type(spec.loader) is SourceFileLoader

@@ -70,11 +70,9 @@ class PipelineFile:
             file.seek(0, os.SEEK_END)
             writer = _ArrayWriter(file, self._arrays)
             pickler = PipelinePickler(writer.keep_in_band)
-            imports = {}
             for name, part in parts:
                 try:
                     pickler.add(part)
-                    imports[name] = len(pickler.modules)
                 except Exception as error:
                     if limit_advice(error):
                         raise
@@ -91,7 +89,7 @@ class PipelineFile:
             span = file.tell(), file.write(pickle.dumps(contents))
         self._classes += pickler.by_value
         classes.register({id(cls): cls for cls in pickler.by_value})
-        return PickledPipeline(self, span, list(pickler.modules), imports)
+        return PickledPipeline(self, span, list(pickler.modules))
 
 
 class PickledPipeline(NamedTuple):
@@ -100,8 +98,6 @@ class PickledPipeline(NamedTuple):
     file: PipelineFile
     span: _Span
     modules: list[str]
-    modules_up_to: dict[str, int]
-    """How many of the `modules` are imported until each part is loaded."""
 
 
 class _Contents(NamedTuple):

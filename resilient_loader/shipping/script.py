@@ -4,23 +4,18 @@ import ast
 import dataclasses
 import functools
 import importlib.machinery
-import importlib.util
 import os
 import sys
-import sysconfig
 import threading
 import tokenize
 import types
-from collections.abc import Iterable, Iterator
 
-from resilient_loader.core.messages import SET_UP
 from resilient_loader.errors import ConfigError
 from resilient_loader.shipping import modules
 
 SPAWNED_NAME = "__mp_main__"
 """What `multiprocessing` calls the main script in the processes that it starts."""
 
-_STDLIB = sysconfig.get_path("stdlib")
 _GUARDS = {"__name__ == '__main__'", "'__main__' == __name__"}
 
 
@@ -41,45 +36,6 @@ class Script:
         sys.modules["__main__"] = sys.modules[SPAWNED_NAME] = module
         modules.show_as(self.path, self.text)
         exec(compile(self.text, self.path, "exec", dont_inherit=True), vars(module))
-
-    def imports(self) -> list[str]:
-        return list(_imports(self.text, self.name.rpartition(".")[0]))
-
-
-def is_installed(name: str) -> bool:
-    """Whether a module is loaded, and is of a package or of Python, and so not the user's own."""
-    module = sys.modules.get(name)
-    if name in ("__main__", SPAWNED_NAME) or not issubclass(type(module), types.ModuleType):
-        return False
-    # By its dictionary, since anything else would wake a lazy module.
-    names = object.__getattribute__(module, "__dict__")
-    path = str(names.get("__file__") or next(iter(names.get("__path__", ())), _STDLIB))
-    return "-packages" in path or path.startswith(_STDLIB) or name.startswith("resilient_loader.")
-
-
-def installed_imports(names: Iterable[str]) -> tuple[str, ...]:
-    """The installed ones of these modules, and those that the top levels of the others import.
-
-    `SET_UP` is among them where one of those top levels first may set up a package.
-    """
-    found: dict[str, None] = {}
-    seen = {"__main__", SPAWNED_NAME}
-
-    def visit(name: str) -> None:
-        if name == SET_UP:
-            found[name] = None
-        if name in seen or name not in sys.modules or name.partition(".")[0] == "resilient_loader":
-            return
-        seen.add(name)
-        if is_installed(name):
-            found[name] = None
-        elif text := _text(str(getattr(module := sys.modules[name], "__file__", ""))):
-            for inner in _imports(text, getattr(module, "__package__", "") or ""):
-                visit(inner)
-
-    for name in names:
-        visit(name)
-    return tuple(found)
 
 
 def main_script() -> Script | None:
@@ -154,30 +110,3 @@ def _is_guarded(script: Script) -> bool:
         if statement.lineno <= line <= (statement.end_lineno or 0)
         for node in ast.walk(statement)
     )
-
-
-def _may_set_up(statement: ast.AST) -> bool:
-    """Whether it makes a call for its effect, or assigns to an attribute, as it is imported."""
-    match statement:
-        case ast.Expr(ast.Call()) | ast.Attribute(ctx=ast.Store()):
-            return True
-        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-            return False
-    return not _is_guard(statement) and any(map(_may_set_up, ast.iter_child_nodes(statement)))
-
-
-def _imports(text: str, package: str) -> Iterator[str]:
-    """The names that a module's unconditional imports may stand for, each package first."""
-    for statement in _statements(text):
-        names = []
-        if _may_set_up(statement):
-            yield SET_UP
-        elif isinstance(statement, ast.Import):
-            names = [alias.name for alias in statement.names]
-        elif isinstance(statement, ast.ImportFrom) and (package or not statement.level):
-            base = importlib.util.resolve_name(
-                "." * statement.level + (statement.module or ""), package
-            )
-            names = [f"{base}.{alias.name}" for alias in statement.names]
-        for parts in (name.split(".") for name in names):
-            yield from (".".join(parts[:n]) for n in range(1, len(parts) + 1))

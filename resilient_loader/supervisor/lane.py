@@ -202,8 +202,6 @@ class Lane:
                 if message.problem:
                     self._tell_of_probe(message.problem)
                 self.start(now)
-            case p.Stale():
-                self.start(now)
             case p.Rerouted():
                 self._position, self._outage.strategy = message
                 self._outage.begin(now)

@@ -1,6 +1,5 @@
 """The supervisor's entry point: a thin loop that feeds the policy and carries out its actions."""
 
-import collections
 import os
 import signal
 import socket
@@ -38,8 +37,6 @@ class Supervisor:
         self._children = Children(self._policy, self._poller, self._clock, config)
         self._segments = SegmentFiles(self._poller)
         self._pipeline_fds: dict[int, list[int]] = {}
-        self._starts: collections.Counter[int] = collections.Counter()
-        """The processes that each lane has needed before its first batch."""
         self._short_of_memory = False
         self._poller.connect(trainer, self.from_trainer, _leave)
         # A child that the trainer forks keeps the socket open, so watch the trainer itself.
@@ -69,15 +66,12 @@ class Supervisor:
         if isinstance(message, p.Goodbye):
             self._let_workers_finish()
         if isinstance(message, p.Import):
-            self._children.templates.import_first(message.names)
+            self._children.template.import_first(message.names)
             return
         if isinstance(message, p.Open):
             self._pipeline_fds[message.lane] = fds
         elif isinstance(message, p.Close):
             close_all(self._pipeline_fds.pop(message.lane))
-            # A pass is over, so another may come, and need as many.
-            self._children.keep_spares(sum(min(n, 2) for n in self._starts.values()))
-            del self._starts[message.lane]
         self._policy.from_trainer(message, self._clock())
 
     def _let_workers_finish(self) -> None:
@@ -112,7 +106,6 @@ class Supervisor:
             case a.Spawn():
                 children.spawn(action.worker)
             case a.Assign():
-                self._starts[action.lane] += not action.job.position.batches
                 worker = children.workers[action.worker]
                 fds = [*self._pipeline_fds[action.lane], worker.stack_fd]
                 self._poller.post(worker.channel, action.job, *fds)

@@ -39,7 +39,7 @@ class Policy:
 
     def tick(self, now: float) -> None:
         if now >= self._template_deadline and self._template is _TemplatePhase.WAITING:
-            self._restart_template(now)
+            self.restart_template(now)
         elif now >= self._template_deadline:
             starting = self._template is _TemplatePhase.STARTING
             seconds = self._options.startup_timeout if starting else self._options.patience
@@ -101,13 +101,6 @@ class Policy:
             lane.forked(message, now)
         self._template_answered(now)
 
-    def spare_taken(self, message: p.Forked, now: float) -> None:
-        """The template has had no part in that, so it has no more time for what it still owes."""
-        if lane := self._lane_of(message.worker):
-            lane.forked(message, now)
-        if not self._forking():
-            self._template_answered(now)
-
     def template_busy(self, now: float) -> None:
         """It imports more, and says when it is ready again."""
         if self._template in (_TemplatePhase.READY, _TemplatePhase.STARTING):
@@ -128,9 +121,10 @@ class Policy:
         self.actions.append(p.LaneMessage(None, fault))
         self._template, self._template_deadline = _TemplatePhase.WAITING, now + delay
         if not delay:
-            self._restart_template(now)
+            self.restart_template(now)
 
-    def _restart_template(self, now: float) -> None:
+    def restart_template(self, now: float) -> None:
+        """Start another, and ask it for the workers that the last one owed."""
         self._start_template(now)
         for lane in self._forking():
             lane.start(now)

@@ -116,9 +116,13 @@ def become_guardian() -> None:
 def child_exit_alarm() -> tuple[int, int]:
     """The two ends of a pipe, of which the first becomes readable when a child exits."""
     readable, writable = _pipe()
+    ring_on_child_exit(writable)
+    return readable, writable
+
+
+def ring_on_child_exit(writable: int) -> None:
     signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    return readable, writable
 
 
 def reap() -> list[tuple[int, str]]:

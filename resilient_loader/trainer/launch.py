@@ -10,7 +10,6 @@ from typing import NamedTuple
 from resilient_loader.core import messages as p
 from resilient_loader.options import HostOptions, Recovery
 from resilient_loader.shipping.modules import FD_VARIABLE, Journal
-from resilient_loader.shipping.script import Script
 from resilient_loader.system import processes
 from resilient_loader.transport.channel import Channel
 
@@ -31,8 +30,7 @@ class Launch(NamedTuple):
     path: tuple[str, ...]
     trainer: int
     journal: Journal
-    # What spares have done ahead is right only for pipelines that agree in these.
-    script: Script | None = None
+    # Such a pipeline must not find the packages that others have had the template import.
     has_worker_init_fn: bool = False
 
     @classmethod

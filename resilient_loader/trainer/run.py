@@ -13,7 +13,7 @@ from resilient_loader.core.feed import Position, fast_forwards
 from resilient_loader.core.positions import records_by_source
 from resilient_loader.errors import ClosedError, ConfigError
 from resilient_loader.options import HostOptions
-from resilient_loader.shipping import script
+from resilient_loader.shipping import packages, script
 from resilient_loader.shipping.modules import Journal
 from resilient_loader.shipping.pipeline_file import PickledPipeline, PipelineFile
 from resilient_loader.shipping.settings import Settings
@@ -78,13 +78,14 @@ class Run:
         ]
         has_init = dict(parts)["worker_init_fn"] is not None
         if self._client is None:
-            self.launch = self.launch._replace(script=main, has_worker_init_fn=has_init)
+            self.launch = self.launch._replace(has_worker_init_fn=has_init)
             self.launch = self.launch.for_the_hub() if adapter.reads_the_hub else self.launch
         pickled = self._file.pack(parts)
-        # That function, and this option, may set what a module reads as it is imported.
-        modules = pickled.modules[: pickled.modules_up_to["worker_init_fn"] if has_init else None]
-        modules = [] if settings.jax_options["jax_enable_x64"] else modules
-        self._imports += script.installed_imports([*(main.imports() if main else ()), *modules])
+        # The script's functions travel by value, with no more than the modules that they name.
+        modules = [name for name in pickled.modules if name != "__main__"]
+        modules += ["pyarrow", "pandas"] * adapter.reads_parquet
+        # That function may set what a package reads as it is imported.
+        self._imports += packages.needed_by(["__main__"] * bool(main) + modules * (not has_init))
         return pickled
 
     def warm_up(self) -> SupervisorClient:

@@ -2,49 +2,33 @@
 
 import gc
 import importlib
-import importlib.util
 import random
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from resilient_loader.core import messages as p
 from resilient_loader.system import kernel
-from resilient_loader.worker.import_log import around_imports
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 
 
-_NEVER_FORKED = ("tensorflow",)  # known beforehand, which saves importing it once in vain
-
-
-def import_while_safe(
-    names: Iterable[str],
-    tell: Callable[[p.Unforkable], None],
-    give_up: Callable[[p.Unforkable], NoReturn],
-) -> None:
-    """Call `give_up` at the first module after which this process may not fork workers."""
+def first_unsafe(names: Iterable[str], tell: Callable[[p.Unforkable], None]) -> p.Unforkable | None:
+    """Import modules, up to the first after which this process may not fork workers."""
     before = _Traces()
-
-    def unless_never_forked(inner: str, load: Callable[[], Any]) -> Any:
-        if inner in _NEVER_FORKED and importlib.util.find_spec(inner):
-            give_up(p.Unforkable(name, "starts a thread"))
-        return load()
-
-    undo = around_imports(unless_never_forked)
     for name in (name for name in names if name not in sys.modules):
         gc.freeze()  # so that only this module's objects are listed below
         tell(p.Unforkable(name, "crashed or hung the template"))  # in case it does
         try:
             importlib.import_module(name)
         except (Exception, SystemExit) as error:  # a worker tries again, with the trainer's flags
-            give_up(p.Unforkable(name, f"raised {error!r} in the template"))
+            return p.Unforkable(name, f"raised {error!r} in the template")
         if hazard := before.hazard(name):
-            give_up(p.Unforkable(name, hazard))
-    undo()
+            return p.Unforkable(name, hazard)
+    return None
 
 
 class _Traces:

@@ -1,6 +1,8 @@
 """A worker's start: loading the user's code, and probing its sources where that is needed."""
 
+import importlib
 import pickle
+import sys
 import time
 from typing import Any
 
@@ -8,16 +10,18 @@ from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import LaneRecipe
 from resilient_loader.core.outages import is_retried
 from resilient_loader.core.positions import STREAMS, LanePosition, SourceKind
-from resilient_loader.errors import ConfigError
+from resilient_loader.errors import ConfigError, LoaderError
 from resilient_loader.options import Recovery
 from resilient_loader.replay import probe, table
 from resilient_loader.replay.trial import Trial
 from resilient_loader.shipping.pipeline_file import unpack
 from resilient_loader.shipping.settings import Settings
 from resilient_loader.shipping.worker_options import WorkerOptions
+from resilient_loader.system import kernel
 from resilient_loader.transport.classes import dumps_state
+from resilient_loader.worker import cleanup
 from resilient_loader.worker.link import Link
-from resilient_loader.worker.preparation import Preparation
+from resilient_loader.worker.slow_imports import ImportTimer
 
 _QUICK_LOAD_SECONDS = 1.0
 _HABITS = {
@@ -33,27 +37,24 @@ _HABITS = {
 class Startup:
     """`options` says what to do if `load` fails. It holds the user's once they are loaded."""
 
-    def __init__(self, job: p.Job, pipeline_fd: int, preparation: Preparation) -> None:
-        self._job, self._preparation = job, preparation
+    def __init__(self, job: p.Job, pipeline_fd: int) -> None:
+        self._job = job
         self._parts = unpack(pipeline_fd, job.assignment.span)
         self._began = time.monotonic()
         self.options = WorkerOptions(recovery=Recovery(), fast_path=False, always_probe=False)
         self.recipe: LaneRecipe | None = None
 
-    def load(self) -> LaneRecipe | None:
-        """None if this is a spare that is of no use."""
+    def load(self, link: Link) -> LaneRecipe:
         settings: Settings = next(self._parts)
-        if self._preparation.is_stale(settings):
-            return None
-        self._preparation.take_on(settings)
+        if kernel.CAN_FORK:
+            sys.meta_path.insert(0, ImportTimer(settings.preload, link.send))
+        _take_on(settings)
         self.options = next(self._parts)
         lane = self._job.assignment.number, self._job.assignment.spec.lanes
         next(self._parts)(*lane)  # grain's own set-up
         if (worker_init_fn := next(self._parts)) is not None:
-            self._preparation.log.is_over = True  # that function may set up anything
             worker_init_fn(*lane)
         recipe: LaneRecipe = list(self._parts)[-1]
-        self._preparation.log.takes_own = False
         settings.register_imported_pytrees()
         self.recipe = recipe
         return recipe
@@ -161,6 +162,48 @@ class Startup:
         forward = source in STREAMS or recipe.traits.holds_records_back or bool(trial)
         forward |= job.position.forward or bool(recipe.traits.why_not_restorable)
         return job.position._replace(source=source, forward=forward, trial=trial)
+
+
+def _take_on(settings: Settings) -> None:
+    cleanup.forget_inherited()
+    settings.set_up_interpreter()
+    for name in settings.preload:
+        _require(name)
+    if settings.script is not None:
+        try:
+            settings.script.run()
+        except (Exception, SystemExit) as error:
+            raise _of_top_level(error) from error
+    # The trainer runs its script's exit handlers. Ours may come in the middle of the run.
+    cleanup.forget_inherited()
+    settings.apply()
+
+
+def _require(name: str) -> None:
+    try:
+        importlib.import_module(name)
+    except LoaderError:
+        raise
+    except Exception as cause:
+        raise ConfigError(
+            f"workers cannot import {name!r} ({type(cause).__name__}: {cause})"
+        ) from cause
+
+
+def _of_top_level(error: BaseException) -> BaseException:
+    if isinstance(error, LoaderError) and not isinstance(error, ConfigError):
+        raise error  # a module has changed, which is no fault of the script's
+    advice = (
+        'Move what only the trainer should do under `if __name__ == "__main__":`, or pass '
+        "import_main=False to ResilientLoader"
+    )
+    if is_retried(error, Recovery()):  # it may pass, so it keeps its type and is retried
+        error.add_note(f"It was raised by the main script's top level. {advice}.")
+        raise error
+    return ConfigError(
+        f"the main script's top level raised {type(error).__name__} ({error}) when a worker ran "
+        f"it. {advice}"
+    )
 
 
 def _copied(state: Any) -> Any:

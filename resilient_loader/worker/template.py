@@ -1,10 +1,5 @@
-"""A process that has imported grain, and forks a worker whenever it is asked to.
+"""A process that has imported grain, and forks a worker whenever it is asked to."""
 
-It never imports more, since that could leave it unsafe to fork. It forks an heir instead, which
-does the imports and, if they did no harm, takes its place.
-"""
-
-import contextlib
 import gc
 import importlib
 import os
@@ -21,11 +16,7 @@ from resilient_loader.system import kernel, processes
 from resilient_loader.transport import exceptions
 from resilient_loader.transport.channel import Channel, close_all
 from resilient_loader.transport.poller import Poller
-from resilient_loader.worker import import_log, imports, work
-
-
-class _IsHeir(BaseException):
-    """Takes an heir out of its parent's loop. It holds its descriptor, and what to import."""
+from resilient_loader.worker import imports, work
 
 
 class Template:
@@ -35,17 +26,10 @@ class Template:
         self._channel = Channel(socket.socket(fileno=fd), blocking=False)
         self._poller = Poller()
         self._workers: dict[int, int] = {}
-        self._alarm = (-1, -1)
+        self._alarm: list[int] = []
         self._poller.connect(self._channel, self._hear, _leave)
-        gc.disable()  # importing makes little garbage, and looking for it is a tenth of the time
 
-    def run(self, names: tuple[str, ...]) -> NoReturn:
-        """`names` are what an heir is to import."""
-        if names:
-            self._channel.send(p.Running(os.getpid()))
-            modules.keep_to_journal()
-            imports.import_while_safe(names, self._channel.send, self._leave_with)
-            self._get_ready()
+    def run(self) -> NoReturn:
         while True:
             self._poller.wait(3600.0)
 
@@ -56,40 +40,43 @@ class Template:
                     self._configure(message)
                 case p.Fork():
                     self._channel.send(self._fork(message.worker, fds))
-                case p.ForkHeir():
-                    with contextlib.suppress(OSError):  # the supervisor sees the socket close
-                        if fds and kernel.fork() == 0:
-                            self._forget_parent()
-                            raise _IsHeir(fds.pop(), message.names)
-                case p.Retire():
-                    self._channel.flush()
-                    os._exit(0)
+                case p.Import():
+                    self._import(message.names)
         finally:
             close_all(fds)
             self._poller.touch({self._channel})
 
     def _configure(self, config: p.Configure) -> None:
+        gc.disable()  # importing makes little garbage, and looking for it is a tenth of the time
         try:
             sys.argv[:] = config.argv
             modules.keep_to_journal()
             for name in config.modules if kernel.CAN_FORK else ():
                 importlib.import_module(name)
         except Exception as error:
-            self._leave_with(p.TemplateFailed(exceptions.pack(error)))
-        self._get_ready()
+            self._channel.send(p.TemplateFailed(exceptions.pack(error)))
+            _leave()
+        self._import(config.preload)
 
-    def _get_ready(self) -> None:
-        # Only now, since an imported module may take the signal or the wakeup descriptor.
-        self._alarm = processes.child_exit_alarm()
-        self._poller.watch(self._alarm[0], self._reap)
-        import_log.note_packages()
+    def _import(self, names: tuple[str, ...]) -> None:
+        gc.disable()
+        modules.keep_to_journal()
+        if names and (found := imports.first_unsafe(names, self._tell)):
+            self._tell(found)
+            os._exit(0)  # its workers go on, as the supervisor's children
+        if not self._alarm:
+            self._alarm = list(processes.child_exit_alarm())
+            self._poller.watch(self._alarm[0], self._reap)
+        # Again, since an imported module may have taken the signal or the wakeup descriptor.
+        processes.ring_on_child_exit(self._alarm[1])
+        self._report_exits()
         gc.freeze()  # or each worker's collector would write to, and so copy, every page
         gc.enable()
         self._channel.send(p.TemplateReady())
 
-    def _leave_with(self, message: object) -> NoReturn:
+    def _tell(self, message: p.Unforkable) -> None:
         self._channel.send(message)
-        _leave()
+        self._channel.flush()
 
     def _fork(self, worker: int, fds: list[int]) -> p.Forked | p.Exited:
         try:
@@ -109,16 +96,13 @@ class Template:
         self._workers[pid] = worker
         return p.Forked(worker, pid)
 
-    def _forget_parent(self) -> None:
-        signal.set_wakeup_fd(-1)  # from Python 3.12 on, asyncio may have done so already
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        close_all(list(self._alarm))
-        self._channel.close()
-
     def _become_worker(self, fd: int) -> NoReturn:
         try:
             os.setpgid(0, 0)  # so that what it starts can be killed with it
-            self._forget_parent()
+            signal.set_wakeup_fd(-1)  # from Python 3.12 on, asyncio may have done so already
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            close_all(self._alarm)
+            self._channel.close()
             imports.reseed()
             work.main(fd)
         except BaseException:
@@ -128,6 +112,9 @@ class Template:
 
     def _reap(self) -> None:
         os.read(self._alarm[0], 4096)
+        self._report_exits()
+
+    def _report_exits(self) -> None:
         for pid, cause in processes.reap():
             if pid in self._workers:
                 self._poller.post(self._channel, p.Exited(self._workers.pop(pid), cause))
@@ -139,9 +126,5 @@ def _leave() -> NoReturn:
 
 
 def main(fd: int) -> NoReturn:
-    processes.is_ours, names = True, ()
-    while True:
-        try:
-            Template(fd).run(names)
-        except _IsHeir as heir:
-            fd, names = heir.args
+    processes.is_ours = True
+    Template(fd).run()

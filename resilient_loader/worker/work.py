@@ -14,7 +14,6 @@ from resilient_loader.system import kernel, processes
 from resilient_loader.worker import cleanup, failures
 from resilient_loader.worker.link import Dismissed, Link
 from resilient_loader.worker.observer import BadRecordObserver, NothingLeft
-from resilient_loader.worker.preparation import Preparation
 from resilient_loader.worker.producer import Producer
 from resilient_loader.worker.replay import Replay
 from resilient_loader.worker.startup import Startup
@@ -40,13 +39,10 @@ def main(fd: int) -> NoReturn:
 def _serve(link: Link) -> object:
     """Send the worker's last message, and return it."""
     _outlive_the_trainers_signals()
-    preparation = Preparation(link.send)
-    while isinstance((first := link.receive())[0], p.Prepare):
-        preparation.ahead(first[0])
-    job, (pipeline_fd, stack_fd) = first
+    job, (pipeline_fd, stack_fd) = link.receive()
     faulthandler.enable(stack_fd)
     faulthandler.register(processes.STACK_SIGNAL, stack_fd, chain=True)
-    startup, observer = Startup(job, pipeline_fd, preparation), BadRecordObserver(job, link.send)
+    startup, observer = Startup(job, pipeline_fd), BadRecordObserver(job, link.send)
     try:
         last = _run(link, job, startup, observer)
     except (SystemExit, Dismissed):
@@ -65,8 +61,7 @@ def _run(link: Link, job: p.Job, startup: Startup, observer: BadRecordObserver) 
     """Return the worker's last message."""
     inherited_bytes = kernel.anonymous_bytes()
     link.send(p.Running(os.getpid(), inherited_bytes))
-    if (recipe := startup.load()) is None:
-        return p.Stale()
+    recipe = startup.load(link)
     recipe.check_data()
     if probed := startup.probe(recipe, link):
         return probed

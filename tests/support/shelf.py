@@ -7,7 +7,6 @@ or the end of these processes is marked `cold`, and borrows nothing.
 """
 
 import contextlib
-import math
 import os
 
 import psutil
@@ -34,7 +33,6 @@ class Shelf:
         config = launch.config._replace(
             modules=(*launch.config.modules, *_IMPORTED_BY_TESTS),
             preload=tuple(dict.fromkeys(launch.config.preload + self.preload)),
-            slow_import_seconds=math.inf,  # or the machine's load would decide if there are spares
         )
         launch = launch._replace(env=env, config=config)
         for kept in self._idle[::-1]:

@@ -147,7 +147,7 @@ def test_nothing_outlives_a_killed_trainer(tmp_path):
     with subprocess.Popen(script_command(code), env=script_env(), **pipes) as trainer:
         supervisor = psutil.Process(int(trainer.stdout.readline()))
         family = [supervisor, *supervisor.children(recursive=True)]
-        assert len(family) >= 5  # on a busy machine there may be spares too
+        assert len(family) == 5
         supervisor.suspend()
         trainer.kill()
         wait_for(lambda: not any(is_alive(process.pid) for process in family), seconds=10)

@@ -135,6 +135,11 @@ class BaseAdapter:
     def reads_the_hub(self) -> bool:
         return files.reads_the_hub(self.plan)
 
+    @property
+    def reads_parquet(self) -> bool:
+        paths = (path for listed in files.of_streams(self.plan.stages) for path in listed[:1])
+        return any(path.endswith(".parquet") for path in paths)
+
     def parts(self) -> list[tuple[str, Any]]:
         return [
             ("grain's set-up", enter_worker),
