@@ -225,7 +225,7 @@ class ResilientIterator:
                 self._lock.release()
 
     def close(self) -> None:
-        """End every process that no other iterator uses.
+        """End every process that no other iterator or loader uses.
 
         Delivered batches, `get_state` and `stats` stay usable.
         """

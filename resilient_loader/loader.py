@@ -230,7 +230,7 @@ class ResilientLoader(grain.IterDataset):  # type: ignore[misc]
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{advice}")
 
     def close(self) -> None:
-        """End the processes that are kept for the next pass. Live iterators go on."""
+        """End the processes that only it keeps for its next pass. Live iterators go on."""
         if self._pool is not None:
             self._pool.release()
 

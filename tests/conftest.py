@@ -6,32 +6,37 @@ import pytest
 from absl import flags
 from support import leftovers
 from support.helpers import Warm
-from support.shelf import Shelf
 
-from resilient_loader.trainer import pool
+from resilient_loader.trainer import launch
 
 nothing_is_left = pytest.fixture(autouse=True)(leftovers.nothing_is_left)
+# A worker imports the module of the test whose stages it runs, and so these, at every fork.
+launch.TEMPLATE_MODULES += ("pytest", "support.helpers", "support.shapes")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def shelf(tmp_path_factory):
-    shelf = Shelf(tmp_path_factory.getbasetemp())
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pool, "SupervisorClient", shelf.client)
-        yield shelf
-    shelf.tidy(most=0)
+@pytest.fixture(scope="session")
+def neighbours():
+    """Holds a live loader with default settings, whose supervisor the tests' loaders share."""
+    yield (loaders := [])
+    for loader in loaders:
+        loader.close()
     assert not leftovers.our_processes() | leftovers.our_threads()
 
 
 @pytest.fixture(autouse=True)
-def lend_as_marked(request, shelf):
-    shelf.lends = not request.node.get_closest_marker("cold")
-    if request.node.get_closest_marker("hugging_face"):
-        if not hasattr(grain.experimental, "HFIterDataset"):
-            pytest.skip("new in grain 0.2.19")
-        shelf.preload = ("datasets",)
-    yield
-    shelf.lends, shelf.preload = True, ()
+def as_marked(request, nothing_is_left, monkeypatch):
+    if request.node.get_closest_marker("cold"):
+        monkeypatch.setenv("TEST_OF_ITS_OWN", "1")
+    if request.node.get_closest_marker("hugging_face") and not hasattr(
+        grain.experimental, "HFIterDataset"
+    ):
+        pytest.skip("new in grain 0.2.19")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call():
+    os.environ.pop("PYTEST_CURRENT_TEST")  # or each test would have other settings
+    return (yield)
 
 
 @pytest.fixture
@@ -43,7 +48,7 @@ def warm(nothing_is_left):
 
 def pytest_configure():
     flags.FLAGS.mark_as_parsed()  # or grain 0.2.18 cannot start workers of its own
-    # Here, since a change to the environment later on would leave every kept supervisor unused.
+    # Here, since a change to the environment later on would need another supervisor.
     os.environ["HF_DATASETS_OFFLINE"] = os.environ["HF_HUB_OFFLINE"] = "1"
 
 

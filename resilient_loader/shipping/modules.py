@@ -1,6 +1,6 @@
 """Keeps new workers to the code that the run began with, whatever has happened on disk since.
 
-A journal holds the first version of each module that any of a loader's processes has seen. For the
+A journal holds the first version of each module that any process of its loaders has seen. For the
 user's own modules in the trainer that is their text, which workers run, as they do the script's.
 For the rest it is a digest, and importing another version raises. Contents are compared, not times:
 a file that is written again as it was has not changed, and a file server has a clock of its own.
@@ -78,7 +78,7 @@ class Journal:
     def __init__(self) -> None:
         self._known: dict[str, Version] = {}
         self._ours: dict[str, Version] = {}
-        self._fds: list[int] = []
+        self._fds: dict[int, int] = {}  # and how far each has been read
         self._lock = threading.RLock()
 
     def update(self) -> bool:
@@ -93,6 +93,21 @@ class Journal:
             _merge(self._known, new)
             return True
 
+    def suits_a_new_loader(self) -> bool:
+        """Whether it has each module as a new journal would find it."""
+        with self._lock:
+            for fd, offset in list(self._fds.items()):
+                self._fds[fd] = _read_into(self._known, fd, offset)
+            if not self.update():
+                return False
+            loaded = {one.name for one in trainer_versions()}
+            others = [one for one in self._known.values() if one.name not in loaded]
+        with contextlib.suppress(OSError):
+            return all(
+                one.text is None and os.stat(one.path).st_mtime == one.mtime for one in others
+            )
+        return False
+
     def open(self) -> int:
         with self._lock, contextlib.ExitStack() as unless_written:
             fd = kernel.anonymous_file("modules")
@@ -100,14 +115,13 @@ class Journal:
             processes.share_for_appending(fd)
             _append(fd, list(self._known.values()))
             unless_written.pop_all()
-            self._fds.append(fd)
+            self._fds[fd] = os.fstat(fd).st_size
             return fd
 
     def close(self, fd: int) -> None:
         """What its workers have noted is kept for the next supervisor."""
         with self._lock:
-            self._fds.remove(fd)
-            _read_into(self._known, fd, 0)
+            _read_into(self._known, fd, self._fds.pop(fd))
             os.close(fd)
 
 

@@ -5,12 +5,12 @@ Batches that have arrived outlive their supervisor, and each lane goes on from t
 """
 
 import collections
-import contextlib
 import functools
 import itertools
 import math
 import threading
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from resilient_loader.core import messages as p
@@ -33,15 +33,18 @@ _HEALTHY_SECONDS = 60.0
 
 
 class SupervisorClient:
+    """`reporter` is that of the loader that came last, which is told if no lane is running."""
+
     def __init__(self, launch: Launch, reporter: Reporter) -> None:
         self._launch, self._config = launch, launch.config
-        self._reporter = reporter
+        self.reporter = reporter
         self._newcomers: collections.deque[LaneBuffer] = collections.deque()
         self._lanes: dict[int, LaneBuffer] = {}
         self._imports: dict[str, None] = {}
         self._imports_sent = 0
         self._lane_ids = itertools.count()
         self._mappings: dict[int, segments.Mapping | OSError] = {}
+        self._owners: dict[int | None, Reporter] = {}  # of each segment
         self._supervisor: SupervisorProcess | None = None
         self._clock = processes.AwakeClock(_WAIT_SECONDS)
         self._launched_at = self._deadline = self._busy_at = 0.0
@@ -49,7 +52,7 @@ class SupervisorClient:
         self._restarts = Restarts(launch.config.options)
         self._start_at: float | None = 0.0
         self._crash: str | None = None
-        self._poller = Poller(lambda notice: reporter.notice(notice, None))
+        self._poller = Poller(self._tell_all)
         self._wakeup = processes.WakeupDescriptor()
         self._poller.watch(self._wakeup.fd, self._wakeup.clear)
         self._thread = threading.Thread(target=self._run, name="resilient-loader", daemon=True)
@@ -63,8 +66,12 @@ class SupervisorClient:
         return supervisor.pid if supervisor else None
 
     @property
-    def shared_bytes(self) -> int:
-        return sum(len(m) for m in list(self._mappings.values()) if not isinstance(m, OSError))
+    def has_crashed(self) -> bool:
+        return self._crash is not None
+
+    def shared_bytes(self, loader: Reporter) -> int:
+        own = (m for n, m in self._mappings.copy().items() if self._owners.get(n) is loader)
+        return sum(len(mapping) for mapping in own if not isinstance(mapping, OSError))
 
     def add(self, buffer: LaneBuffer) -> None:
         self._newcomers.append(buffer)
@@ -85,6 +92,14 @@ class SupervisorClient:
         self.wake()
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(4 * _GRACE_SECONDS)
+
+    def wait_for_exits(self, workers: Iterable[int]) -> None:
+        """Of workers whose lanes were closed. The client's own thread cannot wait for that."""
+        deadline = time.monotonic() + _GRACE_SECONDS
+        if (supervisor := self.supervisor_pid) and threading.current_thread() is not self._thread:
+            for pid in workers:
+                while processes.signal_member(pid, supervisor, 0) and time.monotonic() < deadline:
+                    time.sleep(0.002)
 
     def _run(self) -> None:
         try:
@@ -178,6 +193,7 @@ class SupervisorClient:
     def _end_supervisor(self, grace_seconds: float) -> str:
         supervisor, self._supervisor, self._hung_up = self._supervisor, None, False
         self._mappings.clear()
+        self._owners.clear()
         for buffer in self._lanes.values():
             buffer.running = p.Running(None)
         if supervisor is None:
@@ -196,7 +212,7 @@ class SupervisorClient:
         fault = p.FaultReport(FaultKind.SUPERVISOR, cause, attempt=restarts.failures)
         if delay is not None:
             self._start_at = now + delay
-            self._reporter.fault(fault, None)
+            self._tell_all(fault)
             return
         restarts.failures = 0
         while self._newcomers:
@@ -204,14 +220,21 @@ class SupervisorClient:
             if buffer.wants_batches:
                 self._fail(buffer, p.Failed(fault._replace(batches=buffer.position.batches)))
 
+    def _tell_all(self, report: p.Notice | p.FaultReport) -> None:
+        """Tell each loader that has a lane here of something that concerns no one lane."""
+        buffers = (*self._lanes.values(), *self._newcomers.copy())
+        for reporter in {one.reporter for one in buffers if not one.closed} or {self.reporter}:
+            if isinstance(report, p.Notice):
+                reporter.notice(report, None)
+            else:
+                reporter.fault(report, None)
+
     def _hear(self, message: Any, fds: list[int]) -> None:
         self._heard = True
         if isinstance(message, p.LaneMessage):
-            if message.lane is None and isinstance(message.report, p.Notice):
-                self._reporter.notice(message.report, None)
-            elif message.lane is None:
-                assert isinstance(message.report, p.FaultReport)
-                self._reporter.fault(message.report, None)
+            if message.lane is None:
+                assert isinstance(message.report, p.Notice | p.FaultReport)
+                self._tell_all(message.report)
             elif (buffer := self._lanes.get(message.lane)) and buffer.wants_batches:
                 self._hear_of_lane(message.lane, buffer, message.report)
         elif isinstance(message, p.Attach):
@@ -220,8 +243,8 @@ class SupervisorClient:
             except OSError as error:
                 self._mappings[message.segment] = error.with_traceback(None)
         elif isinstance(message, p.Detach):
-            with contextlib.suppress(KeyError):
-                del self._mappings[message.segment]
+            self._mappings.pop(message.segment, None)
+            self._owners.pop(message.segment, None)
 
     def _hear_of_lane(self, lane: int, buffer: LaneBuffer, report: p.LaneReport) -> None:
         match report:
@@ -230,7 +253,9 @@ class SupervisorClient:
                 if isinstance(mapping, OSError):
                     self._replay_lost_batch(lane, buffer, mapping)
                 else:
-                    buffer.receive(report, mapping, self._lanes.values())
+                    own = self._owners[report.segment] = buffer.reporter
+                    lanes = [one for one in self._lanes.values() if one.reporter is own]
+                    buffer.receive(report, mapping, lanes)
                     self._restarts.worked()
             case p.Ended():
                 buffer.running = p.Running(None)
@@ -240,25 +265,25 @@ class SupervisorClient:
             case p.Running():
                 buffer.running, buffer.running_since = report, time.monotonic()
             case p.FaultReport():
-                self._reporter.fault(report, buffer)
+                buffer.reporter.fault(report, buffer)
             case p.Replayed():
-                self._reporter.replayed(report, buffer)
+                buffer.reporter.replayed(report, buffer)
             case p.Notice():
-                self._reporter.notice(report, buffer)
+                buffer.reporter.notice(report, buffer)
             case p.StageTimes():
                 buffer.tally.add_times(report.seconds)
             case p.Passed():
                 buffer.passed(report)
-                self._reporter.passed(buffer)
+                buffer.reporter.passed(buffer)
                 self._restarts.worked()
             case p.Forwarding():
                 buffer.waypoint = report.waypoint or buffer.waypoint
-                self._reporter.forwarding(report, buffer)
+                buffer.reporter.forwarding(report, buffer)
 
     def _replay_lost_batch(self, lane: int, buffer: LaneBuffer, error: OSError) -> None:
         assert self._supervisor is not None
         cause = f"the trainer could not map a segment ({error}), and {buffer.name} is replayed"
-        self._reporter.fault(p.FaultReport(FaultKind.SHARED_MEMORY, cause), None)
+        buffer.reporter.fault(p.FaultReport(FaultKind.SHARED_MEMORY, cause), None)
         buffer.tally.restarts += 1
         buffer.restarts += 1
         buffer.lost_segments += 1

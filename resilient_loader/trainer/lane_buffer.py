@@ -12,7 +12,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from resilient_loader.system import segments
 from resilient_loader.trainer.look_ahead import LookAhead
 from resilient_loader.transport.encoding import decode
 from resilient_loader.transport.stack import Array
+
+if TYPE_CHECKING:
+    from resilient_loader.trainer.reporter import Reporter
 
 # Batches that the user may keep from one lane before further ones are copied out of their segments.
 _KEPT_SEGMENTS = 6
@@ -90,6 +93,7 @@ class LaneBuffer:
         *,
         history: History,
         tally: Tally,
+        reporter: "Reporter",
         window: int,
         name: str,
         could_skip: bool,
@@ -107,7 +111,7 @@ class LaneBuffer:
         self.position = position
         self.opened_at = position.batches
         self.waypoint: p.Waypoint | None = None
-        self.tally = tally
+        self.tally, self.reporter = tally, reporter
         self._blanks = 0 if assignment.skip_to > position.batches else None
         self.failure: Callable[[], BaseException] | None = None
         """Makes the error afresh, since one that is kept would keep its catcher's frames alive."""
@@ -146,7 +150,7 @@ class LaneBuffer:
     def receive(
         self, made: p.BatchReady, mapping: segments.Mapping | None, lanes: Collection["LaneBuffer"]
     ) -> None:
-        """Take a batch in. `lanes` are all that are running, this one included."""
+        """Take a batch in. `lanes` are all that its loader runs, this one included."""
         # A segment may be far larger than its batch.
         held = len(mapping) if mapping else made.nbytes
         self._look_ahead.arrived(

@@ -13,6 +13,8 @@ from resilient_loader.shipping.modules import FD_VARIABLE, Journal
 from resilient_loader.system import processes
 from resilient_loader.transport.channel import Channel
 
+# The top level of a script imports the first.
+TEMPLATE_MODULES: tuple[str, ...] = ("resilient_loader.loader", "resilient_loader.pipelines.kinds")
 _RATE_LIMIT_SECONDS = 20 * 60
 _NO_ACCELERATOR = {
     "JAX_PLATFORMS": "cpu",
@@ -45,12 +47,8 @@ class Launch(NamedTuple):
             skips_records=bool(recovery.max_skipped_records),
             skips_files=bool(recovery.max_skipped_files),
         )
-        modules = (
-            "resilient_loader.loader",  # which the top level of a script imports
-            "resilient_loader.pipelines.kinds",
-            *(["resilient_loader.pipelines.lane.quicker"] if options.fast_path else []),
-        )
-        config = p.Configure(supervising, modules, options.preload, tuple(sys.argv))
+        fast = ("resilient_loader.pipelines.lane.quicker",) if options.fast_path else ()
+        config = p.Configure(supervising, TEMPLATE_MODULES + fast, options.preload, tuple(sys.argv))
         # Set before anything starts, since grain imports JAX. One hash seed, so that a set of
         # strings has one order in the workers of every template.
         inherited = {

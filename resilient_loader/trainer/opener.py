@@ -66,6 +66,7 @@ class HostOpener:
             position.lanes[number],
             history=self._histories[number],
             tally=self._run.tally,
+            reporter=self._run.reporter,
             window=1 if traced else max(self._adapter.buffer_size, 1) + _EXTRA_BATCHES,
             name=f"worker {number} ({label})" if label else f"worker {number}",
             could_skip=self._could_skip,

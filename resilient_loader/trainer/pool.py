@@ -1,4 +1,4 @@
-"""The processes that a loader keeps, and shares among its runs."""
+"""The supervisors of this process. Loaders that are launched alike share one."""
 
 import os
 import threading
@@ -20,18 +20,32 @@ class User(Protocol):
     def has_ended(self) -> bool: ...
 
 
+class _Shared:
+    """`pools` are those that want a supervisor now."""
+
+    def __init__(self) -> None:
+        self.forget()
+        os.register_at_fork(after_in_child=self.forget)
+
+    def forget(self) -> None:
+        self.lock = threading.RLock()
+        self.clients: dict[Launch, SupervisorClient] = {}
+        self.pools: set[ProcessPool] = set()
+
+
+_shared = _Shared()
+
+
 class ProcessPool:
-    """One supervisor for each way of launching that is in use. Only the latest is kept warm.
+    """One loader's claim on supervisors: those of its runs, and the latest for its next pass.
 
     Any thread may call its methods, and so may a finalizer.
     """
 
     def __init__(self, on_event: Callable[[Event], object] | None) -> None:
         self.reporter = Reporter(on_event)
-        self.journal = Journal()
+        self._journal: Journal | None = None
         self._pid = os.getpid()
-        self._lock = threading.RLock()
-        self._clients: dict[Launch, SupervisorClient] = {}
         self._users: set[User] = set()
         self._warm: Launch | None = None
         self._has_owner = True
@@ -41,34 +55,49 @@ class ProcessPool:
         """Whether this is a forked child's copy, which must leave the parent's processes alone."""
         return os.getpid() != self._pid
 
+    def journal(self) -> Journal:
+        """After a reload it is another, and so is the template: that may hold the old module."""
+        while self._journal is None or not self._journal.update():
+            running = (launch.journal for launch in list(_shared.clients)[::-1])
+            self._journal = next(filter(Journal.suits_a_new_loader, running), None) or Journal()
+        return self._journal
+
     def acquire(self, user: User) -> SupervisorClient:
         """Start a supervisor and its template, unless they are running."""
-        with self._lock:
+        launch = user.launch
+        with _shared.lock:
             self._users.add(user)
-            self._warm = user.launch if self._has_owner else None
-            if (client := self._clients.get(user.launch)) is not None:
+            self._warm = launch if self._has_owner else None
+            _shared.pools.add(self)
+            if (client := _shared.clients.get(launch)) is not None and not client.has_crashed:
+                client.reporter = self.reporter
                 return client
-            client = self._clients[user.launch] = SupervisorClient(user.launch, self.reporter)
+            client = _shared.clients[launch] = SupervisorClient(launch, self.reporter)
         try:
             client.start()  # outside the lock, since a finalizer may run on the new thread
         except BaseException:
-            self._clients.pop(user.launch, None)
+            _shared.clients.pop(launch, None)
             client.stop()
             raise
         return client
 
     def release(self, user: User | None = None, *, keep_warm: bool = False) -> None:
-        """End the processes that no run needs."""
+        """End the processes that no loader needs."""
         if self.is_inherited:
             return
-        with self._lock:
+        with _shared.lock:
             self._users -= {user}
             if not keep_warm:
                 self._warm = None
-            wanted = {self._warm, *(one.launch for one in list(self._users) if not one.has_ended)}
-            spare = [self._clients.pop(launch, None) for launch in set(self._clients) - wanted]
-        for client in filter(None, spare):  # outside the lock, which their threads may need
+            if not (self._users or self._warm):
+                _shared.pools.discard(self)
+            wanted = {launch for pool in list(_shared.pools) for launch in pool._wanted()}
+            idle = [_shared.clients.pop(launch, None) for launch in set(_shared.clients) - wanted]
+        for client in filter(None, idle):  # outside the lock, which their threads may need
             client.stop()
+
+    def _wanted(self) -> set[Launch | None]:
+        return {self._warm, *(one.launch for one in list(self._users) if not one.has_ended)}
 
     def disown(self) -> None:
         """The loader is gone, so no further pass will come."""

@@ -19,6 +19,9 @@ logger = logging.getLogger("resilient_loader")
 _BURST = 10
 _QUIET_SECONDS = 30.0
 
+_calling: set[int] = set()
+"""The threads that are in any loader's `on_event`. One may serve several loaders."""
+
 
 @dataclasses.dataclass
 class _Allowance:
@@ -45,7 +48,6 @@ class Reporter:
         self.restarts = 0
         self.notices: dict[str, str] = {}
         self._on_event = on_event
-        self._calling: set[int] = set()
         self._allowances: dict[object, _Allowance] = {}
         self._last_causes: dict[str, tuple[str, float]] = {}
         self._shared_memory_failed = False
@@ -159,16 +161,16 @@ class Reporter:
             return
         thread = threading.get_ident()
         try:
-            self._calling.add(thread)
+            _calling.add(thread)
             self._on_event(event)
         except (Exception, SystemExit) as error:
             self._log(logging.ERROR, "on_event", 1, f"on_event raised {error!r}; going on.")
         finally:
-            self._calling.discard(thread)
+            _calling.discard(thread)
 
     def refuse_within_callback(self, method: str) -> None:
         """The thread that runs `on_event` is the one that such a call would wait for."""
-        if self._calling and threading.get_ident() in self._calling:
+        if _calling and threading.get_ident() in _calling:
             raise LoaderError(
                 f"{method} cannot be called from on_event; set a flag there, and call it from "
                 "the training loop"

@@ -14,10 +14,10 @@ from resilient_loader.core.positions import records_by_source
 from resilient_loader.errors import ClosedError, ConfigError
 from resilient_loader.options import HostOptions
 from resilient_loader.shipping import packages, script
-from resilient_loader.shipping.modules import Journal
 from resilient_loader.shipping.pipeline_file import PickledPipeline, PipelineFile
 from resilient_loader.shipping.settings import Settings
 from resilient_loader.shipping.worker_options import WorkerOptions
+from resilient_loader.state.records import MAX_WORKERS
 from resilient_loader.stats import SourceStats, StageStats, Stats, WorkerStats
 from resilient_loader.system import kernel, processes
 from resilient_loader.trainer.client import SupervisorClient
@@ -46,10 +46,7 @@ class Run:
         self.options, self.reporter, self.tally = options, pool.reporter, Tally()
         if kernel.forbids_memory_files():
             self.reporter.notice(_ON_DISK, None)
-        # After a reload, a new journal means a new template: the old one may hold the old module.
-        while not (journal := pool.journal).update():
-            pool.journal = Journal()
-        self.launch = Launch.now(options, journal)
+        self.launch = Launch.now(options, pool.journal())
         self._pool, self._file = pool, PipelineFile()
         self._worker_options = WorkerOptions(
             recovery=options.recovery, fast_path=options.fast_path, always_probe=always_probe
@@ -58,6 +55,7 @@ class Run:
         self._lock = threading.RLock()
         self._client: SupervisorClient | None = None
         self._buffers: dict[LaneBuffer, None] = {}
+        self._leaving: collections.deque[int | None] = collections.deque(maxlen=MAX_WORKERS)
         self._imports: tuple[str, ...] = ()
         self._closed = False
 
@@ -104,6 +102,7 @@ class Run:
                 self.warm_up().add(buffer)
 
     def release(self, buffer: LaneBuffer) -> None:
+        self._leaving.append(buffer.running.pid)
         buffer.closed = True
         buffer.received.clear()
         buffer.wakeup.wake()
@@ -119,8 +118,10 @@ class Run:
         with self._lock:
             for buffer in list(self._buffers):
                 self.release(buffer)
-            self._client = None
+            client, self._client = self._client, None
         self._pool.release(self, keep_warm=keep_warm)
+        if client and not keep_warm:  # other loaders may keep its supervisor running
+            client.wait_for_exits(filter(None, self._leaving.copy()))
 
     def close(self, *, keep_warm: bool = False) -> None:
         self._closed = True
@@ -152,7 +153,7 @@ class Run:
             skipped_files=sum(skip.is_file for skip in position.skips),
             resume_fast_forwards=fast_forwards(position),
             sources=tuple(SourceStats(name=name, records=n) for name, n in records.items()),
-            shared_bytes=client.shared_bytes if client else 0,
+            shared_bytes=client.shared_bytes(self.reporter) if client else 0,
             supervisor_pid=client.supervisor_pid if client else None,
             workers=workers,
             stages=tuple(StageStats(name=name, share=s / timed) for name, s in stages if s > 0),

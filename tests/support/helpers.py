@@ -135,6 +135,7 @@ def loader_warnings(caplog):
         record.getMessage()
         for record in caplog.records
         if record.name == "resilient_loader" and record.levelname == "WARNING"
+        if "Its imports took" not in record.getMessage()  # that depends on the machine's load
     ]
 
 

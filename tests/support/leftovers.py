@@ -4,9 +4,11 @@ import gc
 import os
 import threading
 
+import grain
 import psutil
 
-from support.helpers import wait_for
+from resilient_loader import ResilientLoader
+from support.helpers import is_alive, template_pid, wait_for
 
 
 def our_processes():
@@ -38,22 +40,33 @@ def our_threads():
     return {t for t in threading.enumerate() if t.name.startswith("resilient-loader")}
 
 
-def held(shelf, *, keeps_sockets=False):
-    """All of the three kinds, but what the shelf's idle supervisors need."""
+def held(*, keeps_sockets=False):
     descriptors = our_descriptors()
     if keeps_sockets:
         descriptors = {entry for entry in descriptors if "resilient-loader" in entry[1]}
-    return (our_processes() | descriptors | our_threads()) - shelf.holds()
+    return our_processes() | descriptors | our_threads()
 
 
-def nothing_is_left(request, shelf):
+def idle_family(neighbours):
+    """Keep a supervisor with today's default settings running. Returns it and its template."""
+    batches = iter(loader := ResilientLoader(grain.MapDataset.range(1)))
+    neighbours[:] = [loader]
+    supervisor = wait_for(lambda: batches.stats().supervisor_pid)
+    return {supervisor, template_pid(batches)}
+
+
+def nothing_is_left(request, neighbours):
     """Fails a test that leaves a process, a descriptor or a thread of a loader behind."""
     keeps_sockets = request.node.get_closest_marker("keeps_sockets")
-    before = held(shelf, keeps_sockets=keeps_sockets)
+    os.environ.pop("PYTEST_CURRENT_TEST", None)
+    family = idle_family(neighbours)
+    before = held(keeps_sockets=keeps_sockets)
     yield
 
     def left():
-        return held(shelf, keeps_sockets=keeps_sockets) - before
+        if not all(map(is_alive, family)):  # the test has struck it, and another has started
+            neighbours[0].close()
+        return held(keeps_sockets=keeps_sockets) - before
 
     def is_clean():
         if not left():
@@ -62,4 +75,3 @@ def nothing_is_left(request, shelf):
         return not left()
 
     wait_for(is_clean, lambda: f"left behind: {left()}", seconds=20)
-    shelf.tidy()

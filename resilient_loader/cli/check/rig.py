@@ -1,6 +1,6 @@
 """Runs samples of pipelines under one supervisor, each within a time limit.
 
-They share a pool, where loaders would each start a template and import grain again.
+They share a pool, which keeps their supervisor running between them.
 """
 
 import contextlib
