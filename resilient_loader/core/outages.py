@@ -49,7 +49,20 @@ _PERMANENT_TEXT = re.compile(
     r"^Forbidden|ACCESS_DENIED|PERMISSION_DENIED|\b[Cc]orrupt(ed)? \w|Couldn't deserialize"
     r"|([Dd]ecompress(ion)?|inflate|checksum verification) failed|^Invalid data stream"
 )
-_THROTTLED = re.compile(r"RequestTimeout|Throttl|SlowDown|ExpiredToken|Invalid Credentials")
+# An expired token on a HEAD is a 400 with no body.
+_THROTTLED = re.compile(
+    r"RequestTimeout|Throttl|SlowDown|ExpiredToken|TokenRefreshRequired|Invalid Credentials"
+    r"|status 400\) during HeadObject|\(400\) when calling the HeadObject"
+)
+# Arrow's clients often give no status. Google's says UNAVAILABLE for a 429 and a 5xx.
+_ARROWS_OUTAGES = re.compile(
+    r"AWS Error (SLOW_DOWN|THROTTLING|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|REQUEST_TIMEOUT)"
+    r'|google::cloud::Status\((?s:.*("code": ?(408|429|5\d\d)\b|Invalid Credentials))'
+)
+# Any other `OSError` that Arrow raises with no number is a decoder's.
+_ARROWS_STORAGE = re.compile(
+    r"AWS Error|google::cloud|Azure|HDFS|curl|\[errno \d|Python exception|but only got"
+)
 
 
 def prospect(error: BaseException) -> Prospect:
@@ -66,12 +79,20 @@ def _of_one(error: BaseException) -> Prospect:
     if "aiohttp.HttpProcessingError" not in classes and (status := _http_status(error, text)):
         passes = status in (408, 429, 499, 500, 502, 503, 504) or status > 505
         return Prospect.OUTAGE if passes or _THROTTLED.search(text) else Prospect.PERMANENT
-    if any(map(_PERMANENT_CLASSES.fullmatch, classes)):
+    modules = [
+        one.f_globals.get("__name__", "") for one, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    library = modules[-1].partition(".")[0] if modules else ""
+    # That is all that Arrow says if Google's storage gives an object's size, and then not its data.
+    is_refused = library == "pyarrow" and text == "I/O operation on closed file"
+    is_retryable = "google.GoogleAuthError" in classes and getattr(error, "retryable", False)
+    if is_refused or is_retryable or _ARROWS_OUTAGES.search(text):
+        return Prospect.OUTAGE
+    if any(map(_PERMANENT_CLASSES.fullmatch, classes)) or "Status(PERMISSION_DENIED" in text:
         return Prospect.PERMANENT
-    if isinstance(error, OSError) and error.errno is None:
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        is_pillows = frames and frames[-1].f_globals.get("__name__", "").startswith("PIL.")
-        if is_pillows or (_PERMANENT_TEXT.search(text) and type(error) is not FileNotFoundError):
+    if isinstance(error, OSError) and error.errno is None and type(error) is not FileNotFoundError:
+        is_arrows = library == "pyarrow" and not _ARROWS_STORAGE.search(text)
+        if is_arrows or library == "PIL" or _PERMANENT_TEXT.search(text):
             return Prospect.PERMANENT
     if isinstance(error, ConnectionResetError | ConnectionAbortedError | TimeoutError):
         return Prospect.OUTAGE

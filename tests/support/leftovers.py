@@ -1,7 +1,9 @@
 """Finds what a loader has left behind."""
 
+import faulthandler
 import gc
 import os
+import sys
 import threading
 
 import grain
@@ -74,4 +76,8 @@ def nothing_is_left(request, neighbours):
         gc.collect()
         return not left()
 
-    wait_for(is_clean, lambda: f"left behind: {left()}", seconds=20)
+    def explain():
+        faulthandler.dump_traceback(sys.__stderr__)  # a thread may be stuck in a finalizer
+        return f"left behind: {left()}"
+
+    wait_for(is_clean, explain, seconds=20)
