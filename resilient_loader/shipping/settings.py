@@ -18,7 +18,10 @@ from resilient_loader.shipping import pytrees
 from resilient_loader.shipping.script import Script
 
 # Workers have their own devices, or none, so these settings are the trainer's alone.
-_DEVICE_WORDS = ("platform", "device", "backend", "collectives", "xla", "pjrt", "gpu", "cuda")
+_DEVICE_WORDS = (
+    *("platform", "device", "backend", "collectives", "xla", "pjrt", "gpu", "cuda"),
+    *("guard", "no_tracing", "no_execution"),
+)
 
 
 @dataclasses.dataclass(frozen=True)

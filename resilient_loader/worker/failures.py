@@ -1,20 +1,32 @@
 """Turns an exception into a worker's last message: where it came from, and whether to try again."""
 
+import bdb
+from typing import NoReturn
+
 from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import CutShort
 from resilient_loader.core.outages import Prospect, is_retried, prospect
 from resilient_loader.core.positions import STREAMS
 from resilient_loader.core.reading import Origin
-from resilient_loader.errors import LoaderError, PicklingError, WorkerFailedError
+from resilient_loader.errors import ConfigError, LoaderError, PicklingError, WorkerFailedError
 from resilient_loader.options import Recovery
 from resilient_loader.shipping.pipeline_file import UnpicklingFailed
 from resilient_loader.system import processes
 from resilient_loader.transport import exceptions
 
+_NO_TERMINAL = (
+    "your code has reached a breakpoint, and a worker has no terminal for a debugger. To debug it, "
+    "iterate the pipeline itself, with no ResilientLoader, no workers and ReadOptions(0, 0). To "
+    "pass over breakpoints, set PYTHONBREAKPOINT=0"
+)
 _CUT_SHORT = (
     "the data ended during a replay, before the last batch that had been delivered. The source was "
     "cut off, or has shrunk since; restore it, and go on from get_state()"
 )
+
+
+def refuse_breakpoint(*_: object, **__: object) -> NoReturn:
+    raise ConfigError(_NO_TERMINAL)
 
 
 def report(error: BaseException, origin: Origin, job: p.Job, recovery: Recovery) -> p.Raised:
@@ -23,6 +35,8 @@ def report(error: BaseException, origin: Origin, job: p.Job, recovery: Recovery)
         return p.Raised(packed, retryable=True, final=False, short=True)
     if isinstance(error, UnpicklingFailed):
         error = _of_unpickling(error, recovery)
+    if isinstance(error, bdb.BdbQuit):  # `pdb.set_trace` has found no input
+        error = ConfigError(_NO_TERMINAL).with_traceback(error.__traceback__)
     retryable, final = is_retried(error, recovery), isinstance(error, LoaderError)
     outlook = prospect(error)
     if not final and (where := _in_words(origin)):

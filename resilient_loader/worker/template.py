@@ -16,7 +16,7 @@ from resilient_loader.system import kernel, processes
 from resilient_loader.transport import exceptions
 from resilient_loader.transport.channel import Channel, close_all
 from resilient_loader.transport.poller import Poller
-from resilient_loader.worker import imports, work
+from resilient_loader.worker import identity, imports, work
 
 
 class Template:
@@ -127,4 +127,5 @@ def _leave() -> NoReturn:
 
 def main(fd: int) -> NoReturn:
     processes.is_ours = True
+    identity.become_child(0)
     Template(fd).run()

@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import os
 import signal
+import sys
 import traceback
 from typing import NoReturn
 
@@ -11,7 +12,7 @@ from resilient_loader.core import messages as p
 from resilient_loader.core.feed import END
 from resilient_loader.core.reading import Origin, ReaderOptions
 from resilient_loader.system import kernel, processes
-from resilient_loader.worker import cleanup, failures
+from resilient_loader.worker import cleanup, failures, identity
 from resilient_loader.worker.link import Dismissed, Link
 from resilient_loader.worker.observer import BadRecordObserver, NothingLeft
 from resilient_loader.worker.producer import Producer
@@ -40,6 +41,9 @@ def _serve(link: Link) -> object:
     """Send the worker's last message, and return it."""
     _outlive_the_trainers_signals()
     job, (pipeline_fd, stack_fd) = link.receive()
+    identity.become_child(job.assignment.number + 1)
+    if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = failures.refuse_breakpoint
     faulthandler.enable(stack_fd)
     faulthandler.register(processes.STACK_SIGNAL, stack_fd, chain=True)
     startup, observer = Startup(job, pipeline_fd), BadRecordObserver(job, link.send)
