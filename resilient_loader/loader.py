@@ -172,6 +172,7 @@ class ResilientLoader(grain.IterDataset):  # type: ignore[misc]
                     is_factory=self._is_factory,
                     options=self._devices,
                     host_opener=host_opener,
+                    patience_seconds=host.recovery.stall_timeout,
                 )
             else:
                 opener = host_opener(self._pipeline)

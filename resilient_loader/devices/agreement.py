@@ -52,7 +52,10 @@ class Together:
     `failure` is the error that was decided, if any.
     """
 
-    def __init__(self, name: str, host: int, hosts: tuple[int, ...]) -> None:
+    def __init__(
+        self, name: str, host: int, hosts: tuple[int, ...], patience_seconds: float
+    ) -> None:
+        self._patience_seconds = patience_seconds
         self.failure: str | None = None
         self._store = KeyValues(name)
         self._host = host
@@ -140,7 +143,14 @@ class Together:
             self._propose(round_, decide({host: json.loads(v) for host, v in votes.items()}))
             if round_:
                 store.delete(str(round_ - 1))
-        lookout = liveness.Lookout(store, self._hosts, round_, step, first=arrived == 1)
+        lookout = liveness.Lookout(
+            store,
+            self._hosts,
+            round_,
+            step,
+            first=arrived == 1,
+            patience_seconds=self._patience_seconds,
+        )
         while (verdict := store.wait(f"{round_}/verdict", _WAIT_SECONDS)) is None:
             if self._reason is not None:
                 return {"error": self._reason}

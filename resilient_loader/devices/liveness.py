@@ -3,6 +3,9 @@
 Every host beats. Reading all the beats on all hosts would cost the square of the host count, so
 only the first host to vote does, and it leaves a note for the rest. If the notes stop, they look
 for themselves. Only changes are compared, never clocks.
+
+A beat needs the GIL, which one long call may hold. So dead hosts are left to JAX's own heartbeat,
+which does not, and the limit here only bounds the wait for one that hangs.
 """
 
 import json
@@ -14,7 +17,7 @@ from resilient_loader.devices.coordination import KeyValues
 
 BEAT_SECONDS = 2.0
 LOOK_SECONDS = 5.0
-GONE_SECONDS = 60.0
+GONE_SECONDS = 600.0
 JOIN_SECONDS = 600.0
 
 _IDLE = " idle"
@@ -51,13 +54,21 @@ class Lookout:
     """One host's wait for one round of votes."""
 
     def __init__(
-        self, store: KeyValues, hosts: tuple[int, ...], round_: int, step: int, *, first: bool
+        self,
+        store: KeyValues,
+        hosts: tuple[int, ...],
+        round_: int,
+        step: int,
+        *,
+        first: bool,
+        patience_seconds: float,
     ) -> None:
         self._store = store
         self._hosts = hosts
         self._round = round_
         self._step = step
         self._scans = first
+        self._gone_seconds = max(GONE_SECONDS, patience_seconds)
         self._began = self._looked = self._noted = time.monotonic()
         self._note: str | None = None
         self._log_after = 0.0
@@ -93,10 +104,11 @@ class Lookout:
             if host not in self._beats or self._beats[host][0] != beat:
                 self._beats[host] = (beat, now)
             silence = now - self._beats[host][1]
-            if beat is not None and silence > GONE_SECONDS:
+            if beat is not None and silence > self._gone_seconds:
                 return (
                     f"host {host} is gone: it gave no sign of life for {silence:.0f} s before "
-                    f"batch {self._step}. See its log, and restart from the last checkpoint"
+                    f"batch {self._step}. See its log, and restart from the last checkpoint. If it "
+                    "is only busy, raise Recovery(stall_timeout=...)"
                 )
             if beat is None and silence > JOIN_SECONDS:
                 return (

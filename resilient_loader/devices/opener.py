@@ -109,7 +109,9 @@ class GlobalOpener:
         is_factory: bool,
         options: DeviceOptions,
         host_opener: Callable[[Any, int], Opener],
+        patience_seconds: float = 0.0,
     ) -> None:
+        self._patience_seconds = patience_seconds
         self._pipeline = pipeline
         self._is_factory = is_factory
         self._options = options
@@ -186,7 +188,8 @@ class GlobalOpener:
         placement = self._placement
         if self._name is None:
             return Alone(placement.host)
-        return Together(f"{self._name}/{next(self._generations)}", placement.host, placement.hosts)
+        name = f"{self._name}/{next(self._generations)}"
+        return Together(name, placement.host, placement.hosts, self._patience_seconds)
 
     def _new_feed(self, doing: str, begin: _Begin) -> GlobalFeed:
         """A feed of the next generation, on the feeds that `begin` adds to the list it is given."""

@@ -1,6 +1,7 @@
 """Scenarios for two hosts with two devices each."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import logging
@@ -373,6 +374,15 @@ def hosts_that_call_iter_in_different_orders_get_an_error(host):
         pattern = f"host {1 - host.index} did not ask this iterator.*in the same order"
         assert_next_raises(second if host.index else first, HostError, pattern)
         host.gather("both_raised")
+
+
+def a_host_that_holds_the_gil_is_waited_for_as_long_as_a_stall(host):
+    loader = ResilientLoader(records(80, 4), sharding=by_rows())
+    with impatient(GONE_SECONDS=0.3), iter(loader) as batches:
+        seen = [next(batches)]
+        if host.index:
+            ctypes.PyDLL(None).sleep(2)
+        assert_stream([*seen, *batches], reference(records(80, 4), 2))
 
 
 def a_frozen_host_gives_an_error(host):
