@@ -59,6 +59,7 @@ class ResilientIterator:
         assert resources.feed is not None
         self._position = resources.feed.origin
         self._state_is_bytes = opener.state_is_bytes
+        self._spans_hosts = opener.spans_hosts
         self._lock = threading.RLock()
         self._interrupted: Item | None = None  # taken from the feed, and not yet handed over
         self._error: tuple[BaseException, TracebackType | None] | None = None
@@ -163,7 +164,7 @@ class ResilientIterator:
             start, feed = self._position, self._resources.feed
             is_running = feed is not None and feed.origin is not start
             # Hosts must choose alike, so on several only what they all know may count.
-            is_cheaper = this_process()[1] == 1 and n <= start.step and fast_forwards(start)
+            is_cheaper = not self._spans_hosts and n <= start.step and fast_forwards(start)
             if is_running and (n <= _FEW_BATCHES or is_cheaper):
                 self._drop(int(n))
             elif n:

@@ -68,6 +68,9 @@ class Feed(Protocol):
     def peek(self) -> Item:
         """Wait for the next item, and leave it in place. The end and errors stay for good."""
 
+    def first_of_each_lane(self) -> list[Any]:
+        """Wait for the next batch of each lane that has one, and leave them in place."""
+
     def advance(self, item: Item) -> None:
         """Pass the item that `peek` gave, unless it has been passed already."""
 
@@ -81,6 +84,10 @@ class Opener(Protocol):
     @property
     def state_is_bytes(self) -> bool:
         """Whether users hold the state as JSON bytes, as a `DataLoader`'s is, or as a dict."""
+
+    @property
+    def spans_hosts(self) -> bool:
+        """Whether other hosts take each step together with this one."""
 
     def open(self) -> Feed:
         """A feed from the start. Nothing is read until it is started."""

@@ -4,6 +4,7 @@ import _thread
 import collections
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from resilient_loader.core import exits
 from resilient_loader.core.feed import END, Item, Position
@@ -61,6 +62,9 @@ class Prefetcher:
                 raise error
             self._emptied.wake()
             self._filled.wait()
+
+    def first_of_each_lane(self) -> list[Any]:
+        return []
 
     def advance(self, item: Item) -> None:
         if item.batch is not END and self._items and self._items[0] is item:

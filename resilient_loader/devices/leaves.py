@@ -29,11 +29,24 @@ def _is_numeric(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "b" or jnp.issubdtype(dtype, jnp.number)
 
 
+def is_key(value: object) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def as_array(value: object) -> NDArray[Any]:
+    if is_key(value):
+        raise ConfigError(
+            "a PRNG key cannot be padded, nor joined on the host or without rows; have the "
+            "pipeline give jax.random.key_data(key), and call wrap_key_data in your step"
+        )
+    return np.asarray(value)
+
+
 def as_numeric(value: object) -> NDArray[Any] | None:
     """`value` as an array, or None if JAX cannot hold it."""
     if not isinstance(value, np.ndarray | np.generic | jax.Array | int | float | complex):
         return None
-    array = np.asarray(value)
+    array = as_array(value)
     return array if _is_numeric(array.dtype) else None
 
 
@@ -62,7 +75,7 @@ def join(name: str, values: Sequence[Any]) -> Any:
     if all(map(is_text, values)):
         return [row for value in values for row in value]
     if all(map(has_rows, values)):
-        arrays = [np.asarray(value) for value in values]
+        arrays = list(map(as_array, values))
         for array in arrays:
             # Strings are as wide as the longest in their batch.
             strings = array.dtype.kind == arrays[0].dtype.kind and array.dtype.kind in "SU"
@@ -74,7 +87,7 @@ def join(name: str, values: Sequence[Any]) -> Any:
                 )
         return np.concatenate(arrays)
     for value in values[1:]:
-        if not np.array_equal(first, value):
+        if not np.array_equal(as_array(first), value):
             raise ConfigError(
                 f"{name} has no batch axis to join the data shards on, and is {brief(first)} in "
                 f"one and {brief(value)} in another; give it a value for each row, or drop it"

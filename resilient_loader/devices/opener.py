@@ -78,6 +78,9 @@ class GlobalFeed:
                 raise
         raise StateError(self._refusal)
 
+    def first_of_each_lane(self) -> list[Any]:
+        return []
+
     def advance(self, item: Item) -> None:
         self._items.advance(item)
         if item.batch is not END:
@@ -127,7 +130,8 @@ class GlobalOpener:
         self._feed: GlobalFeed | None = None
         self._name: str | None = None
         self._generations = itertools.count()
-        if len(placement.hosts) > 1:
+        self.spans_hosts = len(placement.hosts) > 1
+        if self.spans_hosts:
             coordination.check_available()
             group = xxhash.xxh3_64_hexdigest(repr(placement.hosts).encode())
             self._name = f"{KEY}/{group}/{next(_iterators[placement.hosts])}"

@@ -62,7 +62,7 @@ def form_of(node: Any) -> list[Any]:
             f"uneven='pad' cannot pad a {type(node).__name__}; build the batch from lists, "
             "tuples, and dicts whose keys are strings or integers"
         )
-    array = np.asarray(node) if leaves.has_rows(node) else leaves.as_numeric(node)
+    array = leaves.as_array(node) if leaves.has_rows(node) else leaves.as_numeric(node)
     if array is None:
         return ["other", node if isinstance(node, str) else ""]
     # Only the name identifies one of JAX's own dtypes, and only the code gives a string's width.

@@ -123,7 +123,10 @@ class Steps:
         """Two rounds: one settles the shape, and one confirms that every host has placed it."""
         key, multiple = self._options.mask_key, self._options.row_multiple
         real = [item.batch for item in items if item.batch is not END]
-        rows = max([self._position.rows or 1, *(padding.count_rows(b, key) for b in real)])
+        # One lane's share may be less than a batch, and that must not set the shape.
+        feeds = () if self._position.rows else self._feeds
+        seen = real + [batch for feed in feeds for batch in feed.first_of_each_lane()]
+        rows = max([self._position.rows or 1, *(padding.count_rows(b, key) for b in seen)])
         vote: Vote = {"rows": -(-rows // multiple) * multiple}
         if real:
             vote["form"] = padding.form_of(real[0])

@@ -23,6 +23,8 @@ _EXTRA_BATCHES = 2  # besides its buffer, a worker of grain's has one being made
 class HostOpener:
     """An `Opener`."""
 
+    spans_hosts = False
+
     def __init__(self, adapter: Adapter, run: Run) -> None:
         self.state_is_bytes = adapter.state_is_bytes
         self._adapter, self._run = adapter, run

@@ -113,6 +113,13 @@ class RoundRobin:
                 return self._head[1]
             self._move(position, after)
 
+    def first_of_each_lane(self) -> list[object]:
+        self.start()
+        pairs = zip(self._buffers, self._latest[0].lanes, strict=True)
+        firsts = (buffer.first() for buffer, lane in pairs if not lane.ended)
+        batches = (one.batch for one in firsts if isinstance(one, ReceivedBatch))
+        return [batch for batch in batches if batch is not END and batch is not None]
+
     def _next_turn(self, position: PipelinePosition) -> tuple[object, PipelinePosition]:
         """What the lane whose turn it is gives, and the position after that."""
         lane = position.lanes[position.turn]

@@ -35,6 +35,36 @@ def test_on_four_devices(four_devices, name):
     four_devices.check(name)
 
 
+@pytest.mark.parametrize("uneven", ["stop", "pad"])
+def test_prng_keys_go_to_the_devices_and_are_not_padded(uneven):
+    def with_keys(ids):
+        key = jax.random.key(int(ids[0]), impl="rbg")
+        return {"id": ids, "rows": jax.random.split(key, 4), "one": key}
+
+    pipeline = grain.MapDataset.range(8).batch(4).map(with_keys)
+    sharding = NamedSharding(jax.sharding.Mesh(jax.devices()[:1], ("d",)), PartitionSpec("d"))
+    loader = ResilientLoader(pipeline, sharding=sharding, uneven=uneven)
+    if uneven == "pad":
+        with pytest.raises(ConfigError, match=r"jax\.random\.key_data"):
+            list(loader)
+        return
+    for ours, theirs in zip(loader, pipeline, strict=True):
+        assert (ours["rows"] == theirs["rows"]).all() and ours["one"] == theirs["one"]
+        assert ours["rows"].sharding.is_equivalent_to(sharding, 1)
+
+
+def test_a_lane_with_less_than_a_batch_does_not_set_the_padded_shape():
+    ids = grain.MapDataset.range(74).filter(lambda n: n % 2 or n < 10).to_iter_dataset()
+    pipeline, sharding = (
+        ids.batch(16).map(lambda ids: {"id": ids}),
+        SingleDeviceSharding(jax.devices()[0]),
+    )
+    batches = list(ResilientLoader(pipeline, workers=2, sharding=sharding, uneven="pad"))
+    assert [(len(b["id"]), int(b["valid"].sum())) for b in batches] == [
+        (16, n) for n in (5, 16, 16, 5)
+    ]
+
+
 def test_kept_arrays_survive_segment_reuse_a_killed_worker_and_close():
     def make(number):
         return {"image": np.full((4, 1 << 16), number, np.int32), "text": np.array([str(number)])}

@@ -103,6 +103,9 @@ class _GrainFeed:
             self._item = Item(next(self._iterator, END), self._position())
         return self._item
 
+    def first_of_each_lane(self):
+        return []
+
     def advance(self, item):
         self._item = None
 

@@ -8,7 +8,7 @@ import grain
 import jax
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from support.helpers import assert_same, plain_stream, take, worker_pid
+from support.helpers import assert_same, plain_stream, run_script, take, worker_pid
 from support.parts import INLINE, ONE_THREAD, FailsAt, Rows, Streaming, data_loader, prefetched
 from support.shapes import SHAPES, jitter, not_a_third, rows
 
@@ -163,3 +163,16 @@ def test_a_none_in_a_source_that_is_sliced_in_sequence_is_not_jumped_over(warm):
     iterator = warm(pipeline)
     iterator.skip(200)
     assert_same(take(iterator, 4), plain_stream(pipeline, 204)[0][200:])
+
+
+def test_a_loader_of_numpy_batches_never_starts_jaxs_backend(tmp_path):
+    script = """
+        import grain
+        from jax._src import xla_bridge
+        from resilient_loader import ResilientLoader
+
+        with iter(ResilientLoader(grain.MapDataset.range(999).batch(2))) as batches:
+            batches.skip(20), next(batches), batches.skip(2), batches.set_state(batches.get_state())
+            print(next(batches)[0], batches.stats().batches, xla_bridge.backends_are_initialized())
+    """
+    assert run_script(tmp_path, script).stdout.split() == ["46", "2", "False"]
