@@ -279,9 +279,30 @@ class ResilientIterator:
 class ResilientDatasetIterator(ResilientIterator, grain.DatasetIterator):  # type: ignore[misc]
     """The iterator of a pipeline whose state is a dict. Orbax's handlers dispatch on its base."""
 
+    _index_less_step: int | None = 0
+
     def __init__(self, run: Run, opener: Opener, callbacks: object = None) -> None:
         grain.DatasetIterator.__init__(self)
         ResilientIterator.__init__(self, run, opener, callbacks)
+
+    def set_state(self, state: Any) -> None:
+        super().set_state(state)
+        self._index_less_step = None
+
+    def _get_next_index(self) -> int:
+        """As in grain, it is counted on from where it was last known."""
+        from resilient_loader.pipelines.kinds import next_index
+
+        next_index.check(position := self._position)
+        if self._index_less_step is None:
+            self._index_less_step = next_index.index_at(position) - position.step
+        return self._index_less_step + position.step
+
+    def _set_next_index(self, index: int) -> None:
+        from resilient_loader.pipelines.kinds import next_index
+
+        self.set_state(next_index.state_at(self._position, index))
+        self._index_less_step = index - self._position.step
 
     def __del__(self) -> None:
         """The finalizer frees everything, also if `__init__` did not finish."""

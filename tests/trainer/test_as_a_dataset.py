@@ -148,3 +148,22 @@ def test_the_loader_says_that_the_state_is_the_iterators(name):
     assert not hasattr(loader, name)
     with pytest.raises(AttributeError, match=rf"is the iterator's.*batches\.{name}"):
         getattr(loader, name)
+
+
+@pytest.mark.skipif(not hasattr(x, "get_next_index"), reason="new in grain 0.2.19")
+def test_grains_next_index_is_got_and_set_on_one_worker():
+    def use(pipeline):
+        batches = iter(pipeline)
+        seen = [next(batches), x.get_next_index(batches)]
+        x.set_next_index(batches, 7)
+        seen += [x.get_next_index(batches), next(batches), x.get_next_index(batches)]
+        state = batches.get_state()
+        next(batches), batches.set_state(state)
+        return [*seen, x.get_next_index(batches), next(batches), x.get_next_index(batches)]
+
+    lane = KINDS["IterDataset"]()
+    loader = ResilientLoader(lane.mp_prefetch(grain.MultiprocessingOptions(1)))
+    assert_same(use(loader), use(lane))
+    assert_same(use(loader.map(abs)), use(lane))
+    with pytest.raises(NotImplementedError, match="on one worker"):
+        x.get_next_index(iter(ResilientLoader(lane, workers=2)))
