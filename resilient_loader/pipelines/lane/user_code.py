@@ -14,7 +14,7 @@ from typing import Any
 import grain
 
 from resilient_loader.pipelines.lane import timing
-from resilient_loader.pipelines.stages import hugging_face
+from resilient_loader.pipelines.stages import hugging_face, mends
 from resilient_loader.pipelines.stages import internals as g
 from resilient_loader.pipelines.stages.plan import Plan, Stage
 from resilient_loader.pipelines.stages.table import row_of
@@ -41,6 +41,7 @@ def guard(plan: Plan, findings: Findings) -> Any:
         return guard(Plan(dataset), findings)
 
     for stage in plan.stages:
+        mends.use_plain_integers(stage)
         guard_stage(stage, findings)
         if stage.is_indexed and stage.inputs and not stage.kind:
             _guard_class(type(stage.node))

@@ -4,8 +4,11 @@ import sys
 import traceback
 from typing import Any
 
+import jax
+import numpy as np
 from grain._src.python.dataset.transformations import interleave, rebatch, shuffle
 
+from resilient_loader.pipelines.stages.plan import Stage
 from resilient_loader.state.parsing import nodes
 
 
@@ -59,6 +62,13 @@ class WindowShuffleIterator(shuffle._WindowShuffleDatasetIterator):  # type: ign
 
 
 _MENDED = {cls.__base__: cls for cls in (_RebatchDatasetIterator, InterleaveIterator)}
+
+
+def use_plain_integers(stage: Stage) -> None:
+    """grain keeps a size or a seed as it was given, and arithmetic on an `int32` overflows."""
+    for name, value in vars(stage.node).items() if stage.kind else ():
+        if isinstance(value, np.integer | jax.Array) and not value.ndim:
+            vars(stage.node)[name] = value.item()
 
 
 def mend_process() -> None:

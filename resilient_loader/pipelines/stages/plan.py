@@ -135,7 +135,7 @@ class Stage:
     @property
     def batching(self) -> tuple[int, bool]:
         """The size of its batches, and whether it drops a short last one."""
-        return self.node._batch_size, self.node._drop_remainder
+        return int(self.node._batch_size), self.node._drop_remainder
 
     @property
     def paths(self) -> Any:
