@@ -4,14 +4,12 @@ A map that returns None drops its record, as a filter does. That cannot always b
 """
 
 import math
-import sys
 from typing import Any, NamedTuple
 
-from resilient_loader.pipelines.stages.plan import Plan, Stage
+from resilient_loader.pipelines.stages.plan import Plan, Stage, is_endless
 from resilient_loader.pipelines.stages.table import READER
 
 _PREDICTABLE = ("same", "batches")
-_ENDLESS = sys.maxsize >> 24  # slicing and batching shorten the length that stands for "no end"
 
 
 class Regular(NamedTuple):
@@ -46,7 +44,7 @@ class Regular(NamedTuple):
             for size, drop_remainder in self.batching:
                 count = count // size if drop_remainder else -(-count // size)
             total += count
-        return total if self.length < _ENDLESS else None
+        return None if is_endless(self.length) else total
 
     def has_dropped_none(self, batches: int, origin: Any, state: Any) -> bool:
         """`origin` is the state from which `batches` counts, or None for the start."""

@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -181,6 +182,11 @@ def _verdict(reader: Any) -> Literal["indexed", "streams", "unknown"]:
     records = length(reader)
     is_stream = records is None or records >= _PLACEHOLDER_LENGTH or offers_position(reader)
     return "streams" if is_stream else "unknown"
+
+
+def is_endless(length: int) -> bool:
+    """Slicing and batching shorten the length that stands for "no end"."""
+    return length >= sys.maxsize >> 24
 
 
 def length(source: Any) -> int | None:
