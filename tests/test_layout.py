@@ -41,7 +41,7 @@ READ_GRAINS_PRIVATE_NAMES = {
     *("fast/stages", "sources/hf_source", "sources/packer", "sources/repeat"),
     *("kinds/data_loader", "kinds/elastic", "records/blame", "records/keys", "self_test/shapes"),
     *("sources/file_rows", "sources/interleaving", "sources/rereading", "records/watching"),
-    *("fast/mixing", "fast/window"),
+    *("fast/handles", "fast/mixing", "fast/window"),
     *("stages/mixtures", "sources/mixing", "maxtext/_pipelines"),
 }
 

@@ -6,6 +6,7 @@ import fcntl
 import os
 import resource
 import signal
+import stat
 import subprocess
 import sys
 import threading
@@ -140,6 +141,18 @@ def raise_descriptor_limit() -> None:
     for wanted in (10_240, 1 << 16):  # macOS may refuse more than the first, its OPEN_MAX
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
+
+
+def read_offsets() -> dict[tuple[int, int], int]:
+    """Of each regular file that is open for reading, by its descriptor and its inode."""
+    offsets = {}
+    for fd in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # it has been closed since
+            status, mode = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
+            is_written = mode & os.O_ACCMODE == os.O_WRONLY or mode & os.O_APPEND
+            if stat.S_ISREG(status.st_mode) and fd > 2 and not is_written:
+                offsets[fd, status.st_ino] = os.lseek(fd, 0, os.SEEK_CUR)
+    return offsets
 
 
 def descriptor_limit() -> int:

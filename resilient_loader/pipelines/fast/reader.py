@@ -23,6 +23,7 @@ from resilient_loader.pipelines.fast.compiled import (
     compile_dataset,
     through_grain,
 )
+from resilient_loader.pipelines.fast.handles import HandleWatch
 from resilient_loader.pipelines.fast.read_pool import MOST_THREADS, Read, ReadPool, ThreadCount
 from resilient_loader.pipelines.fast.threading_policy import SLOW_SECONDS, ThreadingPolicy
 from resilient_loader.pipelines.stages.internals import thread_count
@@ -112,6 +113,7 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
             )
             read = functools.partial(self._threading.on_thread, read)
             most_threads = min(MOST_THREADS, self._depth)
+        self._handles = HandleWatch(parent, options, reading)
         self._pool = ReadPool(read, ThreadCount(options.num_threads, most_threads))
         # Up to here, records are located, and are read inline with no further ado.
         self._plain_until = 0
@@ -207,15 +209,21 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         if self._observer.alone and self._observer.report:
             self._drop_ahead()
             return
-        if not self._threaded or (self._threading and not self._threading.wants_threads()):
+        if not self._threaded or self._handles.seeks:
+            return
+        if self._threading and not self._threading.wants_threads():
             return
         self._plain_until = 0
         if (report := self._observer.report) and not self._observer.alone:
             report(None, "")  # with several being read at once, no one record is to blame
         stop = min(self.position + 1 + self._depth, self._dataset_length)
         for index in range(self.position + len(self._ahead), stop):
-            wanted = not self._is_skipped(index)
-            self._ahead.append(self._pool.submit(self._tickets.get(index)) if wanted else None)
+            if self._handles.seeks:
+                break
+            read = None if self._is_skipped(index) else self._pool.submit(self._tickets.get(index))
+            self._ahead.append(read)
+            if read:
+                self._handles.submitted(read.wait)
 
     def _drop_ahead(self) -> None:
         self._plain_until = 0

@@ -16,6 +16,7 @@ import grain
 from resilient_loader.core.positions import Doubt, MixturePhase
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.errors import ConfigError
+from resilient_loader.pipelines.fast import handles
 from resilient_loader.pipelines.lane import watch
 from resilient_loader.pipelines.records import keys, watching
 from resilient_loader.pipelines.records.counts import Counts
@@ -146,6 +147,9 @@ class Assembly:
         if reading.traced:
             keys.trace(plan)
         swapped = _accelerate(plan, reading, readers, is_lane=naming.outer is None)
+        for stage in (stage for stage in readers if stage.threads and stage not in swapped):
+            guard = functools.partial(handles.watch_grains_reader, reading=readers[stage].reading)
+            wrap_iterators(stage.node, guard)
         for stage, why in covered.rereads.items() if covered else ():
             if reading.recovery.replay == "auto":
                 rereading.install(stage, naming.source(stage), self.marks, is_placed=not why)
