@@ -22,7 +22,8 @@ from resilient_loader.state.parsing import nodes
 from resilient_loader.state.phases import UNCHANGED_FIRST
 from resilient_loader.state.records import SavedPipeline, State
 
-HARMLESS = ("code", "batch_size", "indexed_batch_size", "packing_bins")
+SIZES = ("batch_size", "indexed_batch_size", "packing_bins")
+HARMLESS = ("code", *SIZES)
 """The facts that can change with no record repeated or lost."""
 
 _MIXTURES_THAT_CHANGE = (

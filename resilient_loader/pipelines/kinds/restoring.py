@@ -19,6 +19,7 @@ from resilient_loader.options import Recovery
 from resilient_loader.pipelines.kinds import carrying, changes
 from resilient_loader.pipelines.kinds.changes import Changes, Fact
 from resilient_loader.pipelines.kinds.formats import Format, Interleave, Lanes
+from resilient_loader.pipelines.stages import mends
 from resilient_loader.pipelines.stages.identity import Identity
 from resilient_loader.state import tallies
 from resilient_loader.state.checksum import check_seal
@@ -61,6 +62,7 @@ def restore(
     changed = _changes(adapter, form, saved, plain, recovery)
     for way_forward in carrying.ways_forward(changed, saved, form, recovery):
         raise StateError(f"the state is of another pipeline: {changed}. {way_forward}")
+    _check_later_stages(changed, allow_changes=allow_changes)
     needs_leave = changed.added or changed.removed or any(f.name != "code" for f in changed.facts)
     if needs_leave and not allow_changes:
         raise StateError(
@@ -76,6 +78,20 @@ def restore(
     if changed:
         _logger.warning(_in_words(changed, position))
     return position
+
+
+def _check_later_stages(changed: Changes, *, allow_changes: bool) -> None:
+    """Such a stage reads again what it held, and so must be given the same elements."""
+    if not changed or not (stage := mends.holding_caller()):
+        return
+    regroups = changed.mixtures or any(fact.name in carrying.SIZES for fact in changed.facts)
+    if regroups or not allow_changes:
+        advice = "" if regroups else " If no element has moved, pass allow_changed_pipeline=True."
+        raise StateError(
+            f"the state is of another pipeline: {changed}. {stage} follows the loader or "
+            "mp_prefetch, and would repeat and lose what it held. Restore it unchanged. A run can "
+            f"change only if such stages come before its workers.{advice}"
+        )
 
 
 def _changes(

@@ -4,6 +4,7 @@ import sys
 import traceback
 from typing import Any
 
+import grain
 import jax
 import numpy as np
 from grain._src.python.dataset.transformations import interleave, rebatch, shuffle
@@ -61,6 +62,7 @@ class WindowShuffleIterator(shuffle._WindowShuffleDatasetIterator):  # type: ign
             del self._fill_and_shuffle_window
 
 
+_HOLDING = ("WindowShuffle", "Packing", "ConcatThenSplit", "FlatMap", "Rebatch", "Cache")
 _MENDED = {cls.__base__: cls for cls in (_RebatchDatasetIterator, InterleaveIterator)}
 
 
@@ -94,6 +96,17 @@ def mend_callers() -> None:
             if type(stage) is _RebatchDatasetIterator.__base__:
                 stage.__class__ = _RebatchDatasetIterator
             mend_state({"remainder_slices": getattr(state, "remainder_slices", None)})
+
+
+def holding_caller() -> str:
+    """The name of a stage after the loader that is restoring it, and may read some of it again."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        is_restoring = frame.f_code.co_name in ("set_state", "__next__")
+        if is_restoring and isinstance(stage := frame.f_locals.get("self"), grain.DatasetIterator):
+            name, package = type(stage).__name__, type(stage).__module__.partition(".")[0]
+            if package not in ("grain", "resilient_loader") or any(map(name.count, _HOLDING)):
+                return name.lstrip("_")
+    return ""
 
 
 def mend_state(state: dict[str, Any]) -> None:
