@@ -130,8 +130,8 @@ class Placer:
         if sharding is None:
             return leaves.join(name, values)
         if all(map(leaves.is_key, values)) and (values[0].ndim or self._shards is None):
-            data, like = [jax.random.key_data(key) for key in values], values[0]
-            placed = self._leaf(name, for_rank(sharding, like.ndim), data, shapes, hashes)
+            words, like = [jax.random.key_data(key) for key in values], values[0]
+            placed = self._leaf(name, for_rank(sharding, like.ndim), words, shapes, hashes)
             return jax.random.wrap_key_data(placed, impl=jax.random.key_impl(like))
         numeric = [array for array in map(leaves.as_numeric, values) if array is not None]
         if len(numeric) < len(values):

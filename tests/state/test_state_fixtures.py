@@ -226,3 +226,39 @@ def test_a_state_keeps_the_division_of_rows_that_it_was_saved_under(caplog):
     division, rereading = loader_warnings(caplog)
     assert "saved while grain divided the HFIterDataset" in division
     assert "no bookmark for it" in rereading
+
+
+def test_a_state_of_format_3_keeps_its_limit_and_its_file_in_each_lane(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("limited", "one_file"):
+        pipeline = getattr(samples, name)()
+        expected = plain_stream(pipeline.mp_prefetch(grain.MultiprocessingOptions(2)))[0]
+        with checked(pipeline, workers=2) as batches:
+            batches.set_state(samples.read(name, 3))
+            assert_same(take(batches, 2), expected[STEP : STEP + 2])
+            goes_on(batches, json.dumps(batches.get_state()), expected[STEP + 2 :])
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("reweighted", {"a": 1, "b": 1}, {"a": 5, "b": 1}),
+        ("removed", {"a": 1, "b": 1, "c": 1}, {"a": 1, "c": 1}),
+    ],
+)
+def test_a_state_of_format_3_goes_on_from_the_middle_of_a_change(name, before, after):
+    with iter(ResilientLoader(samples.mixture(before))) as batches:
+        take(batches, STEP)
+        state = batches.get_state()
+    with checked(samples.mixture(after), allow_changed_pipeline=True) as batches:
+        batches.set_state(state)
+        goes_on(batches, samples.read(name, 3), list(batches)[2:])
+
+
+def test_a_file_that_a_state_of_format_3_has_skipped_stays_skipped(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    loader = ResilientLoader(samples.broken_file(), recovery=Recovery(max_skipped_files=1))
+    with iter(loader) as batches:
+        batches.set_state(samples.read("broken_file", 3))
+        assert np.concatenate(list(batches)).tolist() == ([*range(10), *range(2000, 2040)] * 2)[28:]
+        assert (batches.stats().skipped_files, batches.stats().restarts) == (1, 0)
