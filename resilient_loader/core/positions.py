@@ -183,7 +183,7 @@ class LaneSpec(NamedTuple):
         workers: The worker count as grain knows it; zero is one lane.
         sequential: grain's `sequential_slice`.
         base: Where grain's part is one index, the index from which the lanes were cut.
-        divides_a_stream: Whether lanes divide a Hugging Face stream in our way, and not in grain's.
+        divided: The rules by which lanes divide something otherwise than grain's slicing does.
         phases: At least one, if the pipeline has a mixture that can change.
     """
 
@@ -191,7 +191,7 @@ class LaneSpec(NamedTuple):
     workers: int
     sequential: bool = False
     base: int = 0
-    divides_a_stream: bool = False
+    divided: tuple[str, ...] = ()
     phases: tuple[MixturePhase, ...] = ()
 
     @property

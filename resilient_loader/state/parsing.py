@@ -10,7 +10,7 @@ from resilient_loader.errors import StateError
 KEY = "resilient_loader"
 ELASTIC_KEY = "global_next_index"
 CYCLE_KEY = "iterators_in_use_states"
-VERSION = 3
+VERSION = 4
 MAX_BYTES = 256 << 20
 MAX_VALUES = 1 << 23
 MAX_DEPTH = 200

@@ -13,7 +13,8 @@ pipeline's keys are the fields of `SavedPipeline`, `LaneSpec` and `LanePosition`
     pipeline     The facts. In a mixture they begin with the source's path, as in "web: records".
                  A list of over 2,000 characters is a count and a digest. In format 1 they are of
                  when the loader was built, not of when the pass began.
-    phases       JSON text, as is `sources`, which keeps their order.
+    phases       JSON text, as are `sources` and `divided`, which keeps their order.
+    divided      Format 3 has `divides_a_stream` in its place, for all Hugging Face streams.
     later_doubt  Only with stages after `mp_prefetch`: the hidden state that one has, or "".
     padded       Only with `uneven="pad"`: the fields of `Padding`.
 """
@@ -118,7 +119,7 @@ class SavedPipeline:
             count(ours, "workers", most=MAX_WORKERS),
             field(ours, "sequential", bool),
             count(ours, "base"),
-            expect("'divides_a_stream'", ours.get("divides_a_stream", False), bool),
+            _read_division(ours),
         )
         lanes, facts = field(ours, "lanes", list), field(ours, "pipeline", dict)
         if len(lanes) != spec.lanes:
@@ -135,7 +136,7 @@ class SavedPipeline:
             cut=field(ours, "cut", str),
             facts={name: field(facts, name, str) for name in facts},
             lanes=tuple(_read_lane(lane, count(ours, "version")) for lane in lanes),
-            sources=_read_names(ours),
+            sources=_read_names(ours, "sources"),
             version=count(ours, "version"),
         )
 
@@ -144,6 +145,7 @@ class SavedPipeline:
             "version": VERSION,
             "kind": "lanes",
             **self.spec._asdict(),
+            "divided": json.dumps(self.spec.divided),
             "phases": write_phases(self.spec.phases),
             "step": self.step,
             "turn": self.turn,
@@ -155,12 +157,17 @@ class SavedPipeline:
         return seal({**self.grain, KEY: ours})
 
 
-def _read_names(ours: State) -> list[str]:
+def _read_names(ours: State, key: str) -> list[str]:
     try:
-        names = json.loads(expect("'sources'", ours.get("sources", "[]"), str))
+        names = json.loads(expect(repr(key), ours.get(key, "[]"), str))
     except (ValueError, RecursionError) as error:
-        raise StateError(f"'sources' in the state is damaged: {error}") from None
-    return [expect("a source's name", name, str) for name in expect("'sources'", names, list)]
+        raise StateError(f"{key!r} in the state is damaged: {error}") from None
+    return [expect(f"a name in {key!r}", name, str) for name in expect(repr(key), names, list)]
+
+
+def _read_division(ours: State) -> tuple[str, ...]:
+    all_streams = expect("'divides_a_stream'", ours.get("divides_a_stream", False), bool)
+    return ("stream",) if all_streams else tuple(_read_names(ours, "divided"))
 
 
 def _write_lane(lane: LanePosition) -> State:
@@ -406,10 +413,10 @@ def plain_state(state: _T) -> _T:
     if set(parsed) == {KEY} and parsed[KEY].get("kind") != "lanes":
         raise StateError("this state joins several shards or hosts, so plain grain has no such one")
     for extra in extras(parsed):
-        if extra.get("divides_a_stream"):
+        if rules := _read_division(extra):
             raise StateError(
-                "plain grain divides a Hugging Face stream between workers in another way, and "
-                "would repeat and lose rows from this state; restore it with ResilientLoader"
+                f"plain grain divides the data between workers in another way {brief(list(rules))}"
+                ", and would repeat and lose rows from this state; restore it with ResilientLoader"
             )
     for node in nodes(parsed):
         if KEY in node:

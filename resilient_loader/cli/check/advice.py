@@ -22,6 +22,6 @@ def to_avoid_fast_forwards(plan: Plan, *, streams: bool) -> str:
     in_the_way = (s for s in plan.stages if streams and s.kind and not s.row.passes_bookmarks)
     if names := sorted({stage.name for stage in in_the_way}):
         fixes.append(f"leave out {' and '.join(names)}, which no bookmark gets through.")
-    if not fixes and plan.divided_streams:
+    if not fixes and any(stage.is_hugging_face for stage in plan.own):
         fixes.append("build the Hugging Face stream without what is named above, or index it.")
     return " Also ".join(fixes) or "keep no count, buffer or generator in a source or a transform."

@@ -42,7 +42,7 @@ def check_state(reference: Reference, *, repeatable: bool, step: int) -> Answer:
         return _needs_fast_forward(reference, step, cause)
     if reference.has_bookmarks and not reference.rereads and repeatable and steps:
         return _check_bookmarks(reference, steps, step)
-    if saved_pipeline(reference.state_at(reference.size)).spec.divides_a_stream:
+    if saved_pipeline(reference.state_at(reference.size)).spec.divided:
         return _needs_fast_forward(reference, step, _DIVIDED)
     if reference.streams:
         return _needs_fast_forward(reference, step, _STREAMS)

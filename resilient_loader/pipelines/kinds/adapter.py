@@ -16,6 +16,7 @@ from resilient_loader.options import HostOptions, Recovery
 from resilient_loader.pipelines.kinds import restoring
 from resilient_loader.pipelines.kinds.formats import Bare, Format, Interleave, Lanes
 from resilient_loader.pipelines.lane.recipe import Recipe
+from resilient_loader.pipelines.sources import division
 from resilient_loader.pipelines.sources.changes import Found
 from resilient_loader.pipelines.stages import files, mends
 from resilient_loader.pipelines.stages.counting import Regular
@@ -166,8 +167,10 @@ class BaseAdapter:
             return None
         return regular.batches(self.spec.lanes)
 
-    def has_stream_to_divide(self, lanes: int) -> bool:
-        return lanes > 1 and bool(self.plan.divided_streams)
+    def division(self, spec: LaneSpec) -> tuple[str, ...]:
+        """The rules that such lanes get at the start of a pass."""
+        ours = not self.has_own_workers
+        return division.rules(self.plan, spec.lanes, sequential=spec.sequential, split_by_us=ours)
 
     def start(self, spec: LaneSpec | None = None) -> PipelinePosition:
         spec = spec or self.spec
@@ -207,11 +210,18 @@ class BaseAdapter:
                 f"the state was saved with {saved} workers, and the pipeline has {configured}; "
                 f"using {saved}, since the state holds a position for each."
             )
-        if self.has_stream_to_divide(saved) and not position.spec.divides_a_stream:
+        lacking = set(self.division(position.spec)) - set(position.spec.divided)
+        if "stream" not in position.spec.divided and any(r.startswith("stream") for r in lacking):
             self.warn_once(
                 "the state was saved while grain divided the HFIterDataset between workers, which "
                 "leaves rows out or repeats them. Its positions hold only for that division, so it "
                 "is kept. A pass that starts with no state gets every row once."
+            )
+        elif lacking := {rule for rule in lacking if not rule.startswith("stream")}:
+            self.warn_once(
+                f"the state was saved while the workers divided the data as grain's do "
+                f"{sorted(lacking)}, which repeats or loses some. That division is kept, since its "
+                "positions hold for no other. A pass that starts with no state divides it rightly."
             )
         return position
 

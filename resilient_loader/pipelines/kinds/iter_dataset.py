@@ -51,7 +51,7 @@ class IterDatasetAdapter(BaseAdapter):
         changeable = {} if found and _holds_back(whole, found) else mixtures.changeable(self.plan)
         self.identity = identity.of_dataset(given, changeable)
         self.spec = self.spec._replace(
-            divides_a_stream=self.has_stream_to_divide(self.spec.lanes),
+            divided=self.division(self.spec),
             phases=(MixturePhase(weights=self.identity.weights),) if changeable else (),
         )
         self.formats = self.dataset_formats()

@@ -23,6 +23,7 @@ from resilient_loader.pipelines.stages import mends
 from resilient_loader.pipelines.stages.identity import Identity
 from resilient_loader.state import tallies
 from resilient_loader.state.checksum import check_seal
+from resilient_loader.state.mixtures import is_within, path_of
 from resilient_loader.state.parsing import KEY, brief
 from resilient_loader.state.records import SavedPipeline, State
 
@@ -40,6 +41,8 @@ class Target(StateWriter, Protocol):
     later_stages: Any
 
     def format(self, name: str) -> Format | None: ...
+
+    def division(self, spec: LaneSpec) -> tuple[str, ...]: ...
 
     def recognise(self, state: State) -> str: ...
 
@@ -127,6 +130,8 @@ def _carried_over(
     changed: Changes,
     saved: SavedPipeline,
 ) -> PipelinePosition:
+    if changed.added:
+        position = _with_new_sources_divided(adapter, position, changed.added)
     if changed.mixtures:
         position = carrying.in_a_new_phase(position, changed, saved, adapter.identity)
     grain = carrying.in_new_batches(saved.grain, changed)
@@ -140,6 +145,18 @@ def _carried_over(
     if changed.facts:
         return position._replace(lanes=tuple(map(carrying.started_anew, position.lanes)))
     return position
+
+
+def _with_new_sources_divided(
+    adapter: Target, position: PipelinePosition, added: tuple[str, ...]
+) -> PipelinePosition:
+    """One that returns has a place, which holds only for the division that it had."""
+    spec = position.spec
+    had = {
+        path_of(path, n) for one in spec.phases for path, own in one.weights.items() for n in own
+    }
+    new = (r for r in adapter.division(spec) if is_within(r.partition(": ")[2], set(added) - had))
+    return position._replace(spec=spec._replace(divided=(*spec.divided, *new)))
 
 
 def _unchecked(lane: LanePosition) -> LanePosition:

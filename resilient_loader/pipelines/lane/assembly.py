@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import grain
@@ -21,15 +21,23 @@ from resilient_loader.pipelines.lane import watch
 from resilient_loader.pipelines.records import keys, watching
 from resilient_loader.pipelines.records.counts import Counts
 from resilient_loader.pipelines.records.naming import Naming
-from resilient_loader.pipelines.sources import coverage, file_rows, interleaving, rereading
+from resilient_loader.pipelines.sources import (
+    coverage,
+    division,
+    file_rows,
+    interleaving,
+    rereading,
+)
 from resilient_loader.pipelines.sources.bookmarks import Bookmarks
 from resilient_loader.pipelines.sources.coverage import Coverage
+from resilient_loader.pipelines.sources.division import WHOLE, Share
 from resilient_loader.pipelines.sources.mixing import Mixing
 from resilient_loader.pipelines.sources.places import Unsupported
 from resilient_loader.pipelines.stages import hugging_face
 from resilient_loader.pipelines.stages.internals import wrap_iterators
-from resilient_loader.pipelines.stages.plan import Plan, Stage, sources_of
+from resilient_loader.pipelines.stages.plan import Plan, Stage, offers_position, sources_of
 from resilient_loader.pipelines.stages.table import READER
+from resilient_loader.replay.bytecode import ignores_key
 from resilient_loader.replay.hidden_state import Findings
 
 
@@ -42,7 +50,9 @@ class Assembly:
         reading: ReaderOptions,
         findings: Findings,
         phases: tuple[MixturePhase, ...] = (),
+        by_rows: Collection[Stage] = (),
     ) -> None:
+        self._by_rows = by_rows
         self.marks, self.counts = Bookmarks(reading.recovery), Counts(plan)
         self.mixing = Mixing(plan, phases, reading.index, self.counts.aside)
         self._reading, self._findings = reading, findings
@@ -126,21 +136,30 @@ class Assembly:
                 "RepeatIterDataset may not rewind; let that source repeat by itself"
             )
 
-    def _install(self, naming: Naming, covered: Coverage | None) -> dict[Stage, watch.ReaderWatch]:
+    def _install(
+        self, naming: Naming, covered: Coverage | None, rows: Share = WHOLE
+    ) -> dict[Stage, watch.ReaderWatch]:
         plan, reading = naming.plan, self._reading
         readers = {one: self._records(one, naming) for one in plan.own if one.row is READER}
         observers: dict[Stage, RecordObserver] = {}
         for stage in (stage for stage in plan.own if stage.is_stream and stage not in readers):
+            share = (reading.index, reading.count) if stage in self._by_rows else rows
             if interleaving.interleaves(stage):
                 is_repeated = covered is None or covered.is_repeated(stage)
-                prepare = functools.partial(self._prepare, naming, stage, covered, is_repeated)
+                prepare = functools.partial(
+                    self._prepare, naming, stage, covered, is_repeated, share
+                )
                 interleaving.install(stage, naming.source(stage), prepare)
                 continue
             observers[stage] = reading.observer.of(*naming.stream(stage))
             if file_rows.reads_one_file(stage):
-                file_rows.install(stage, observers[stage])
+                file_rows.install(stage, observers[stage], share)
             elif not stage.kind:
                 self._refuse_skips_if_repeated(stage, naming)
+                if share != WHOLE:
+                    wrap_iterators(
+                        stage.node, functools.partial(division.StridedRelay, share=share)
+                    )
                 # A stage of the user's may look into the state that it is given.
                 is_seen = any(stage in s.below() for s in plan.own if s.inputs and not s.kind)
                 wrap_iterators(stage.node, functools.partial(rereading.Numbered, is_seen=is_seen))
@@ -168,6 +187,7 @@ class Assembly:
         interleave: Stage,
         outer: Coverage | None,
         is_repeated: bool,
+        rows: Share,
         dataset: Any,
         number: int,
         ahead: int,
@@ -177,12 +197,21 @@ class Assembly:
         plan = Plan(dataset.to_iter_dataset() if is_indexed else dataset).copy()
         for stage in (one for one in plan.own if one.is_hugging_face and one.kind):
             stage.contents = hugging_face.with_own_stages(stage.contents)
-        naming, observer = around.within(interleave, number, plan), self._reading.observer
+        naming = around.within(interleave, number, plan, is_whole=rows != WHOLE)
+        # The lanes take turns at the first row, so that each has some of even the shortest file.
+        share, observer = ((rows[0] - number) % rows[1], rows[1]), self._reading.observer
+        if share != WHOLE:
+            self._slice(plan, share)
         is_one_table = plan.top.kind == "ParquetIterDataset" and file_rows.reads_one_file(plan.top)
-        if is_one_table and self._reading.fast and not watch.is_wanted(self._reading):
+        if (
+            is_one_table
+            and share == WHOLE
+            and self._reading.fast
+            and not watch.is_wanted(self._reading)
+        ):
             file_rows.install(plan.top, observer, in_runs=True)
             return plan.top.node
-        self._install(naming, self._cover_dataset(naming, outer, is_repeated=is_repeated))
+        self._install(naming, self._cover_dataset(naming, outer, is_repeated=is_repeated), share)
         node = plan.top.node
         if not is_indexed:
             node = grain.experimental.ThreadPrefetchIterDataset(node, prefetch_buffer_size=ahead)
@@ -190,6 +219,16 @@ class Assembly:
             hold = functools.partial(watching.hold_thread, observer=observer)
             wrap_iterators(node := copy.copy(node), watching.Relay if is_indexed else hold)
         return node
+
+    def _slice(self, plan: Plan, share: Share) -> None:
+        for source in (
+            s for s in plan.sources if offers_position(s.reader) or ignores_key(s.reader)
+        ):
+            raise ConfigError(
+                f"a source has fewer files than there are workers, and {source.name} ignores its "
+                "key, so its rows cannot be divided; give it more files, or use fewer workers"
+            )
+        division.slice_dataset(plan, share)
 
     def _cover_dataset(
         self, naming: Naming, outer: Coverage | None, *, is_repeated: bool

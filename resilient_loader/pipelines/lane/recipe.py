@@ -17,7 +17,6 @@ from resilient_loader.pipelines.lane.reader import LaneReader
 from resilient_loader.pipelines.records import blame
 from resilient_loader.pipelines.sources import division
 from resilient_loader.pipelines.sources.changes import Found
-from resilient_loader.pipelines.stages import internals as g
 from resilient_loader.pipelines.stages import workers
 from resilient_loader.pipelines.stages.plan import Plan, offers_position, sources_of
 from resilient_loader.replay.hidden_state import Findings
@@ -120,11 +119,11 @@ class Recipe:
         plan = self.guarded(spec, findings)
         if reading.observer.alone:
             user_code.before_varying_stage = reading.observer.before_varying_stage
+        by_rows = set()
         if reading.count > 1:
-            if spec.divides_a_stream:
-                division.divide(plan, reading.index, reading.count)
-            g.set_slice(plan.top.node, slice(reading.index, None, reading.count), spec.sequential)
-        assembly = Assembly(plan, reading, findings, spec.phases)
+            share = reading.index, reading.count
+            by_rows = division.slice_lane(plan, share, spec.divided, spec.sequential)
+        assembly = Assembly(plan, reading, findings, spec.phases, by_rows)
         iterator = self.direct(assembly) if reading.fast and assembly.is_plain else None
         if iterator is None:
             lane = assembly.dataset()

@@ -20,8 +20,10 @@ class Naming:
     share: tuple[int, int]
     outer: tuple["Naming", Stage, int] | None = None
 
-    def within(self, interleave: Stage, number: int, plan: Plan) -> "Naming":
-        return Naming(plan, (0, 1), (self, interleave, number))
+    def within(self, interleave: Stage, number: int, plan: Plan, *, is_whole: bool) -> "Naming":
+        """The interleave `is_whole` if the lane has all of its datasets, and some of their rows."""
+        around = dataclasses.replace(self, share=(0, 1)) if is_whole else self
+        return Naming(plan, (0, 1), (around, interleave, number))
 
     def source(self, stage: Stage) -> str:
         """The name of the lane's source that a stream belongs to."""

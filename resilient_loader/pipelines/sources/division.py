@@ -1,25 +1,165 @@
-"""Gives each lane its own rows of an `HFIterDataset`.
+"""Divides between lanes what grain's slicing gets wrong.
 
-grain shards the stream when it slices a lane and again when it reads it, which loses rows. A stream
-that cannot be sharded it gives whole to every lane.
+    stream  grain shards an `HFIterDataset` twice, which loses rows, or not at all.
+    rows    A source has fewer files than there are lanes, so each lane takes every nth row.
+    once    A dataset that is read in two places would be sliced twice, which loses records.
+    limit   Each lane would have the whole count.
+    index   Each lane would give `map_with_index` the same numbers.
+    zip     Inputs that are divided in different ways would be paired otherwise. It is refused.
+
+The last three hold only under `workers=`: whoever calls `mp_prefetch` asks for a copy in each
+worker. A state lists the rules that it was saved under, each with the path of its source.
 """
 
+import collections
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from resilient_loader.pipelines.stages import hugging_face
-from resilient_loader.pipelines.stages.plan import Plan
+import grain
 
+from resilient_loader.errors import ConfigError
+from resilient_loader.pipelines.stages import files, hugging_face
+from resilient_loader.pipelines.stages import internals as g
+from resilient_loader.pipelines.stages.plan import Plan, Stage, is_endless
+from resilient_loader.pipelines.stages.table import READER
+from resilient_loader.state.mixtures import path_of
+
+Share = tuple[int, int]
+"""A lane takes the elements whose number, modulo the second of these, is the first."""
+WHOLE: Share = (0, 1)
+
+_UNDER_WORKERS = ("limit", "index", "zip")
 # These choose rows by counting, and would choose others if each lane counted in files of its own.
 _COUNTING = ("Take", "Skip", "Step", "Cycling", "Horizontally")
 
 
-def divide(plan: Plan, index: int, count: int) -> None:
-    """Call it before grain slices the lane. grain's own sharding then changes nothing."""
-    for stream in plan.divided_streams:
-        stream.contents = share = _share(stream.contents, index, count)
-        share.shard = lambda *_, share=share, **__: share
+def rules(plan: Plan, lanes: int, *, sequential: bool, split_by_us: bool) -> tuple[str, ...]:
+    """Those that a pass from the start needs, each as "RULE: PATH"."""
+    found = _needed(plan, lanes, sequential)
+    return tuple({key: 0 for _, rule, key in found if split_by_us or rule not in _UNDER_WORKERS})
+
+
+def _needed(plan: Plan, lanes: int, sequential: bool) -> Iterator[tuple[Stage, str, str]]:
+    uses = collections.Counter(plan.top.below(sliced_only=True))
+    for stage in plan.own if lanes > 1 else ():
+        is_sliced = stage.is_leaf if sequential else stage.is_stream and not stage.is_indexed
+        needs = {
+            "stream": stage.is_hugging_face,
+            "rows": 0 < _count_files(stage) < lanes,
+            "once": is_sliced and uses[stage] > 1,
+            "limit": stage.kind == "LimitIterDataset",
+            "index": stage.kind == "MapWithIndexIterDataset",
+            "zip": stage.kind == "ZipIterDataset" and len(set(map(_pattern, stage.inputs))) > 1,
+        }
+        for rule in filter(needs.get, needs):
+            yield stage, rule, f"{rule}: {functools.reduce(path_of, plan.branch_of[stage], '')}"
+
+
+def _count_files(stage: Stage) -> int:
+    """How many distinct files or datasets the lanes would deal out; 0 for any other stage."""
+    if stage.kind in ("ParquetIterDataset", "TFRecordIterDataset"):
+        return len(set(files.paths_in(stage.paths)))
+    if stage.kind != "InterleaveIterDataset":
+        return 0
+    if not isinstance(stage.contents, grain.MapDataset):
+        return len(set(map(id, stage.contents)))
+    listing = Plan(stage.contents)
+    counts = [len(s.inputs[0].node) for s in listing.stages if s.kind == "RepeatMapDataset"]
+    paths = (files.paths_in(source.reader) for source in listing.sources[:1])
+    counts += [len(set(own)) for own in paths if own and len(listing.sources) == 1]
+    return min([len(stage.contents), *counts])
+
+
+def _pattern(stage: Stage) -> tuple[Any, ...]:
+    """All that decides which of a stage's elements go to which lane."""
+    return tuple(
+        (one.row.gives, one.batching if one.row.gives == "batches" else _count_files(one))
+        for one in stage.below(sliced_only=True)
+        if one.row.gives != "same" and (one.inputs or not one.is_indexed)
+    )
+
+
+def slice_lane(plan: Plan, share: Share, given: Collection[str], sequential: bool) -> set[Stage]:
+    """Cut a worker's own pipeline down to its lane. Returns the sources that go by rows."""
+    by_rows = set()
+    for stage, rule, key in list(_needed(plan, share[1], sequential)):
+        # Format 3 says only whether all of its streams are divided in this way.
+        if key not in given and rule not in given:
+            continue
+        if rule == "rows":
+            by_rows.add(stage)
+            stage.node.set_slice = lambda *_, **__: None
+        elif rule == "once":
+            stage.node.set_slice = _once(stage.node.set_slice)
+        elif rule == "stream":
+            _divide_stream(stage, share)
+        elif rule == "limit":
+            _divide_limit(stage, share, is_exact=_is_dealt_in_turn(stage) and not sequential)
+        elif rule == "index":
+            stage.node._map_fn = functools.partial(_in_lane, stage.node._map_fn, share)
+        else:
+            raise ConfigError(
+                "the inputs of a ZipIterDataset would be divided between workers in different "
+                "ways, and so be paired otherwise; zip them as MapDatasets, or leave workers= out. "
+                "If the pairing does not matter, call mp_prefetch yourself"
+            )
+    g.set_slice(plan.top.node, slice(share[0], None, share[1]), sequential)
+    return by_rows
+
+
+def slice_dataset(plan: Plan, share: Share) -> None:
+    """Of an interleave whose rows are divided. Files and the user's iterators take their own."""
+    for stage in plan.own:
+        if stage.row is READER:
+            stage.node.set_slice(slice(share[0], None, share[1]))
+        elif stage.is_hugging_face:
+            _divide_stream(stage, share)
+        elif stage.kind == "LimitIterDataset":
+            between = (one for one in stage.inputs[0].below() if one.inputs)
+            _divide_limit(stage, share, is_exact=all(one.row.gives == "same" for one in between))
+
+
+def _once(function: Callable[..., None]) -> Callable[..., None]:
+    calls = itertools.count()
+    return lambda *arguments, **named: None if next(calls) else function(*arguments, **named)
+
+
+def _in_lane(function: Callable[[int, Any], Any], share: Share, index: int, element: Any) -> Any:
+    return function(index * share[1] + share[0], element)
+
+
+def _is_dealt_in_turn(limit: Stage) -> bool:
+    """Whether each lane is sure to have its part of a limit."""
+    below = list(limit.inputs[0].below(sliced_only=True))
+    repeats = (s for s in below if s.kind == "RepeatIterDataset" and not s.node._num_epochs)
+    repeated = {one for stage in repeats for one in stage.below()}
+    if all(one in repeated or _never_ends(one) for one in below if one.is_stream):
+        return True
+    return all(s.row.gives in ("same", "batches") or (s.is_indexed and not s.inputs) for s in below)
+
+
+def _never_ends(stream: Stage) -> bool:
+    if stream.row is READER:
+        return is_endless(len(stream.inputs[0].node))
+    return stream.is_interleave and is_endless(len(stream.contents))
+
+
+def _divide_limit(stage: Stage, share: Share, *, is_exact: bool) -> None:
+    if not is_exact:
+        raise ConfigError(
+            "a LimitIterDataset cannot be divided between workers here, since one of them may "
+            "have fewer elements than its part; put the limit after the ResilientLoader, or use "
+            "one worker"
+        )
+    stage.node._count = len(range(share[0], stage.node._count, share[1]))
+
+
+def _divide_stream(stage: Stage, share: Share) -> None:
+    """grain's own sharding then changes nothing."""
+    stage.contents = own = _share(stage.contents, *share)
+    own.shard = lambda *_, **__: own
 
 
 def _share(rows: Any, index: int, count: int) -> Any:
@@ -42,3 +182,22 @@ class _EveryNth:
 
     def __iter__(self) -> Iterator[Any]:
         return itertools.islice(self._rows, self._index, None, self._count)
+
+
+class StridedRelay(grain.DatasetIterator):  # type: ignore[misc]
+    """Takes one of each group of an iterator's records, and so needs no state of its own."""
+
+    def __init__(self, parent: Any, share: Share) -> None:
+        super().__init__(parent)
+        self._index, self._count = share
+
+    def __next__(self) -> Any:
+        if len(group := list(itertools.islice(self._parent, self._count))) <= self._index:
+            raise StopIteration
+        return group[self._index]
+
+    def get_state(self) -> Any:
+        return self._parent.get_state()
+
+    def set_state(self, state: Any) -> None:
+        self._parent.set_state(state)

@@ -14,6 +14,7 @@ from typing import Any
 import grain
 
 from resilient_loader.core.reading import RecordObserver, note_origin
+from resilient_loader.pipelines.sources.division import WHOLE, Share
 from resilient_loader.pipelines.stages.internals import iterate_with
 from resilient_loader.pipelines.stages.plan import Stage
 
@@ -30,13 +31,15 @@ def path_of(stage: Stage) -> str:
     return str(stage.paths[0] if stage.kind == "ParquetIterDataset" else stage.paths)
 
 
-def install(stage: Stage, observer: RecordObserver, *, in_runs: bool = False) -> None:
+def install(
+    stage: Stage, observer: RecordObserver, share: Share = WHOLE, *, in_runs: bool = False
+) -> None:
     """Rows come `in_runs` only where none of them is watched."""
     kind: type[FileRows] = _TFRecordRows
     if stage.kind == "ParquetIterDataset":
         kind = _ParquetRuns if in_runs else _ParquetRows
     own, path = type(stage.node).__iter__, path_of(stage)
-    iterate_with(stage.node, lambda node: kind(path, functools.partial(own, node), observer))
+    iterate_with(stage.node, lambda node: kind(path, functools.partial(own, node), observer, share))
 
 
 class FileRows(grain.DatasetIterator):  # type: ignore[misc]
@@ -47,8 +50,11 @@ class FileRows(grain.DatasetIterator):  # type: ignore[misc]
     start: dict[str, int]
     stage_name: str
 
-    def __init__(self, path: str, opener: Callable[[], Any], observer: RecordObserver) -> None:
+    def __init__(
+        self, path: str, opener: Callable[[], Any], observer: RecordObserver, share: Share
+    ) -> None:
         super().__init__()
+        self._share = share
         self.path, self._opener, self._observer = path, opener, observer
         self._cut = observer.skipped_files.get(path, math.inf)
         self._rows: Any = None
@@ -64,6 +70,12 @@ class FileRows(grain.DatasetIterator):  # type: ignore[misc]
         raise NotImplementedError
 
     def __next__(self) -> Any:
+        record, (index, count) = self._next_row(), self._share
+        while count > 1 and self.last_row() % count != index:
+            record = self._next_row()
+        return record
+
+    def _next_row(self) -> Any:
         if self._observer.report or self._cut < math.inf:
             if (place := self.place_of(self.get_state())) >= self._cut:
                 self._observer.passed_skipped_file(whole=True)
@@ -132,8 +144,10 @@ class _ParquetRuns(_ParquetRows):
             group's last row is never among them.
     """
 
-    def __init__(self, path: str, opener: Callable[[], Any], observer: RecordObserver) -> None:
-        super().__init__(path, opener, observer)
+    def __init__(
+        self, path: str, opener: Callable[[], Any], observer: RecordObserver, share: Share
+    ) -> None:
+        super().__init__(path, opener, observer, share)
         self.ready: list[dict[str, Any]] = []
         self._coming: tuple[dict[str, int], Future[Any]] | None = None
 

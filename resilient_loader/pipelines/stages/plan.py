@@ -309,11 +309,6 @@ class Plan:
         return any(source.verdict == "streams" for source in self.sources)
 
     @property
-    def divided_streams(self) -> list[Stage]:
-        """The `HFIterDataset`s that lanes divide between them."""
-        return [stage for stage in self.own if stage.is_hugging_face]
-
-    @property
     def keyless(self) -> list[Any]:
         """The sources, and the user's stages above them, that never look at their key."""
         return [s.reader for s in self.stages if s.is_indexed and ignores_key(s.reader)]

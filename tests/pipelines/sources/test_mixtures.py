@@ -209,6 +209,11 @@ def test_the_sources_of_a_mixed_map_dataset_are_counted(warm):
 
 
 def test_a_worker_with_no_files_gets_a_clear_error(warm, files):
-    rows = x.ParquetIterDataset(files.paths["web"][:2]).map(lambda row: row["id"]).batch(10)
+    rows = x.InterleaveIterDataset(
+        grain.MapDataset.source(files.paths["web"][:2])
+        .filter(files.paths["web"][0].__eq__)
+        .map(x.ParquetIterDataset),
+        cycle_length=1,
+    )
     with pytest.raises(ConfigError, match="no files left for this worker"):
-        take(warm(rows, workers=3))
+        take(warm(rows, workers=2))
