@@ -44,6 +44,9 @@ class LaneIterator(Protocol):
     def new_counts(self, *, guess: bool = False) -> list[int]:
         """What each source has given since the last call; or, at a `guess`, since its start."""
 
+    def first_records(self) -> dict[str, str]:
+        """A digest of how each stream began, by its name, if this process has seen that."""
+
     def read_to(self) -> dict[str, int]:
         """The index up to which each mixture that can change has been read."""
 

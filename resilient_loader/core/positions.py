@@ -75,6 +75,7 @@ class LanePosition(NamedTuple):
         read_to: The index up to which each mixture that can change has been read, by its path.
         is_changed: Whether `origin` is ours, and other stages made the batches before it.
         origin_bookmark: What takes the lane's streams to such an origin.
+        first_records: A digest of how each source began that ignores its key, by its name.
         tallies: In a saved lane only, what `state.tallies` has taken out of grain's state.
         unchecked_shape: Whether `state` is still to be compared with the lane's stages.
     """
@@ -103,6 +104,7 @@ class LanePosition(NamedTuple):
     read_to: dict[str, int] = {}  # noqa: RUF012
     is_changed: bool = False
     origin_bookmark: str = ""
+    first_records: dict[str, str] = {}  # noqa: RUF012
     tallies: tuple[tuple[int, int], ...] = ()
     unchecked_shape: bool = False
 

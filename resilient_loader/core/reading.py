@@ -136,6 +136,7 @@ class ReaderOptions:
         source: The lane's verdict, which stands for any other class.
         trial: Why an iterator of the user's does not restore exactly, if one does not.
         recovery: Which errors are retried, and so must not be taken for anything else.
+        counts: What each source has given, as far as that is known; None at the start.
         notify: Has a text logged, once for each topic.
     """
 
@@ -149,6 +150,7 @@ class ReaderOptions:
     source: SourceKind = ""
     trial: str = ""
     recovery: Recovery = dataclasses.field(default_factory=Recovery)
+    counts: tuple[int, ...] | None = None
     notify: Callable[[str, str], None] = lambda topic, text: None
 
     def verdict_on(self, name: str) -> SourceKind:

@@ -199,8 +199,9 @@ def _write_lane(lane: LanePosition) -> State:
     tallies: JSON text. The counts of the user's iterators in grain's part of the state.
     read_to: JSON text. The index up to which each mixture has been read, by its path.
     is_changed, origin_bookmark: Whether `origin` is where the pipeline changed, and its bookmark.
+    first_records: JSON text. A digest of how each source began that ignores its key.
 
-    Format 2 lacks the last ten, and the last two values of a skip. Format 1 also lacks the two
+    Format 2 lacks the ten before, and the last two values of a skip. Format 1 also lacks the two
     before them, the part of a digest after the "+", and one more value of a skip.
     """
     doubt, shares_bookmark = lane.doubt or Doubt(""), lane.bookmark == lane.state_bookmark != ""
@@ -228,11 +229,14 @@ def _write_lane(lane: LanePosition) -> State:
         "read_to": json.dumps(lane.read_to),
         "is_changed": lane.is_changed,
         "origin_bookmark": lane.origin_bookmark,
+        "first_records": json.dumps(lane.first_records),
     }
 
 
 def _read_lane(saved: Any, version: int) -> LanePosition:
     saved = expect("a lane", saved, dict)
+    if version < 4:
+        saved = {"first_records": "{}"} | saved
     if version < 3:
         blank = _write_lane(LanePosition())
         saved = {name: blank[name] for name in _SINCE_FORMAT_1} | saved
@@ -241,7 +245,16 @@ def _read_lane(saved: Any, version: int) -> LanePosition:
     source: Any = field(saved, "source", str)
     if source not in get_args(SourceKind):
         raise StateError(f"'source' in the state is {brief(source)}, which is no kind of source")
-    names = ("state", "before", "origin", "skipped", "counts", "tallies", "read_to")
+    names = (
+        "state",
+        "before",
+        "origin",
+        "skipped",
+        "counts",
+        "tallies",
+        "read_to",
+        "first_records",
+    )
     texts = {name: field(saved, name, str) for name in names}
     try:
         state, before, origin = (_from_text(texts[name]) for name in ("state", "before", "origin"))
@@ -249,6 +262,7 @@ def _read_lane(saved: Any, version: int) -> LanePosition:
         counts = tuple(map(int, json.loads(texts["counts"])))
         tallies = tuple((int(node), int(records)) for node, records in json.loads(texts["tallies"]))
         read_to = numbers(json.loads(texts["read_to"]))
+        digests = expect("'first_records'", json.loads(texts["first_records"]), dict)
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise StateError(f"a lane in the state is damaged: {error}") from None
     bookmark, state_bookmark = field(saved, "bookmark", str), field(saved, "state_bookmark", str)
@@ -276,6 +290,7 @@ def _read_lane(saved: Any, version: int) -> LanePosition:
         read_to=read_to,
         is_changed=field(saved, "is_changed", bool),
         origin_bookmark=field(saved, "origin_bookmark", str),
+        first_records={name: field(digests, name, str) for name in digests},
     )
 
 

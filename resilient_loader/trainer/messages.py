@@ -8,7 +8,8 @@ import grain
 
 from resilient_loader.core import messages as p
 from resilient_loader.core.feed import Position
-from resilient_loader.errors import LoaderError, WorkerFailedError
+from resilient_loader.core.positions import PipelinePosition
+from resilient_loader.errors import ConfigError, LoaderError, WorkerFailedError
 from resilient_loader.events import FaultKind
 from resilient_loader.options import Recovery
 from resilient_loader.system import processes
@@ -110,6 +111,20 @@ def unchecked(worker: str, step: int) -> str:
         f"{worker} is back at step {step}, but the replay is unchecked and counts as inexact: its "
         "last batch holds an object whose contents cannot be read. Return arrays and plain values."
     )
+
+
+def same_records(position: PipelinePosition) -> ConfigError | None:
+    """The error to raise, if two lanes have begun a stream with the same records."""
+    seen: dict[tuple[str, str], int] = {}
+    for number, lane in enumerate(position.lanes):
+        for name, digest in lane.first_records.items():
+            if (other := seen.setdefault((name, digest), number)) != number:
+                return ConfigError(
+                    f"workers {other} and {number} read the same records of source {name!r}, which "
+                    "ignores its key. Have it choose a shard for each worker, as by a "
+                    "worker_init_fn; or use one worker, or interleave one dataset for each file"
+                )
+    return None
 
 
 def too_many_skips(

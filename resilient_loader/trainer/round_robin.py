@@ -130,6 +130,8 @@ class RoundRobin:
         after = position.after(moved, delivered=moved.batches - lane.batches - dropped)
         if error := messages.too_many_skips(position, after, self._run.options.recovery):
             raise self._failed(error)
+        if moved.first_records != lane.first_records and (same := messages.same_records(after)):
+            raise self._failed(same)
         return batch, after
 
     def advance(self, item: Item) -> None:

@@ -197,6 +197,7 @@ class Producer:
             read_to=_furthest(old.read_to, self._lane.read_to()),
             is_changed=old.is_changed,
             origin_bookmark=old.origin_bookmark,
+            first_records=self._lane.first_records() | old.first_records,
         )
         self._bookmark, self._has_made = bookmark, True
         self._observer.batch_made()

@@ -82,6 +82,7 @@ def _run(link: Link, job: p.Job, startup: Startup, observer: BadRecordObserver) 
         source=position.source or ("unknown" if position.state else ""),
         trial=position.trial or "",
         recovery=recovery,
+        counts=position.counts if position.state else None,
         notify=lambda topic, text: link.send(p.Notice(topic, text)),
     )
     lane = recipe.open(job.assignment.spec, reading)

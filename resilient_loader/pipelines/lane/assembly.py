@@ -31,6 +31,7 @@ from resilient_loader.pipelines.sources import (
 from resilient_loader.pipelines.sources.bookmarks import Bookmarks
 from resilient_loader.pipelines.sources.coverage import Coverage
 from resilient_loader.pipelines.sources.division import WHOLE, Share
+from resilient_loader.pipelines.sources.first_records import FirstRecords
 from resilient_loader.pipelines.sources.mixing import Mixing
 from resilient_loader.pipelines.sources.places import Unsupported
 from resilient_loader.pipelines.stages import hugging_face
@@ -60,6 +61,7 @@ class Assembly:
         self._streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._read_by: dict[int, tuple[str, int]] = {}
         self._covered = self._cover_lane(plan)
+        self.first_records = FirstRecords(plan, reading)
 
     def _cover_lane(self, plan: Plan) -> Coverage | None:
         marks, reading = self.marks, self._reading

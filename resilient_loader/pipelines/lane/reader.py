@@ -20,6 +20,7 @@ class LaneReader:
         self._plan, self._iterator, self._bookmarks = plan, iterator, assembly.marks
         self._counts, self._mixing = assembly.counts, assembly.mixing
         self._findings, self._regular = findings, Regular.of(plan)
+        self._first_records = assembly.first_records
         self._timer = StageTimer(plan, iterator)
 
     @property
@@ -43,6 +44,9 @@ class LaneReader:
 
     def new_counts(self, *, guess: bool = False) -> list[int]:
         return self._counts.guess() if guess else self._counts.take()
+
+    def first_records(self) -> dict[str, str]:
+        return self._first_records.digests
 
     def read_to(self) -> dict[str, int]:
         return self._mixing.read_to()
