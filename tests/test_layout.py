@@ -42,7 +42,13 @@ READ_GRAINS_PRIVATE_NAMES = {
     *("kinds/data_loader", "kinds/elastic", "records/blame", "records/keys", "self_test/shapes"),
     *("sources/file_rows", "sources/interleaving", "sources/rereading", "records/watching"),
     *("fast/handles", "fast/mixing", "fast/window"),
-    *("stages/mixtures", "sources/division", "sources/mixing", "maxtext/_pipelines"),
+    *(
+        "stages/mixtures",
+        "sources/division",
+        "sources/endings",
+        "sources/mixing",
+        "maxtext/_pipelines",
+    ),
 }
 
 

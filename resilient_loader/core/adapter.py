@@ -44,6 +44,24 @@ class LaneIterator(Protocol):
     def new_counts(self, *, guess: bool = False) -> list[int]:
         """What each source has given since the last call; or, at a `guess`, since its start."""
 
+    @property
+    def lengths(self) -> dict[str, int]:
+        """Of its data, wherever that has an end."""
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether it has more data now, and runs with the `lengths` of its position."""
+
+    @property
+    def has_met_the_end(self) -> bool:
+        """Whether a stage has read up to where the data is cut."""
+
+    def pass_the_end(self) -> dict[str, int] | None:
+        """Once it has ended, have `take` give a state from which the longer data goes on.
+
+        Returns the lengths that must still be kept to, or None if it cannot go on.
+        """
+
     def first_records(self) -> dict[str, str]:
         """A digest of how each stream began, by its name, if this process has seen that."""
 
@@ -93,7 +111,7 @@ class Traits(NamedTuple):
     Attributes:
         source: The probe's verdict, if no probe is needed for it; otherwise "".
         makes_datasets: Whether some of its sources exist only once user code has made them.
-        gains_from_probe: Whether the fast path could read its sources faster if they are indexed.
+        gains_from_probe: Whether its reader threads could be managed better if it is indexed.
         divides_sources: Whether `workers=` divides a source, so that it must not stream.
         seems_to_stream: Whether a source offers a position, or has a length that is a placeholder.
         has_keyless_source: Whether a source never looks at its key. Reading may use its records up.

@@ -244,7 +244,7 @@ class Rerouted(NamedTuple):
     """This process has read from the pipeline, and the next strategy needs a fresh one."""
 
     position: LanePosition
-    strategy: Strategy
+    strategy: Strategy | None
 
 
 class Reading(NamedTuple):

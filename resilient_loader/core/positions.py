@@ -75,6 +75,7 @@ class LanePosition(NamedTuple):
         read_to: The index up to which each mixture that can change has been read, by its path.
         is_changed: Whether `origin` is ours, and other stages made the batches before it.
         origin_bookmark: What takes the lane's streams to such an origin.
+        lengths: Those of the data from which the batches were made, wherever it has an end.
         first_records: A digest of how each source began that ignores its key, by its name.
         tallies: In a saved lane only, what `state.tallies` has taken out of grain's state.
         unchecked_shape: Whether `state` is still to be compared with the lane's stages.
@@ -104,6 +105,7 @@ class LanePosition(NamedTuple):
     read_to: dict[str, int] = {}  # noqa: RUF012
     is_changed: bool = False
     origin_bookmark: str = ""
+    lengths: dict[str, int] = {}  # noqa: RUF012
     first_records: dict[str, str] = {}  # noqa: RUF012
     tallies: tuple[tuple[int, int], ...] = ()
     unchecked_shape: bool = False
@@ -187,6 +189,8 @@ class LaneSpec(NamedTuple):
         base: Where grain's part is one index, the index from which the lanes were cut.
         divided: The rules by which lanes divide something otherwise than grain's slicing does.
         phases: At least one, if the pipeline has a mixture that can change.
+        offset: The records that the batches of a `MapDataset` are shifted by, since a short batch
+            was given before the data grew.
     """
 
     layout: str
@@ -195,6 +199,7 @@ class LaneSpec(NamedTuple):
     base: int = 0
     divided: tuple[str, ...] = ()
     phases: tuple[MixturePhase, ...] = ()
+    offset: int = 0
 
     @property
     def lanes(self) -> int:

@@ -137,6 +137,7 @@ class ReaderOptions:
         trial: Why an iterator of the user's does not restore exactly, if one does not.
         recovery: Which errors are retried, and so must not be taken for anything else.
         counts: What each source has given, as far as that is known; None at the start.
+        lengths: Those that the data had when the position was made.
         notify: Has a text logged, once for each topic.
     """
 
@@ -151,6 +152,7 @@ class ReaderOptions:
     trial: str = ""
     recovery: Recovery = dataclasses.field(default_factory=Recovery)
     counts: tuple[int, ...] | None = None
+    lengths: Mapping[str, int] = dataclasses.field(default_factory=dict)
     notify: Callable[[str, str], None] = lambda topic, text: None
 
     def verdict_on(self, name: str) -> SourceKind:

@@ -41,12 +41,24 @@ def mixtures_in(state: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any
 def empty_buffers(state: dict[str, Any]) -> dict[str, Any]:
     """Make the stages above the outermost mixture hold nothing. Returns that mixture's state."""
     while not state.keys() >= _MIXTURE:
-        if state.get("pos_in_window"):
-            state["window_index"] += 1  # its seed, and the places of its skips, are used up
-        state.update({name: 0 for name in _GIVEN if name in state})
-        if "remainder_slices" in state:
-            state["remainder_slices"] = dict.fromkeys(state["remainder_slices"], (-1, -1))
+        empty_buffer(state)
         state = next(state[name] for name in PARENTS if name in state)
+    return state
+
+
+def empty_buffer(state: dict[str, Any]) -> None:
+    if state.get("pos_in_window"):
+        state["window_index"] += 1  # its seed, and the places of its skips, are used up
+    state.update({name: 0 for name in _GIVEN if name in state})
+    if "remainder_slices" in state:
+        state["remainder_slices"] = dict.fromkeys(state["remainder_slices"], (-1, -1))
+
+
+def reopened(state: Any) -> Any:
+    """Have each mixture that has stopped ask that source again, which may have more by now."""
+    for _, mixture in mixtures_in(state):
+        if mixture["stop"]:
+            mixture.update(index=mixture["index"] - 1, stop=False)
     return state
 
 

@@ -120,6 +120,7 @@ class SavedPipeline:
             field(ours, "sequential", bool),
             count(ours, "base"),
             _read_division(ours),
+            offset=count(ours, "offset") if "offset" in ours else 0,
         )
         lanes, facts = field(ours, "lanes", list), field(ours, "pipeline", dict)
         if len(lanes) != spec.lanes:
@@ -199,10 +200,12 @@ def _write_lane(lane: LanePosition) -> State:
     tallies: JSON text. The counts of the user's iterators in grain's part of the state.
     read_to: JSON text. The index up to which each mixture has been read, by its path.
     is_changed, origin_bookmark: Whether `origin` is where the pipeline changed, and its bookmark.
+    lengths: JSON text. Those of the data, wherever it has an end.
     first_records: JSON text. A digest of how each source began that ignores its key.
 
-    Format 2 lacks the ten before, and the last two values of a skip. Format 1 also lacks the two
-    before them, the part of a digest after the "+", and one more value of a skip.
+    Format 3 lacks the last two. Format 2 also lacks the ten before them, and the last two values
+    of a skip. Format 1 also lacks the two before those, the part of a digest after the "+", and
+    one more value of a skip.
     """
     doubt, shares_bookmark = lane.doubt or Doubt(""), lane.bookmark == lane.state_bookmark != ""
     return {
@@ -229,6 +232,7 @@ def _write_lane(lane: LanePosition) -> State:
         "read_to": json.dumps(lane.read_to),
         "is_changed": lane.is_changed,
         "origin_bookmark": lane.origin_bookmark,
+        "lengths": json.dumps(lane.lengths),
         "first_records": json.dumps(lane.first_records),
     }
 
@@ -236,7 +240,7 @@ def _write_lane(lane: LanePosition) -> State:
 def _read_lane(saved: Any, version: int) -> LanePosition:
     saved = expect("a lane", saved, dict)
     if version < 4:
-        saved = {"first_records": "{}"} | saved
+        saved = {"lengths": "{}", "first_records": "{}"} | saved
     if version < 3:
         blank = _write_lane(LanePosition())
         saved = {name: blank[name] for name in _SINCE_FORMAT_1} | saved
@@ -245,23 +249,15 @@ def _read_lane(saved: Any, version: int) -> LanePosition:
     source: Any = field(saved, "source", str)
     if source not in get_args(SourceKind):
         raise StateError(f"'source' in the state is {brief(source)}, which is no kind of source")
-    names = (
-        "state",
-        "before",
-        "origin",
-        "skipped",
-        "counts",
-        "tallies",
-        "read_to",
-        "first_records",
-    )
+    names = ["state", "before", "origin", "skipped", "counts", "tallies", "read_to"]
+    names += ["lengths", "first_records"]
     texts = {name: field(saved, name, str) for name in names}
     try:
         state, before, origin = (_from_text(texts[name]) for name in ("state", "before", "origin"))
         skipped = tuple(Skip(*skip) for skip in json.loads(texts["skipped"]))
         counts = tuple(map(int, json.loads(texts["counts"])))
         tallies = tuple((int(node), int(records)) for node, records in json.loads(texts["tallies"]))
-        read_to = numbers(json.loads(texts["read_to"]))
+        read_to, lengths = (numbers(json.loads(texts[name])) for name in ("read_to", "lengths"))
         digests = expect("'first_records'", json.loads(texts["first_records"]), dict)
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise StateError(f"a lane in the state is damaged: {error}") from None
@@ -288,6 +284,7 @@ def _read_lane(saved: Any, version: int) -> LanePosition:
         counts=counts,
         tallies=tallies,
         read_to=read_to,
+        lengths=lengths,
         is_changed=field(saved, "is_changed", bool),
         origin_bookmark=field(saved, "origin_bookmark", str),
         first_records={name: field(digests, name, str) for name in digests},
@@ -428,6 +425,11 @@ def plain_state(state: _T) -> _T:
     if set(parsed) == {KEY} and parsed[KEY].get("kind") != "lanes":
         raise StateError("this state joins several shards or hosts, so plain grain has no such one")
     for extra in extras(parsed):
+        if extra.get("offset"):
+            raise StateError(
+                "the pipeline gained epochs after a short batch, so plain grain would repeat some "
+                "records from this state; restore it with ResilientLoader"
+            )
         if rules := _read_division(extra):
             raise StateError(
                 f"plain grain divides the data between workers in another way {brief(list(rules))}"

@@ -58,7 +58,9 @@ class Producer:
                 origin = job.position.origin if job.position.batches else pickled
                 self._position = job.position._replace(state=pickled, origin=origin)
         counts = lane.new_counts(guess=not job.position.counts)
-        self._position = self._position._replace(counts=job.position.counts or tuple(counts))
+        self._position = self._position._replace(
+            counts=job.position.counts or tuple(counts), lengths=lane.lengths
+        )
 
     def run(self) -> LastMessage:
         return self._pass_batches() or self._make_batches()
@@ -66,6 +68,8 @@ class Producer:
     def _make_batches(self) -> LastMessage:
         link, lane, encoded = self._link, self._lane, None
         while True:
+            if self._needs_no_cut():
+                return self._rerouted(self._position._replace(lengths={}))
             link.wait_for_grant()
             if seconds := lane.begin_batch():
                 link.send(p.StageTimes(seconds))
@@ -89,6 +93,9 @@ class Producer:
         blanks, due, made = 0, 0.0, 0
         while self._position.batches < goal:
             self._link.check_wanted()
+            if self._needs_no_cut():
+                self._link.send(p.Passed(self._told(), blanks))
+                return self._rerouted(self._position._replace(lengths={}))
             batch = next(self._lane, END)
             if doubted := self._doubted(blanks):
                 return doubted
@@ -120,6 +127,15 @@ class Producer:
             self._link.send(p.Passed(self._position, blanks))
         # Its messages have stopped listing the skips, and this position replaces the lane's.
         return doubted._replace(position=doubted.position.with_skips_of(self._job.position))
+
+    def _needs_no_cut(self) -> bool:
+        """Only once a batch has been made are the buffers sure to be filled."""
+        if not self._lane.is_cut or self._lane.has_met_the_end:
+            return False
+        return self._has_made or bool(self._position.fingerprint and not self._position.inexact)
+
+    def _rerouted(self, position: LanePosition) -> p.Rerouted:
+        return p.Rerouted(position.with_skips_of(self._job.position), None)
 
     def _may_seek(self) -> bool:
         position, job = self._position, self._job
@@ -197,6 +213,7 @@ class Producer:
             read_to=_furthest(old.read_to, self._lane.read_to()),
             is_changed=old.is_changed,
             origin_bookmark=old.origin_bookmark,
+            lengths=old.lengths,
             first_records=self._lane.first_records() | old.first_records,
         )
         self._bookmark, self._has_made = bookmark, True
@@ -209,11 +226,28 @@ class Producer:
             self._position = position._replace(skipped=())
         return position
 
-    def _ended(self) -> p.Ended:
+    def _ended(self) -> p.Ended | p.Rerouted:
         state = self._position.state
         if state and not self._has_made and is_past(pickle.loads(state), self._lane.take()[0]):
             raise CutShort  # within the last batch of the replay
-        return p.Ended(self._position._replace(ended=True))
+        if (lengths := self._lane.pass_the_end()) is None:
+            return p.Ended(self._position._replace(ended=True))
+        (beyond, bookmark), old = self._lane.take(), self._position
+        # No replay of the longer data would make the batches so far.
+        position = old._replace(
+            state=dumps_state(beyond),
+            state_bookmark=bookmark,
+            before=b"",
+            bookmark="",
+            fingerprint="",
+            origin=UNKNOWN_STATE,
+            origin_bookmark="",
+            is_changed=False,
+            counts=tuple(map(operator.add, old.counts, self._lane.new_counts())),
+            read_to=_furthest(old.read_to, self._lane.read_to()),
+            lengths=lengths,
+        )
+        return self._rerouted(position)
 
     def _encode(self, batch: Any) -> EncodedBatch:
         try:

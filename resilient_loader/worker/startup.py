@@ -106,8 +106,7 @@ class Startup:
         matters = bool(position.state or job.assignment.spec.base)
         matters |= job.options.skipping or job.assignment.traced or recipe.traits.divides_sources
         matters |= self.options.always_probe or (may_read and job.assignment.skip_to > 0)
-        gains = self.options.fast_path and recipe.traits.gains_from_probe
-        helps = may_read and (job.careful or gains)
+        helps = may_read and (job.careful or recipe.traits.gains_from_probe)
         # If one class of source streams, the others need not be read again with it.
         is_mixed = position.source == "streams" and recipe.traits.doubtful_classes > 1
         is_unsure = table.is_unsure(position) or (is_mixed and position.verdicts is None)

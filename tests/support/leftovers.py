@@ -63,7 +63,10 @@ def nothing_is_left(request, neighbours):
     os.environ.pop("PYTEST_CURRENT_TEST", None)
     family = idle_family(neighbours)
     before = held(keeps_sockets=keeps_sockets)
+    failures = request.session.testsfailed
     yield
+    if request.session.testsfailed > failures:  # its traceback holds what it had made
+        return
 
     def left():
         if not all(map(is_alive, family)):  # the test has struck it, and another has started

@@ -58,7 +58,9 @@ class HandleWatch:
         if before.has_moved(counts_new_files=not has_records):
             return True
         # Those reads may have missed a source of a mixture. An indexed one can be read at will.
-        for source in representatives(sources) if self._reading.indexed and sources[1:] else ():
+        for source in representatives(sources) if sources[1:] else ():
+            if self._reading.verdict_on(type(source).__name__) not in ("indexed", "random"):
+                continue
             with contextlib.suppress(Exception):
                 source[0]
                 before = _Offsets()

@@ -13,17 +13,18 @@ from resilient_loader.core.positions import (
     phases_in_lane,
     records_by_source,
 )
+from resilient_loader.errors import StateError
 from resilient_loader.options import Recovery
 from resilient_loader.pipelines.kinds.changes import Changes, Fact
 from resilient_loader.pipelines.kinds.formats import Format
 from resilient_loader.pipelines.stages.identity import Identity, part_and_name
 from resilient_loader.state.mixtures import empty_buffers, is_within, turns
-from resilient_loader.state.parsing import nodes
+from resilient_loader.state.parsing import CYCLE_KEY, nodes
 from resilient_loader.state.phases import UNCHANGED_FIRST
 from resilient_loader.state.records import SavedPipeline, State
 
 SIZES = ("batch_size", "indexed_batch_size", "packing_bins")
-HARMLESS = ("code", *SIZES)
+HARMLESS = ("code", "batched_records", *SIZES)
 """The facts that can change with no record repeated or lost."""
 
 _MIXTURES_THAT_CHANGE = (
@@ -58,6 +59,8 @@ def ways_forward(
         not one.read_to for one in saved.lanes if one.batches or one.origin
     ):
         yield f"It does not say yet how far the mixture was read. {UNCHANGED_FIRST}"
+    if {"batched_records", "indexed_batch_size"} <= {fact.name for fact in changes.facts}:
+        yield "Its last batch was short. Add the epochs first, and change the size at a later step"
     if not set(changes.removed) <= set(
         saved.spec.phases[-1].weights[""] if changes.removed else ()
     ):
@@ -95,8 +98,38 @@ def _index_node(state: State) -> State:
     return next((node for node in nodes(state) if "next_index" in node), {"next_index": 0})
 
 
+def short_batch(saved: SavedPipeline, fact: Fact) -> int:
+    """The records of a `MapDataset`'s short last batch, if that was given and now has more."""
+    if not (fact.then and fact.now and int(fact.then) < int(fact.now)):
+        return 0
+    size = int(saved.facts["indexed_batch_size"])
+    last, rest = divmod(int(fact.then) - saved.spec.offset, size)
+    indices = [node["next_index"] for node in _index_nodes(saved.grain)]
+    if rest and saved.spec.sequential and len(indices) > 1:
+        raise StateError(
+            f"the state is of another pipeline: {fact}, and each worker has a short last batch "
+            "of its own. Restore it with the epochs that it was saved with"
+        )
+    if not rest or indices[last % len(indices)] <= last // len(indices):
+        return 0
+    if sum(indices) <= last:
+        raise StateError(
+            f"the state is of another pipeline: {fact}, and only one worker has come to the end. "
+            "Restore it unchanged, read to the end, and save it again"
+        )
+    return rest
+
+
+def _index_nodes(state: State) -> list[State]:
+    return list(map(_index_node, state.get(CYCLE_KEY, [state])))
+
+
 def in_new_batches(state: State, changes: Changes) -> State:
     """grain's part of a state, with an index that counts batches turned into the new ones."""
+    if any(fact.name == "batched_records" for fact in changes.facts):
+        # The batch that was short has its index again, and now begins after those records.
+        lanes = _index_nodes(state := pickle.loads(pickle.dumps(state)))
+        lanes[(sum(node["next_index"] for node in lanes) - 1) % len(lanes)]["next_index"] -= 1
     for fact in (fact for fact in changes.facts if fact.name == "indexed_batch_size"):
         node = _index_node(state := pickle.loads(pickle.dumps(state)))
         node["next_index"] = node["next_index"] * int(fact.then) // int(fact.now)

@@ -26,6 +26,9 @@ _LABELS = {
     "row_length": "packed length",
     "names": "list of sources",
     "slices": "shard",
+    "epochs": "count of epochs",
+    "fixed_epochs": "count of epochs beneath a shuffle, a repeat or a short batch",
+    "batched_records": "count of records",
 }
 
 

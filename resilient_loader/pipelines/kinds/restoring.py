@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from typing import Any, Protocol
+from typing import Protocol
 
 import cloudpickle
 
@@ -29,6 +29,8 @@ from resilient_loader.state.records import SavedPipeline, State
 
 _logger = logging.getLogger("resilient_loader")
 _MOST_SOURCES_LOGGED = 20
+_EPOCHS = ("epochs", "batched_records")
+_NEED_NO_LEAVE = ("code", *_EPOCHS)
 
 
 class Target(StateWriter, Protocol):
@@ -38,7 +40,6 @@ class Target(StateWriter, Protocol):
     identity: Identity
     cut: str
     any_worker_count: bool
-    later_stages: Any
 
     def format(self, name: str) -> Format | None: ...
 
@@ -63,10 +64,13 @@ def restore(
             "it; or, if both give the same batches, call skip(step) on a new iterator"
         )
     changed = _changes(adapter, form, saved, plain, recovery)
+    _check_later_stages(changed, saved, allow_changes=allow_changes)
+    changed, shift = _without_epochs(changed, saved)
     for way_forward in carrying.ways_forward(changed, saved, form, recovery):
         raise StateError(f"the state is of another pipeline: {changed}. {way_forward}")
-    _check_later_stages(changed, allow_changes=allow_changes)
-    needs_leave = changed.added or changed.removed or any(f.name != "code" for f in changed.facts)
+    needs_leave = (
+        changed.added or changed.removed or any(f.name not in _NEED_NO_LEAVE for f in changed.facts)
+    )
     if needs_leave and not allow_changes:
         raise StateError(
             f"the state is of another pipeline: {changed}. If you meant that, pass "
@@ -80,11 +84,34 @@ def restore(
     position = _carried_over(adapter, form, position, changed, saved)
     if changed:
         _logger.warning(_in_words(changed, position))
-    return position
+    if any(fact.name in ("indexed_batch_size", "batched_records") for fact in changed.facts):
+        position = position._replace(
+            lanes=tuple(one._replace(lengths={}) for one in position.lanes)
+        )
+    # The data may have more epochs now, so a lane that has ended finds that out again.
+    return position._replace(
+        spec=position.spec._replace(offset=saved.spec.offset + shift),
+        lanes=tuple(
+            one._replace(ended=one.ended and one.source == "unrepeatable") for one in position.lanes
+        ),
+    )
 
 
-def _check_later_stages(changed: Changes, *, allow_changes: bool) -> None:
+def _without_epochs(changed: Changes, saved: SavedPipeline | None) -> tuple[Changes, int]:
+    """Lanes see to those, but for a short batch of a `MapDataset`. Also returns its records."""
+    facts = [fact for fact in changed.facts if fact.name not in _EPOCHS]
+    for fact in changed.facts if all(one.name in carrying.HARMLESS for one in facts) else ():
+        if saved and fact.name == "batched_records" and (rest := carrying.short_batch(saved, fact)):
+            return changed._replace(facts=[*facts, fact]), rest
+    return changed._replace(facts=facts), 0
+
+
+def _check_later_stages(
+    changed: Changes, saved: SavedPipeline | None, *, allow_changes: bool
+) -> None:
     """Such a stage reads again what it held, and so must be given the same elements."""
+    if saved and all(lane.ended for lane in saved.lanes):  # so it holds nothing
+        return
     if not changed or not (stage := mends.holding_caller()):
         return
     regroups = changed.mixtures or any(fact.name in carrying.SIZES for fact in changed.facts)
@@ -111,7 +138,7 @@ def _changes(
     ):
         pair = str(saved.spec.sequential), str(adapter.spec.sequential)
         facts += [Fact("sequential_slice", *pair)] if pair[0] != pair[1] else []
-    if all(fact.name in carrying.HARMLESS for fact in facts):
+    if all(fact.name in (*carrying.HARMLESS, *_EPOCHS) for fact in facts):
         facts += [Fact(name, then, now) for name, then, now in form.facts(plain) if then != now]
     replays = saved and not carrying.can_start_anew(saved, form, recovery)
     if replays or recovery.on_divergence == "raise":
@@ -215,15 +242,10 @@ def _with_tallies(state: State, lane: LanePosition) -> State:
 
 def _of_plain(adapter: Target, form: Format, lanes: Lanes, *, step: int) -> PipelinePosition:
     unchecked, positions = not form.check(lanes), []
-    for state, exhausted in zip(lanes.states, lanes.ended, strict=True):
+    for state in lanes.states:  # one that has ended finds that out again
         # grain computes its step-0 state on the unsliced pipeline, and cannot always restore it.
         pickled = b"" if state is None or form.is_start(state) else cloudpickle.dumps(state)
-        # Once a later stage has rewound it, grain goes on marking every worker as exhausted. A
-        # lane that really has ended finds that out again at its turn.
-        ended = exhausted and adapter.later_stages is None
-        positions.append(
-            LanePosition(state=pickled, origin=pickled, ended=ended, unchecked_shape=unchecked)
-        )
+        positions.append(LanePosition(state=pickled, origin=pickled, unchecked_shape=unchecked))
     spec = lanes.spec._replace(phases=adapter.spec.phases)
     return PipelinePosition(adapter, spec, lanes.turn, tuple(positions), step)
 

@@ -8,15 +8,20 @@ from resilient_loader.core.positions import Doubt
 from resilient_loader.pipelines.lane import user_code
 from resilient_loader.pipelines.lane.assembly import Assembly
 from resilient_loader.pipelines.lane.timing import StageTimer
+from resilient_loader.pipelines.sources.endings import Endings
 from resilient_loader.pipelines.stages.counting import Regular
 from resilient_loader.pipelines.stages.plan import Plan
 from resilient_loader.replay.hidden_state import Findings
+from resilient_loader.state.mixtures import reopened
 
 
 class LaneReader:
     """Implements `core.adapter.LaneIterator`."""
 
-    def __init__(self, plan: Plan, iterator: Any, assembly: Assembly, findings: Findings) -> None:
+    def __init__(
+        self, plan: Plan, iterator: Any, assembly: Assembly, findings: Findings, endings: Endings
+    ) -> None:
+        self._endings = endings
         self._plan, self._iterator, self._bookmarks = plan, iterator, assembly.marks
         self._counts, self._mixing = assembly.counts, assembly.mixing
         self._findings, self._regular = findings, Regular.of(plan)
@@ -45,6 +50,22 @@ class LaneReader:
     def new_counts(self, *, guess: bool = False) -> list[int]:
         return self._counts.guess() if guess else self._counts.take()
 
+    @property
+    def lengths(self) -> dict[str, int]:
+        return self._endings.lengths
+
+    @property
+    def is_cut(self) -> bool:
+        return bool(self._endings.cut)
+
+    @property
+    def has_met_the_end(self) -> bool:
+        return self._endings.has_met_the_end
+
+    def pass_the_end(self) -> dict[str, int] | None:
+        held, self._endings.is_over = self._endings.still_held(), True
+        return held if len(held) < len(self._endings.cut) else None
+
     def first_records(self) -> dict[str, str]:
         return self._first_records.digests
 
@@ -69,14 +90,14 @@ class LaneReader:
         return next(self._iterator)
 
     def set_state(self, state: Any) -> None:
-        self._iterator.set_state(state)
+        self._iterator.set_state(reopened(state))
 
     def take(self) -> tuple[Any, str]:
         state, bookmark = self._bookmarks.take(self._iterator)
         return state, bookmark or ""
 
     def resume(self, state: Any, bookmark: str, progress: Callable[..., None]) -> None:
-        self._bookmarks.resume(self._iterator, state, bookmark, progress=progress)
+        self._bookmarks.resume(self._iterator, reopened(state), bookmark, progress=progress)
 
     def is_regular(self, batches: int, origin: Any, state: Any) -> bool:
         assert self._regular is not None

@@ -17,7 +17,8 @@ from resilient_loader.pipelines.lane.reader import LaneReader
 from resilient_loader.pipelines.records import blame
 from resilient_loader.pipelines.sources import division
 from resilient_loader.pipelines.sources.changes import Found
-from resilient_loader.pipelines.stages import workers
+from resilient_loader.pipelines.sources.endings import Endings
+from resilient_loader.pipelines.stages import identity, workers
 from resilient_loader.pipelines.stages.plan import Plan, offers_position, sources_of
 from resilient_loader.replay.hidden_state import Findings
 from resilient_loader.transport.stack import is_flat
@@ -116,6 +117,8 @@ class Recipe:
 
     def open(self, spec: LaneSpec, reading: ReaderOptions) -> LaneReader:
         findings = Findings()
+        if spec.offset:
+            identity.shift_batches(Plan(self.dataset), spec.offset)
         plan = self.guarded(spec, findings)
         if reading.observer.alone:
             user_code.before_varying_stage = reading.observer.before_varying_stage
@@ -123,12 +126,15 @@ class Recipe:
         if reading.count > 1:
             share = reading.index, reading.count
             by_rows = division.slice_lane(plan, share, spec.divided, spec.sequential)
+        if (endings := Endings(plan, reading.lengths)).cut:
+            reading = dataclasses.replace(reading, fast=False)
         assembly = Assembly(plan, reading, findings, spec.phases, by_rows)
         iterator = self.direct(assembly) if reading.fast and assembly.is_plain else None
         if iterator is None:
             lane = assembly.dataset()
+            endings.install()
             iterator = workers.lane_iterator(lane, reading.index, reading.count, self.options)
-        return LaneReader(plan, assembly.mixing.completing(iterator), assembly, findings)
+        return LaneReader(plan, assembly.mixing.completing(iterator), assembly, findings, endings)
 
 
 def _distinct(leaf: Any) -> Any:

@@ -22,6 +22,7 @@ from resilient_loader.state.mixtures import path_of
 
 _SIZES = ("_batch_size", "_num_packing_bins")
 _ROLES = ("batch_size", "indexed_batch_size", "counted_batch_size", "packing_bins")
+_GO_BY_LENGTH = ("ShuffleMapDataset", "RepeatMapDataset", "ConcatenateMapDataset")
 _LONGEST_FACT = 200
 _LONGEST_FILE_LIST = 2000
 
@@ -78,6 +79,7 @@ def of_dataset(plan: Plan, changeable: Mapping[str, Stage] | None = None) -> Ide
             "window_size": _fact(vars(node).get("_window_size") for node in nodes),
             "row_length": _fact(n for node in nodes for n in _row_lengths(node)),
             "code": code.digest(_transforms(_with_lists_of_files(stages))),
+            **_of_epochs(_with_lists_of_files(stages), roles),
         }
         own["slices"] = own.pop("shard")
         facts |= {f"{part}: {name}": text for name, text in own.items() if text} if part else own
@@ -149,6 +151,31 @@ def _size_roles(plan: Plan) -> dict[Stage, str]:
         for name in _SIZES
         if name in vars(one.node)
     }
+
+
+def _of_epochs(stages: list[Stage], roles: dict[Stage, str]) -> dict[str, str]:
+    """More epochs add elements at the end, unless a stage goes by the length of its input."""
+    batches = [s for s in stages if s.kind == "BatchMapDataset" and not s.batching[1]]
+    last = [stage for stage in batches if roles.get(stage) == "indexed_batch_size"]
+    moving = [s for s in batches if s not in last and len(s.inputs[0].node) % s.batching[0]]
+    moving += [stage for stage in stages if stage.kind in _GO_BY_LENGTH]
+
+    def epochs(among: Iterable[Stage]) -> str:
+        repeats = (s for s in among if s.kind in ("RepeatMapDataset", "RepeatIterDataset"))
+        return _shortened(", ".join(str(s.node._num_epochs or "endless") for s in repeats))
+
+    return {
+        "epochs": epochs(stages),
+        "fixed_epochs": epochs(one for stage in moving for one in list(stage.below())[:-1]),
+        "batched_records": _fact(len(stage.inputs[0].node) for stage in last),
+    }
+
+
+def shift_batches(plan: Plan, offset: int) -> None:
+    """Have the batches that a state's index counts begin that many records later, in place."""
+    roles = _size_roles(plan)
+    node = next(stage.node for stage, role in roles.items() if role == "indexed_batch_size")
+    type(node).__init__(node, node.parents[0][offset:], *Stage(node, []).batching, node._batch_fn)
 
 
 def _transforms(stages: list[Stage]) -> list[Any]:

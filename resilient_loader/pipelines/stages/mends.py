@@ -31,8 +31,15 @@ class InterleaveIterator(interleave.InterleaveDatasetIterator):  # type: ignore[
     It also goes on saying that they are exhausted, so a restore drops the rest of each.
     """
 
+    _iterators_in_use: list[Any]
+    _iterators_in_use_indices: list[int]
+
     def set_state(self, state: dict[str, Any]) -> None:
-        self._exhausted_iterator_state = [None] * self._cycle_length
+        # With more epochs it may have room for more datasets, and would then give another order.
+        self._cycle_length = size = len(state["exhausted"])
+        self._iterators_in_use = (self._iterators_in_use + [None] * size)[:size]
+        self._iterators_in_use_indices = (self._iterators_in_use_indices + [-1] * size)[:size]
+        self._exhausted_iterator_state = [None] * size
         indices = list(state["iterators_in_use_indices"])
         slots = zip(state["exhausted"], indices, state["iterators_in_use_states"], strict=True)
         exhausted = [int(flag and self._is_at_end(index, inner)) for flag, index, inner in slots]

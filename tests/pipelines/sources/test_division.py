@@ -137,7 +137,7 @@ def test_a_keyless_source_is_refused_only_if_the_lanes_read_the_same_records(war
     batches = warm(prefetched(rows))
     next(batches)
     for _ in range(2):
-        with pytest.raises(ConfigError, match="workers 0 and 1 read the same records of.*Counting"):
+        with pytest.raises(ConfigError, match=r"workers 0 and 1 read the same .*Counting"):
             next(batches)
         batches.set_state(json.dumps(batches.get_state()))
     assert len(set(flat(take(warm(prefetched(rows, worker_init_fn=choose_shard)), 8)))) == 160

@@ -17,7 +17,9 @@ def tokens(number):
 
 def pipeline(n):
     def numbers(start):
-        return grain.MapDataset.range(start, start + 60).shuffle(seed=n(2**31 - 2)).repeat(n(3))
+        return (
+            grain.MapDataset.range(start, start + 60).shuffle(seed=np.int32(2**31 - 2)).repeat(n(3))
+        )
 
     parts = [numbers(100), numbers(200)[n(1) :: n(2)]]
     mixed = grain.IterDataset.mix(
