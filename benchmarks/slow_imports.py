@@ -1,4 +1,4 @@
-"""What a slow import costs with no `preload=`: a recovery, a later pass, and memory."""
+"""What a slow import costs, with the module in `preload=`: a recovery, a later pass, and memory."""
 
 import functools
 import importlib
@@ -23,7 +23,7 @@ def _using(module: str, key: int) -> int:
 
 
 def _wait_until_quiet() -> None:
-    """As in a real run, where the spares have done their imports long before the next fault."""
+    """As in a real run, where the last recovery is long over."""
     before = -1.0
     # The sum falls when a worker exits.
     while abs((now := sum(sum(p.cpu_times()[:2]) for p in measure.family())) - before) > 0.1:
@@ -49,7 +49,7 @@ def row(module: str) -> dict[str, Any]:
     expected += plain
     plain.close()
 
-    loader, kills, passes = ResilientLoader(pipeline), [], []
+    loader, kills, passes = ResilientLoader(pipeline, preload=[module]), [], []
     batches, wanted = iter(loader), iter(expected)
     first = _seconds_for(batches, _WORKERS, wanted)
     for kill in range(_ROUNDS):

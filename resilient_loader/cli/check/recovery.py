@@ -42,7 +42,8 @@ def check_state(reference: Reference, *, repeatable: bool, step: int) -> Answer:
         return _needs_fast_forward(reference, step, cause)
     if reference.has_bookmarks and not reference.rereads and repeatable and steps:
         return _check_bookmarks(reference, steps, step)
-    if saved_pipeline(reference.state_at(reference.size)).spec.divided:
+    divided = saved_pipeline(reference.state_at(reference.size)).spec.divided
+    if any(rule.startswith("stream") for rule in divided):
         return _needs_fast_forward(reference, step, _DIVIDED)
     if reference.streams:
         return _needs_fast_forward(reference, step, _STREAMS)
@@ -53,8 +54,8 @@ def check_state(reference: Reference, *, repeatable: bool, step: int) -> Answer:
             else _NO_REFERENCE
         )
     for start in steps:
-        plain = plain_state(states.to_json(reference.state_at(start)))
-        if plain == "{}":
+        saved = states.to_json(reference.state_at(start))
+        if (plain := saved if divided else plain_state(saved)) == "{}":
             return _needs_fast_forward(reference, step, "its state is empty")
         count = reference.size - start + reference.sample.ended
         sample = reference.rig.run(reference.adapter, count, state=plain, replay="state")

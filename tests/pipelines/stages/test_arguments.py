@@ -35,8 +35,16 @@ def pipeline(n):
     return rows.batch(n(2))
 
 
+def test_a_seed_may_be_an_array_of_jaxs(warm):
+    rows = grain.MapDataset.range(50).to_iter_dataset()
+    ours, theirs = (
+        x.WindowShuffleIterDataset(rows, window_size=20, seed=n) for n in (jnp.int32(7), 7)
+    )
+    assert list(warm(ours)) == list(theirs)
+
+
 @pytest.mark.sample(0)
-@pytest.mark.parametrize("integer", [np.int32, np.int64, np.uint32, jnp.int32])
+@pytest.mark.parametrize("integer", [np.int32, np.int64, np.uint32])
 def test_the_batches_and_a_restore_are_those_of_plain_integers(warm, integer):
     batches = warm(pipeline(integer))
     seen = take(batches, 9)
