@@ -1,73 +1,114 @@
 """Finds out whether records are read by seeking on an open file, which threads must not share.
 
-The first few reads that go to threads are waited for, one at a time. If a file that stays open has
-moved meanwhile, no two reads ever run at once. That holds unless the user has chosen a count of
-threads other than grain's default.
+Each branch of a dataset is read one record at a time, until it has given a few. If a file that
+stays open has moved meanwhile, no two reads of the lane ever run at once. That holds unless the
+user has chosen a count of threads other than grain's default.
 """
 
+import collections
 import concurrent.futures
 import contextlib
 import gc
 import io
 import mmap
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import grain
 
-from resilient_loader.core.reading import ReaderOptions
-from resilient_loader.pipelines.stages.plan import Plan
-from resilient_loader.replay.probe import representatives
+from resilient_loader.pipelines.stages.plan import Stage
 from resilient_loader.system import processes
 
-_WATCHED_READS = 3
+_WATCHED_RECORDS = 3
 _FILES = (io.IOBase.__mro__[1], mmap.mmap)  # not the abstract class, which is slow to test for
 _ADVICE = (
     "Reading a record moves a file that stays open, so its records are read one at a time. If "
     "that code is safe on threads, ask for a count of them, as with ReadOptions(num_threads=8)."
 )
 
+Branch = frozenset[Hashable]
+Guard = Callable[[int, Callable[[Any], Any], Any], Any]
+"""Takes an index, a function that reads its element, and that function's argument."""
+
 
 class HandleWatch:
-    """Of the `MapDataset` of one reader. `seeks` is what has been found."""
+    """Watches all the readers of one lane, since they may share a handle.
 
-    def __init__(self, dataset: Any, options: Any, reading: ReaderOptions) -> None:
-        self.seeks = False
-        self._dataset, self._reading = dataset, reading
-        self._left = _WATCHED_READS * (options.num_threads == grain.ReadOptions().num_threads)
-        self._before: _Offsets | None = None
+    Attributes:
+        seeks: Whether a read has moved a file.
+        unproven: The branches that have been read on a thread, and are not known to be safe.
+    """
 
-    def submitted(self, wait: Callable[[], object]) -> None:
-        """Call it for each read that is handed to a thread, before the next is."""
-        if not self._left:
-            return
-        wait()
-        self._left -= 1
-        if self._before is None:  # only now, since the first read may open and load anything
-            self._before = _Offsets()
-        if not self._left:
-            self.seeks, self._before = self._has_moved(self._before), None
+    def __init__(self, notify: Callable[[str, str], None]) -> None:
+        self.seeks, self._notify = False, notify
+        self.unproven: set[Branch] = set()
+        self._safe: set[Branch] = set()
+        self._given: collections.Counter[Branch] = collections.Counter()
+        self._files: dict[Branch, _Offsets] = {}
+        self._lock = threading.RLock()
+
+    def guard(self, reader: Stage, sources_at: Callable[[int], list[Stage]]) -> Guard | None:
+        """For the reads of one `to_iter_dataset`. None if its threads are the user's choice."""
+        if reader.threads != grain.ReadOptions().num_threads:
+            return None
+        branches = _branches(reader)
+        everything = frozenset(branches.values())
+
+        def guarded(index: int, read: Callable[[Any], Any], ticket: Any) -> Any:
+            if not everything <= self._safe:
+                own = {branches[one] for one in sources_at(index)} if len(everything) > 1 else ()
+                if unknown := (own or everything) - self._safe:
+                    return self._watch(set(unknown), read, ticket)
+            return read(ticket)
+
+        return guarded
+
+    def _watch(self, branches: set[Branch], read: Callable[[Any], Any], ticket: Any) -> Any:
+        self.unproven |= branches
+        with self._lock:
             if self.seeks:
-                self._reading.notify("one handle", _ADVICE)
+                return read(ticket)
+            if branches - self._safe:
+                before = next(filter(None, map(self._files.get, branches)), None)
+                if before:
+                    before.note()
+                if (record := read(ticket)) is not None:
+                    self._judge(branches, before)
+                return record
+        self.unproven -= branches
+        return read(ticket)
 
-    def _has_moved(self, before: "_Offsets") -> bool:
-        sources = [source.reader for source in Plan(self._dataset).sources]
+    def _judge(self, branches: set[Branch], before: "_Offsets | None") -> None:
         # ArrayRecord leaves each file at an offset as it opens it, and then reads without one.
-        has_records = any(type(one) is grain.sources.ArrayRecordDataSource for one in sources)
-        if before.has_moved(counts_new_files=not has_records):
-            return True
-        # Those reads may have missed a source of a mixture. An indexed one can be read at will.
-        for source in representatives(sources) if sources[1:] else ():
-            if self._reading.verdict_on(type(source).__name__) not in ("indexed", "random"):
-                continue
-            with contextlib.suppress(Exception):
-                source[0]
-                before = _Offsets()
-                source[1]
-                if before.has_moved(counts_new_files=False):
-                    return True
-        return False
+        opens_files = any(grain.sources.ArrayRecordDataSource in one for one in branches)
+        if before and before.has_moved(counts_new_files=not (opens_files or self._safe)):
+            self.seeks = True
+            self._notify("one handle", _ADVICE)
+        # Only now, since the first read may open and load anything.
+        self._files |= dict.fromkeys(branches, before or _Offsets())
+        self._given.update(branches)
+        for branch in () if self.seeks else branches:
+            if self._given[branch] >= _WATCHED_RECORDS:
+                self._safe.add(branch)
+                self.unproven.discard(branch)
+                del self._files[branch]
+
+
+def _branches(reader: Stage) -> dict[Stage, Branch]:
+    """For each source, its class and the code of the stages above it. Shards have the same."""
+    found: dict[Stage, frozenset[Any]] = collections.defaultdict(frozenset)
+    for stage in reader.inputs[0].below():
+        for leaf in (one for one in stage.below() if not one.inputs):
+            found[leaf] |= {_code(stage) if stage.inputs else type(leaf.reader)}
+    return found
+
+
+def _code(stage: Stage) -> Any:
+    function = vars(stage.node).get(stage.row.function, stage.node)
+    function = getattr(function, "guards", function)
+    function = getattr(function, "func", function)
+    return getattr(function, "__code__", type(function))
 
 
 class _Offsets:
@@ -75,6 +116,9 @@ class _Offsets:
 
     def __init__(self) -> None:
         self._files = [one for one in gc.get_objects() if issubclass(type(one), _FILES)]
+        self.note()
+
+    def note(self) -> None:
         self._offsets = self._read()
 
     def _read(self) -> dict[object, int]:
@@ -96,24 +140,14 @@ class _Offsets:
 class WatchedExecutor:
     """Stands in for that of grain's own reader. It keeps its threads, which a source may know."""
 
-    def __init__(self, executor: concurrent.futures.Executor, watch: HandleWatch) -> None:
-        self._executor, self._watch, self._lock = executor, watch, threading.Lock()
-        self.shutdown = executor.shutdown
+    def __init__(self, executor: concurrent.futures.Executor, guard: Guard) -> None:
+        self._executor, self._guard, self.shutdown = executor, guard, executor.shutdown
 
-    def submit(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if self._watch.seeks:
-            return self._executor.submit(self._alone, function, *arguments)
-        future = self._executor.submit(function, *arguments)
-        self._watch.submitted(future.exception)
-        return future
-
-    def _alone(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        with self._lock:
-            return function(*arguments)
+    def submit(self, read: Callable[[int], Any], index: int) -> Any:
+        return self._executor.submit(self._guard, index, read, index)
 
 
-def watch_grains_reader(reader: Any, reading: ReaderOptions) -> Any:
-    if hasattr(reader, "_executor"):
-        watch = HandleWatch(reader._map_parent, reader._read_options, reading)
-        reader._executor = WatchedExecutor(reader._executor, watch)
+def watch_grains_reader(reader: Any, guard: Guard | None) -> Any:
+    if guard and hasattr(reader, "_executor"):
+        reader._executor = WatchedExecutor(reader._executor, guard)
     return reader

@@ -62,10 +62,6 @@ class Read:
         self.pending = threading.Lock()
         self.pending.acquire()
 
-    def wait(self) -> None:
-        with self.pending:
-            pass
-
 
 class _Thread(threading.Thread):
     """Code that asks for its thread's name may keep one handle for each of grain's threads."""

@@ -10,8 +10,8 @@ import functools
 import operator
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from grain._src.python.dataset.transformations.prefetch import PrefetchDatasetIterator
 from grain._src.python.options import ReadOptions
@@ -23,7 +23,7 @@ from resilient_loader.pipelines.fast.compiled import (
     compile_dataset,
     through_grain,
 )
-from resilient_loader.pipelines.fast.handles import HandleWatch
+from resilient_loader.pipelines.fast.handles import Guard, HandleWatch
 from resilient_loader.pipelines.fast.read_pool import MOST_THREADS, Read, ReadPool, ThreadCount
 from resilient_loader.pipelines.fast.threading_policy import SLOW_SECONDS, ThreadingPolicy
 from resilient_loader.pipelines.stages.internals import thread_count
@@ -32,8 +32,13 @@ _FIRST_RUN, _LONGEST_RUN = 64, 4096  # In records. A short first run keeps a res
 _RUN_SECONDS = 0.004
 _clock = time.perf_counter
 
-Names = Callable[[int], str]
-"""Gives the name of the record at an index, or "" if that is not one record."""
+
+class Names(Protocol):
+    handles: HandleWatch
+    guard: Guard | None
+
+    def name(self, index: int) -> str:
+        """Of the record at an index, or "" if that is not one record."""
 
 
 def can_read(options: Any, reading: ReaderOptions) -> bool:
@@ -98,7 +103,7 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         self.position = 0
         self.skips_leave_none = allow_nones
         self._uncounted = 0
-        self._names = names
+        self._names, self._handles, self._guard = names.name, names.handles, names.guard
         self._read = (last and compiled.read_deferred) or compiled.read
         self._observer = reading.observer if reading.indexed else RecordObserver()
         self._threaded = thread_count(options) > 0
@@ -113,8 +118,11 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
             )
             read = functools.partial(self._threading.on_thread, read)
             most_threads = min(MOST_THREADS, self._depth)
-        self._handles = HandleWatch(parent, options, reading)
-        self._pool = ReadPool(read, ThreadCount(options.num_threads, most_threads))
+        guard = self._guard or (lambda _, read, ticket: read(ticket))
+        self._pool = ReadPool(
+            lambda task: guard(task[0], read, task[1]),
+            ThreadCount(options.num_threads, most_threads),
+        )
         # Up to here, records are located, and are read inline with no further ado.
         self._plain_until = 0
         super().__init__(parent, options, allow_nones)  # Late: if it raises, `close` still runs.
@@ -124,7 +132,7 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         observer = self._observer
         while True:
             index = self.position
-            plain = index < self._plain_until and observer.report is None
+            plain = index < self._plain_until and not (observer.report or self._handles.unproven)
             if plain and not (observer.skipped and self._is_skipped(index)):
                 tickets = self._tickets
                 began = _clock()
@@ -181,6 +189,8 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         ticket = self._tickets.get(index)
         if report := self._observer.report:
             report(index, self._names(index))
+        if self._guard and self._handles.unproven:
+            return self._guard(index, self._read, ticket)
         if self._threading and self._threading.studying:
             return self._threading.study(self._read, ticket)
         if not self._ahead and (self._threading or not self._threaded):
@@ -209,7 +219,7 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
         if self._observer.alone and self._observer.report:
             self._drop_ahead()
             return
-        if not self._threaded or self._handles.seeks:
+        if not self._threaded or (self._guard and self._handles.seeks):
             return
         if self._threading and not self._threading.wants_threads():
             return
@@ -218,12 +228,8 @@ class Reader(PrefetchDatasetIterator):  # type: ignore[misc]
             report(None, "")  # with several being read at once, no one record is to blame
         stop = min(self.position + 1 + self._depth, self._dataset_length)
         for index in range(self.position + len(self._ahead), stop):
-            if self._handles.seeks:
-                break
-            read = None if self._is_skipped(index) else self._pool.submit(self._tickets.get(index))
-            self._ahead.append(read)
-            if read:
-                self._handles.submitted(read.wait)
+            task = index, self._tickets.get(index)
+            self._ahead.append(None if self._is_skipped(index) else self._pool.submit(task))
 
     def _drop_ahead(self) -> None:
         self._plain_until = 0

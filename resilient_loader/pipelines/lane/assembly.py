@@ -53,7 +53,7 @@ class Assembly:
         phases: tuple[MixturePhase, ...] = (),
         by_rows: Collection[Stage] = (),
     ) -> None:
-        self._by_rows = by_rows
+        self._by_rows, self._handles = by_rows, handles.HandleWatch(reading.notify)
         self.marks, self.counts = Bookmarks(reading.recovery), Counts(plan)
         self.mixing = Mixing(plan, phases, reading.index, self.counts.aside)
         self._reading, self._findings = reading, findings
@@ -97,7 +97,7 @@ class Assembly:
         if others:
             return None
         records = self._records(reader, naming)
-        if (iterator := make(lambda _: records.name, records.reading)) is not None:
+        if (iterator := make(lambda _: records, records.reading)) is not None:
             self.counts.of_reader(reader, iterator, records.key_at)
         return iterator
 
@@ -128,7 +128,9 @@ class Assembly:
         indexed = all("indexed" in (s.verdict, reading.verdict_on(s.name)) for s in sources)
         observer = reading.observer.of(*naming.stream(reader))
         own = dataclasses.replace(reading, indexed=indexed, observer=observer)
-        return watch.ReaderWatch(reader, naming, own, [source.reader for source in streaming])
+        return watch.ReaderWatch(
+            reader, naming, own, [source.reader for source in streaming], self._handles
+        )
 
     def _refuse_skips_if_repeated(self, stream: Stage, naming: Naming) -> None:
         """Its places would begin again with each epoch, and stand for other records."""
@@ -169,7 +171,7 @@ class Assembly:
             keys.trace(plan)
         swapped = _accelerate(plan, reading, readers, is_lane=naming.outer is None)
         for stage in (stage for stage in readers if stage.threads and stage not in swapped):
-            guard = functools.partial(handles.watch_grains_reader, reading=readers[stage].reading)
+            guard = functools.partial(handles.watch_grains_reader, guard=readers[stage].guard)
             wrap_iterators(stage.node, guard)
         for stage, why in covered.rereads.items() if covered else ():
             if reading.recovery.replay == "auto":
@@ -272,7 +274,7 @@ def _accelerate(
     if reading.fast or any(one.reading.needs_our_reader for one in readers.values()):
         from resilient_loader.pipelines.lane import quicker
 
-        own = {s: (one.reading, one.name) for s, one in readers.items() if one.suits_our_reader}
+        own = {s: (one.reading, one) for s, one in readers.items() if one.suits_our_reader}
         swapped = quicker.accelerate(plan, own, fast=reading.fast, is_lane=is_lane)
     for stage in plan.own:
         if stage.row.gives == "batches" and not stage.is_indexed:

@@ -6,6 +6,7 @@ from typing import Any
 
 from resilient_loader.core.outages import is_retried
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
+from resilient_loader.pipelines.fast.handles import HandleWatch
 from resilient_loader.pipelines.records import keys, watching
 from resilient_loader.pipelines.records.naming import Naming
 from resilient_loader.pipelines.sources.file_rows import FileRows, reads_one_file
@@ -24,8 +25,14 @@ class ReaderWatch:
     """The records of one `to_iter_dataset`. `streaming` are its sources that may ignore keys."""
 
     def __init__(
-        self, stage: Stage, naming: Naming, reading: ReaderOptions, streaming: list[Any]
+        self,
+        stage: Stage,
+        naming: Naming,
+        reading: ReaderOptions,
+        streaming: list[Any],
+        handles: HandleWatch,
     ) -> None:
+        self.handles, self.guard = handles, handles.guard(stage, self._sources_at)
         self._stage, self._naming, self.reading = stage, naming, reading
         self._dataset, self._streaming = stage.node.parents[0], streaming
         self._is_batched = any(one.row.gives == "batches" for one in stage.below())
@@ -54,6 +61,12 @@ class ReaderWatch:
     def key_at(self, index: int) -> Any:
         """They are worked out in runs, since a lane that skips records asks for every one."""
         return self._run(index - index % _NAMED_AT_ONCE)[index % _NAMED_AT_ONCE]
+
+    def _sources_at(self, index: int) -> list[Stage]:
+        found = [self.key_at(index)]
+        for key in found:  # it grows
+            found += key if type(key) is list else ()
+        return [self._naming.plan.leaves[key[0]] for key in found if type(key) is tuple]
 
     def name(self, index: int) -> str:
         if self._is_batched:

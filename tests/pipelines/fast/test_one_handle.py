@@ -85,6 +85,11 @@ def per_file(path):
     return grain.experimental.InterleaveIterDataset(shards, cycle_length=1)
 
 
+def two_readers(path):
+    rows = source(OneHandle(path, Descriptor))
+    return grain.experimental.InterleaveIterDataset([rows[::2], rows[1::2]], cycle_length=2)
+
+
 PIPELINES = {
     "descriptor": lambda path: source(OneHandle(path, Descriptor)).shuffle(seed=0),
     "buffered, in order": lambda path: source(OneHandle(path, buffered)),
@@ -96,15 +101,33 @@ PIPELINES = {
         [source(Slow()), source(OneHandle(path, Descriptor))]
     ),
     "made on demand": per_file,
+    "after a filter": lambda path: (
+        source(range(-9, RECORDS))
+        .filter(lambda key: key >= 0)
+        .map(OneHandle(path, Descriptor).__getitem__)
+    ),
+    "in a later map": lambda path: grain.MapDataset.concatenate(
+        [source(Slow())[:50], source(range(RECORDS)).map(OneHandle(path, Descriptor).__getitem__)]
+    ),
+    "in two readers": two_readers,
 }
 
 
-@pytest.mark.sample("descriptor-True", "buffered, in order-True", "random-True", "descriptor-False")
+@pytest.mark.sample(
+    "descriptor-True",
+    "buffered, in order-True",
+    "random-True",
+    "descriptor-False",
+    "after a filter-True",
+    "in a later map-True",
+    "in two readers-True",
+)
 @pytest.mark.parametrize("fast_path", [True, False])
 @pytest.mark.parametrize("name", PIPELINES)
 def test_each_record_is_its_own(warm, tmp_path, caplog, name, fast_path):
     rows = np.vstack(list(warm(PIPELINES[name](tmp_path / "data"), fast_path=fast_path)))
-    assert len(rows) >= RECORDS and (rows[:, 0] == rows[:, 1]).all() and rows[:, 2].max() == 1
+    assert len(rows) >= RECORDS and (rows[:, 0] == rows[:, 1]).all()
+    assert rows[-RECORDS:, 2].max() == 1
     assert ["read one at a time" in line for line in loader_warnings(caplog)] == [True]
 
 
