@@ -14,12 +14,14 @@ worker. A state lists the rules that it was saved under, each with the path of i
 import collections
 import functools
 import itertools
+import os
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import grain
 
 from resilient_loader.errors import ConfigError
+from resilient_loader.pipelines.sources import interleaving
 from resilient_loader.pipelines.stages import files, hugging_face
 from resilient_loader.pipelines.stages import internals as g
 from resilient_loader.pipelines.stages.plan import Plan, Stage, is_endless
@@ -30,6 +32,7 @@ Share = tuple[int, int]
 """A lane takes the elements whose number, modulo the second of these, is the first."""
 WHOLE: Share = (0, 1)
 
+_EPOCHS_SEARCHED = 8
 _UNDER_WORKERS = ("limit", "index", "zip")
 # These choose rows by counting, and would choose others if each lane counted in files of its own.
 _COUNTING = ("Take", "Skip", "Step", "Cycling", "Horizontally")
@@ -47,7 +50,7 @@ def _needed(plan: Plan, lanes: int, sequential: bool) -> Iterator[tuple[Stage, s
         is_sliced = stage.is_leaf if sequential else stage.is_stream and not stage.is_indexed
         needs = {
             "stream": stage.is_hugging_face,
-            "rows": 0 < _count_files(stage) < lanes,
+            "rows": 0 < _count_files(stage) < lanes or _keeps_fewer(stage, lanes),
             "once": is_sliced and uses[stage] > 1,
             "limit": stage.kind == "LimitIterDataset",
             "index": stage.kind == "MapWithIndexIterDataset",
@@ -70,6 +73,24 @@ def _count_files(stage: Stage) -> int:
     paths = (files.paths_in(source.reader) for source in listing.sources[:1])
     counts += [len(set(own)) for own in paths if own and len(listing.sources) == 1]
     return min([len(stage.contents), *counts])
+
+
+def _keeps_fewer(stage: Stage, lanes: int) -> bool:
+    """Whether filters or slices leave an interleave fewer distinct files than that."""
+    if stage.kind != "InterleaveIterDataset" or not isinstance(stage.contents, grain.MapDataset):
+        return False
+    listing = Plan(stage.contents)
+    if any(source.verdict != "indexed" for source in listing.sources):
+        return False
+    entries, found = interleaving.without_last_maps(listing.top), set()
+    listed = sum(len(source.reader) for source in listing.sources)
+    for number in range(min(len(entries), _EPOCHS_SEARCHED * lanes * listed)):
+        if (entry := entries[number]) is not None:
+            # A dataset that a map has made is new each time, and says nothing.
+            found.add(repr(entry) if isinstance(entry, str | int | os.PathLike) else number)
+        if len(found) >= lanes:
+            return False
+    return bool(found)
 
 
 def _pattern(stage: Stage) -> tuple[Any, ...]:
@@ -116,6 +137,8 @@ def slice_dataset(plan: Plan, share: Share) -> None:
             stage.node.set_slice(slice(share[0], None, share[1]))
         elif stage.is_hugging_face:
             _divide_stream(stage, share)
+        elif stage.kind == "MapWithIndexIterDataset":
+            stage.node._map_fn = functools.partial(_in_lane, stage.node._map_fn, share)
         elif stage.kind == "LimitIterDataset":
             between = (one for one in stage.inputs[0].below() if one.inputs)
             _divide_limit(stage, share, is_exact=all(one.row.gives == "same" for one in between))

@@ -18,6 +18,7 @@ from resilient_loader.pipelines.stages.internals import iterate_with
 from resilient_loader.pipelines.stages.plan import Plan, Stage, is_endless, replace_inputs
 
 _MOST_DROPPED_IN_A_ROW = 1_000_000
+_DROPPING = ("fewer", "more")
 
 Prepare = Callable[[Any, int, int], Any]
 """Takes a dataset, its number and how far it may be read ahead; gives the `IterDataset` to read."""
@@ -43,8 +44,9 @@ class _Datasets:
     def __init__(self, datasets: Any, name: str, prepare: Prepare, ahead: int) -> None:
         self._datasets, self._name, self._prepare, self._ahead = datasets, name, prepare, ahead
         self._numbers: Sequence[int] | _Passing = range(len(datasets))
-        marks = _up_to_filter(Plan(datasets).top)
-        if marks is not None:
+        listing = Plan(datasets)
+        if any(one.row.gives in _DROPPING for one in listing.stages):
+            marks = without_last_maps(listing.top)
             passing = (n for n in range(len(marks)) if marks[n] is not None)
             self._numbers = _Passing(marks, name) if is_endless(len(marks)) else list(passing)
         if not len(self._numbers):
@@ -69,17 +71,13 @@ def _none_left(name: str) -> ConfigError:
     )
 
 
-def _up_to_filter(stage: Stage) -> Any:
-    """The same dataset without the maps after its last filter, which may open files; or None."""
-    if stage.row.gives in ("fewer", "more"):
-        return stage.node
-    inputs = {id(one.node): _up_to_filter(one) for one in stage.inputs}
-    if not (inputs := {key: node for key, node in inputs.items() if node is not None}):
-        return None
+def without_last_maps(stage: Stage) -> Any:
+    """The same dataset without the maps after its last filter, which may open files."""
     if stage.row.keys == "map":
-        return inputs.popitem()[1]
-    if not stage.kind:
+        return without_last_maps(stage.inputs[0])
+    if stage.row.gives != "same" or not stage.inputs:
         return stage.node
+    inputs = {id(one.node): without_last_maps(one) for one in stage.inputs}
     replace_inputs(node := copy.copy(stage.node), inputs)
     return node
 

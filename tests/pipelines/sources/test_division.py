@@ -50,6 +50,27 @@ def test_grains_files_are_divided_if_there_are_fewer_than_lanes(warm, tmp_path, 
     assert sorted(warm(prefetched(rows, 3))) == sorted(rows)
 
 
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda paths: paths.filter(lambda path, kept=paths[0]: path == kept).repeat(),
+        lambda paths: paths.repeat()[::2],
+    ],
+)
+def test_one_file_that_a_filter_or_a_slice_leaves_is_divided(warm, tmp_path, choose):
+    paths = choose(grain.MapDataset.source(tables.write(tmp_path, [20, 20])))
+    rows = x.InterleaveIterDataset(paths.map(x.ParquetIterDataset), cycle_length=1)
+    assert sorted(take(warm(rows.map(tables.number), workers=2), 20)) == list(range(20))
+
+
+def test_the_rows_of_a_divided_file_keep_their_indices(warm, tmp_path):
+    def numbered(path):
+        return x.ParquetIterDataset(path).map_with_index(lambda index, _: index)
+
+    files = grain.MapDataset.source(tables.write(tmp_path, [7])).map(numbered)
+    assert sorted(warm(x.InterleaveIterDataset(files, cycle_length=1), workers=3)) == [*range(7)]
+
+
 def test_a_skipped_row_does_not_shift_the_division(warm, tmp_path):
     paths = grain.MapDataset.source(tables.write(tmp_path, [20])).repeat(2)
     rows = tables.interleaved(paths).map(lambda n: [n]).map(FailsAt({7: "value_error"}))
