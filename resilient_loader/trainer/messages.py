@@ -24,6 +24,7 @@ _NOT_USER_CODE = (
 )
 _SHOWN_FRAMES = 6
 _SHOWN_THREADS = 3
+SAME_RECORDS = "read the same records of source"
 _SKIP_ADVICE = "To drop records that always fail, set Recovery(max_skipped_records=...)."
 _STALL_ADVICE = "If it is only slow, raise Recovery(stall_timeout=...), or startup_timeout."
 
@@ -120,7 +121,7 @@ def same_records(position: PipelinePosition) -> ConfigError | None:
         for name, digest in lane.first_records.items():
             if (other := seen.setdefault((name, digest), number)) != number:
                 return ConfigError(
-                    f"workers {other} and {number} read the same records of source {name!r}, which "
+                    f"workers {other} and {number} {SAME_RECORDS} {name!r}, which "
                     "ignores its key. Have it choose a shard for each worker, as by a "
                     "worker_init_fn; or use one worker, or interleave one dataset for each file"
                 )

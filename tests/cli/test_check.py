@@ -292,7 +292,7 @@ def streaming_in_two_workers():
 
 def test_workers_that_each_read_one_stream_are_found_under_augmentation(capfd):
     status, checks = check(capfd, streaming_in_two_workers, "--records=200")
-    assert (status, not_ok(checks)) == (1, {"state": "finding", "rows": "finding"})
+    assert (status, not_ok(checks)) == (1, {**dict.fromkeys(checks, "unknown"), "rows": "finding"})
     assert "rows are duplicated" in checks["rows"]["message"]
 
 

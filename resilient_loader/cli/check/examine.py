@@ -15,6 +15,7 @@ from resilient_loader.errors import PicklingError
 from resilient_loader.pipelines.kinds import adapt
 from resilient_loader.pipelines.kinds.adapter import BaseAdapter
 from resilient_loader.stats import StageStats
+from resilient_loader.trainer.messages import SAME_RECORDS
 
 _LEAST_BATCHES = 200
 
@@ -29,6 +30,10 @@ def examine(args: argparse.Namespace) -> tuple[Answers, Sequence[StageStats]]:
         sample = rig.run(adapter, count, first=True)
         if isinstance(sample.error, PicklingError):
             return _unpicklable(sample.error), ()
+        if SAME_RECORDS in str(sample.error):
+            fault, _, fix = str(sample.error).partition(". ")
+            answers = dict.fromkeys(QUESTIONS, unknown("Not tried, since the loader refuses it."))
+            return answers | {"rows": finding(f"No, rows are duplicated: {fault}.", f"{fix}.")}, ()
         _require_success(args.target, sample)
         if not sample.items:
             why = "it is empty" if sample.ended else f"none came in {rig.seconds:g} s (--seconds)"
