@@ -114,7 +114,7 @@ def test_what_cannot_be_described_is_an_error(refusal, tmp_path):
         (sample[:200], "cut short"),
         (b'{"loss": 1.5}', "['loss']"),
         (sample.replace(b'"step": 7', b'"step": 8'), "changed after it was saved"),
-        (sample.replace(b'"version": 1', b'"version": 4'), "format version 4"),
+        (sample.replace(b'"version": 1', b'"version": 5'), "format version 5"),
     ]:
         path.write_bytes(content)
         message = refusal(path)

@@ -124,7 +124,7 @@ def test_a_data_loader_needs_the_flag_as_grain_refuses_it_too(warm):
 def test_a_buffer_that_holds_the_end_of_one_source_outlasts_the_end_of_another(warm):
     def make(epochs):
         sources = [window(rows(epochs), 20), numbers(epochs, 101).to_iter_dataset(INLINE)]
-        return grain.IterDataset.mix(sources, [20, 22]).batch(4)
+        return grain.IterDataset.mix(sources, [20, 23]).batch(4)
 
     *_, (seen, state) = stretches(warm(make(1)))
     longer = warm(make(None))

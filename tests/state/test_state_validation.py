@@ -165,7 +165,7 @@ def test_a_state_cut_short_anywhere_is_refused(run):
 @pytest.mark.parametrize(
     ("path", "value", "pattern"),
     [
-        (["version"], 4, "format version 4.*up to version 3"),
+        (["version"], 5, "format version 5.*up to version 4"),
         (["version"], "1", "'version'.*an integer, got '1'"),
         (["step"], -1, "'step' in the state is -1, outside 0"),
         (["step"], 10**6, "changed after it was saved"),

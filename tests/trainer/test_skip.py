@@ -13,16 +13,21 @@ from support.parts import INLINE, ONE_THREAD, FailsAt, Rows, Streaming, data_loa
 from support.shapes import SHAPES, jitter, not_a_third, rows
 
 from resilient_loader import ConfigError, FastForward, Fault, Recovery
-from resilient_loader.state.parsing import extras, parse
+from resilient_loader.state.parsing import extras, nodes, parse
 
 
 def where(iterator):
-    """The state, less the probe's verdict, which only a skip has needed."""
+    """The state, less the probe's verdict, which only a skip has needed.
+
+    After a restore, as a long skip is, a lane that had ended finds that out again at its turn.
+    """
     state = parse(iterator.get_state())
+    for node in nodes(state):
+        node.pop("exhausted", None)
     for extra in extras(state):
         extra.pop("checksum")
         for lane in extra.get("lanes", ()):
-            lane.pop("source")
+            lane.pop("source"), lane.pop("ended")
     return json.dumps(state, default=str)
 
 

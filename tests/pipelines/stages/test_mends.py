@@ -108,5 +108,5 @@ def test_workers_give_every_row_of_a_stream_once(warm, caplog, make, own_workers
         iterator.set_state(state)
         assert sorted(ids(rows + take(iterator))) == sorted(ids(make()))
     assert not any("grain divided" in line for line in loader_warnings(caplog))
-    with pytest.raises(StateError, match="plain grain divides a Hugging Face stream"):
+    with pytest.raises(StateError, match="plain grain divides the data"):
         plain_state(state)
