@@ -32,7 +32,7 @@ def check_shape(state: dict[str, Any], model: dict[str, Any], *, sliced: bool = 
     if set(state) & known != set(model) & known or (model and not set(state) & set(model)):
         raise StateError(
             f"the state is of another pipeline: it has the keys {brief(list(state))} where this "
-            f"pipeline's has {brief(list(model))}"
+            f"pipeline's has {brief(list(model))}. Restore it into the stages that saved it"
         )
     for name, value in model.items():
         if name in _COUNTERS and type(value) is int and value >= 0:
