@@ -1,4 +1,5 @@
 import collections
+import math
 import os
 
 import grain
@@ -7,11 +8,13 @@ from absl import flags
 from support import leftovers
 from support.helpers import Warm
 
-from resilient_loader.trainer import launch
+from resilient_loader.trainer import client, launch
 
 nothing_is_left = pytest.fixture(autouse=True)(leftovers.nothing_is_left)
 # A worker imports the module of the test whose stages it runs, and so these, at every fork.
 launch.TEMPLATE_MODULES += ("pytest", "support.helpers", "support.shapes")
+# Or the supervisor that the tests share would end in the middle of one that opens no lane.
+client._IDLE_SECONDS = math.inf
 
 
 @pytest.fixture(scope="session")
