@@ -20,12 +20,13 @@ class FirstRecords:
     def __init__(self, plan: Plan, reading: ReaderOptions) -> None:
         self.digests: dict[str, str] = {}
         noting = {}
-        for number, leaf in enumerate(plan.leaves if reading.count > 1 else ()):
+        sliced = Plan(plan.top.node)  # slicing has put stages between those of the plan
+        for number, leaf in enumerate(sliced.leaves if reading.count > 1 else ()):
             is_unread = reading.counts is None or reading.counts[number : number + 1] == (0,)
             if is_unread and leaf.is_indexed and coverage.streams(sources_of(leaf)[0], reading):
                 note = functools.partial(self._note, plan.source_names[number], [])
                 noting[id(leaf.node)] = leaf.node.map(note)
-        for stage in plan.own if noting else ():
+        for stage in sliced.own if noting else ():
             replace_inputs(stage.node, noting)
 
     def _note(self, name: str, seen: list[str], record: Any) -> Any:

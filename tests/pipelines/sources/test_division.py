@@ -9,6 +9,7 @@ import pytest
 from support import tables
 from support.helpers import plain_stream, strike, take, worker_pid
 from support.parts import INLINE, ONE_THREAD, FailsAt, prefetched
+from support.streamed import PositionedStream
 from support.tables import flat
 
 from resilient_loader import ConfigError, Recovery, StateError, plain_state
@@ -162,3 +163,9 @@ def test_a_keyless_source_is_refused_only_if_the_lanes_read_the_same_records(war
             next(batches)
         batches.set_state(json.dumps(batches.get_state()))
     assert len(set(flat(take(warm(prefetched(rows, worker_init_fn=choose_shard)), 8)))) == 160
+
+
+def test_a_stream_with_a_position_is_refused_if_workers_read_it_in_step(warm):
+    rows = grain.MapDataset.source(PositionedStream(10**6)).to_iter_dataset(ONE_THREAD)
+    with pytest.raises(ConfigError, match="read the same records"):
+        take(warm(prefetched(rows.map(lambda row: row["id"]).batch(10))), 9)
