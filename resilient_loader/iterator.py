@@ -316,7 +316,7 @@ class StageInput(ResilientDatasetIterator):
         self._state_is_bytes = False
 
     def set_state(self, state: Any) -> None:
-        from resilient_loader.pipelines.stages import mends
+        from resilient_loader.pipelines.plan import mends
 
         mends.mend_callers()
         super().set_state(state)

@@ -36,14 +36,14 @@ def test_both_back_ends_have_every_function_that_is_called():
 
 # Each takes one of grain's classes apart, or stands in for one.
 READ_GRAINS_PRIVATE_NAMES = {
-    *("stages/identity", "stages/mends", "stages/plan", "stages/table", "stages/workers"),
+    *("plan/identity", "plan/mends", "plan/stages", "plan/table", "plan/workers"),
     *("fast/bins", "fast/compiled", "fast/concatenating", "fast/data_loader", "fast/reader"),
     *("fast/stages", "sources/hf_source", "sources/packer", "sources/repeat"),
     *("kinds/data_loader", "kinds/elastic", "records/blame", "records/keys", "self_test/shapes"),
     *("sources/file_rows", "sources/interleaving", "sources/rereading", "records/watching"),
     *("fast/handles", "fast/mixing", "fast/window"),
     *(
-        "stages/mixtures",
+        "plan/mixtures",
         "sources/division",
         "sources/endings",
         "sources/mixing",

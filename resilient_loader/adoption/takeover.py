@@ -36,7 +36,7 @@ class Takeover:
         if not pipeline.multiprocessing_options.num_workers:
             return None
         loader = self._loader(pipeline, "a DataLoader", copy.copy)
-        from resilient_loader.pipelines.stages import workers
+        from resilient_loader.pipelines.plan import workers
 
         return workers.data_loader_iterator(pipeline, loader)
 
@@ -44,8 +44,8 @@ class Takeover:
         from resilient_loader.pipelines.versions import fast_path_works
 
         fast_path_works()  # first, since what follows takes grain apart
-        from resilient_loader.pipelines.stages import workers
-        from resilient_loader.pipelines.stages.plan import Plan
+        from resilient_loader.pipelines.plan import workers
+        from resilient_loader.pipelines.plan.stages import Plan
 
         if not workers.is_mp_prefetch(Plan(pipeline).top):
             return None

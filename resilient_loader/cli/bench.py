@@ -104,7 +104,7 @@ def _run_one(
     args: argparse.Namespace, name: str, count: int | None, progress: Callable[[float], object]
 ) -> Row:
     from resilient_loader import ResilientLoader
-    from resilient_loader.pipelines.stages.workers import with_workers, worker_count
+    from resilient_loader.pipelines.plan.workers import with_workers, worker_count
 
     pipeline = load_pipeline(args.target)
     if count is not None:

@@ -15,7 +15,7 @@ import pytest
 
 from resilient_loader.cli import COMMANDS, main, measure
 from resilient_loader.cli.arguments import load_pipeline
-from resilient_loader.pipelines.stages.workers import with_workers, worker_count
+from resilient_loader.pipelines.plan.workers import with_workers, worker_count
 
 PIPELINES = """
 import grain

@@ -18,7 +18,7 @@ from support.parts import INLINE, prefetched
 from resilient_loader import FastForward, Recovery, StateError, plain_state
 from resilient_loader.cli import main
 from resilient_loader.pipelines.kinds import adapt
-from resilient_loader.pipelines.stages.internals import set_slice
+from resilient_loader.pipelines.plan.internals import set_slice
 from resilient_loader.state.checksum import seal
 
 x = grain.experimental

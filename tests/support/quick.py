@@ -5,8 +5,8 @@ import functools
 from resilient_loader.pipelines.kinds.data_loader import _lane_of
 from resilient_loader.pipelines.lane import quicker
 from resilient_loader.pipelines.lane.assembly import Assembly
-from resilient_loader.pipelines.stages.internals import set_slice
-from resilient_loader.pipelines.stages.plan import Plan
+from resilient_loader.pipelines.plan.internals import set_slice
+from resilient_loader.pipelines.plan.stages import Plan
 from resilient_loader.replay.hidden_state import Findings
 
 

@@ -1,7 +1,7 @@
 """What to do about a pipeline that has to fast-forward. It names only what the user can change."""
 
-from resilient_loader.pipelines.stages.plan import Plan, offers_position
-from resilient_loader.pipelines.stages.table import is_grains
+from resilient_loader.pipelines.plan.stages import Plan, offers_position
+from resilient_loader.pipelines.plan.table import is_grains
 
 
 def to_avoid_fast_forwards(plan: Plan, *, streams: bool) -> str:

@@ -7,7 +7,7 @@ from resilient_loader.cli.check.reference import Reference, saved_pipeline
 from resilient_loader.cli.check.report import Answer, duration, finding, ok, unknown
 from resilient_loader.cli.check.rig import Sample
 from resilient_loader.events import FastForward, Recovered
-from resilient_loader.pipelines.stages.plan import offers_position
+from resilient_loader.pipelines.plan.stages import offers_position
 from resilient_loader.state import parsing as states
 from resilient_loader.state.records import plain_state
 

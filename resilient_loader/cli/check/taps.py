@@ -10,8 +10,8 @@ from typing import Any
 import grain
 
 from resilient_loader.pipelines.kinds.adapter import BaseAdapter
-from resilient_loader.pipelines.stages.plan import Plan, Stage, sources_of
-from resilient_loader.pipelines.stages.table import READER
+from resilient_loader.pipelines.plan.stages import Plan, Stage, sources_of
+from resilient_loader.pipelines.plan.table import READER
 
 Tap = Callable[[int], Any]
 """Given a worker count, returns a pipeline of the records at one cut."""

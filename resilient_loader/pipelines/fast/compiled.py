@@ -19,7 +19,7 @@ from resilient_loader.core.reading import blame
 from resilient_loader.pipelines.fast.batching import deferred_batch
 from resilient_loader.pipelines.fast.generators import KeyedGenerators, Resettable
 from resilient_loader.pipelines.fast.shuffle import Shuffle
-from resilient_loader.pipelines.stages.table import row_of
+from resilient_loader.pipelines.plan.table import row_of
 
 Ticket = Any
 Indices = Sequence[int]  # A `range` stays one for as long as it can, which costs nothing.

@@ -21,7 +21,7 @@ from resilient_loader.pipelines.fast.compiled import compile_sampled, sampler_in
 from resilient_loader.pipelines.fast.generators import KeyedGenerators
 from resilient_loader.pipelines.fast.reader import Names, Reader, can_read
 from resilient_loader.pipelines.fast.stages import take_batch
-from resilient_loader.pipelines.stages.internals import OPERATION_KINDS
+from resilient_loader.pipelines.plan.internals import OPERATION_KINDS
 
 _DIRECT = {transforms.Map, transforms.RandomMap, transforms.Filter, transforms.Batch}
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import grain
 
-from resilient_loader.pipelines.stages.plan import Stage
+from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.system import processes
 
 _WATCHED_RECORDS = 3

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from resilient_loader.pipelines.stages.mends import InterleaveIterator
+from resilient_loader.pipelines.plan.mends import InterleaveIterator
 
 
 class DirectInterleave(InterleaveIterator):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from resilient_loader.pipelines.stages.internals import mix
+from resilient_loader.pipelines.plan.internals import mix
 
 _FIRST_RUN, _LONGEST_RUN = 64, 4096
 

@@ -26,7 +26,7 @@ from resilient_loader.pipelines.fast.compiled import (
 from resilient_loader.pipelines.fast.handles import Guard, HandleWatch
 from resilient_loader.pipelines.fast.read_pool import MOST_THREADS, Read, ReadPool, ThreadCount
 from resilient_loader.pipelines.fast.threading_policy import SLOW_SECONDS, ThreadingPolicy
-from resilient_loader.pipelines.stages.internals import thread_count
+from resilient_loader.pipelines.plan.internals import thread_count
 
 _FIRST_RUN, _LONGEST_RUN = 64, 4096  # In records. A short first run keeps a restore cheap.
 _RUN_SECONDS = 0.004

@@ -20,8 +20,8 @@ from resilient_loader.pipelines.fast.generators import Resettable
 from resilient_loader.pipelines.fast.interleaving import DirectInterleave
 from resilient_loader.pipelines.fast.mixing import Mixture
 from resilient_loader.pipelines.fast.window import WindowShuffle
-from resilient_loader.pipelines.stages.internals import iterate_with, random_mapping
-from resilient_loader.pipelines.stages.plan import Stage
+from resilient_loader.pipelines.plan.internals import iterate_with, random_mapping
+from resilient_loader.pipelines.plan.stages import Stage
 
 
 def swap(stage: Stage, *, is_last: bool) -> None:

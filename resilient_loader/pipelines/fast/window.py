@@ -5,7 +5,7 @@ import itertools
 from typing import Any
 
 from resilient_loader.pipelines.fast.shuffle import Shuffle
-from resilient_loader.pipelines.stages.mends import WindowShuffleIterator
+from resilient_loader.pipelines.plan.mends import WindowShuffleIterator
 
 
 class WindowShuffle(WindowShuffleIterator):

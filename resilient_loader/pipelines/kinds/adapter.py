@@ -16,13 +16,13 @@ from resilient_loader.options import HostOptions, Recovery
 from resilient_loader.pipelines.kinds import restoring
 from resilient_loader.pipelines.kinds.formats import Bare, Format, Interleave, Lanes
 from resilient_loader.pipelines.lane.recipe import Recipe
+from resilient_loader.pipelines.plan import files, mends
+from resilient_loader.pipelines.plan.counting import Regular
+from resilient_loader.pipelines.plan.identity import Identity
+from resilient_loader.pipelines.plan.stages import Plan
+from resilient_loader.pipelines.plan.workers import enter_worker
 from resilient_loader.pipelines.sources import division
 from resilient_loader.pipelines.sources.changes import Found
-from resilient_loader.pipelines.stages import files, mends
-from resilient_loader.pipelines.stages.counting import Regular
-from resilient_loader.pipelines.stages.identity import Identity
-from resilient_loader.pipelines.stages.plan import Plan
-from resilient_loader.pipelines.stages.workers import enter_worker
 from resilient_loader.state import tallies
 from resilient_loader.state.merge import own_state
 from resilient_loader.state.records import SavedPipeline, Shard, State

@@ -17,7 +17,7 @@ from resilient_loader.errors import StateError
 from resilient_loader.options import Recovery
 from resilient_loader.pipelines.kinds.changes import Changes, Fact
 from resilient_loader.pipelines.kinds.formats import Format
-from resilient_loader.pipelines.stages.identity import Identity, part_and_name
+from resilient_loader.pipelines.plan.identity import Identity, part_and_name
 from resilient_loader.state.mixtures import empty_buffers, is_within, turns
 from resilient_loader.state.parsing import CYCLE_KEY, nodes
 from resilient_loader.state.phases import UNCHANGED_FIRST

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from resilient_loader.core.positions import MixturePhase
 from resilient_loader.errors import StateError
-from resilient_loader.pipelines.stages.identity import Identity, part_and_name
+from resilient_loader.pipelines.plan.identity import Identity, part_and_name
 from resilient_loader.state.mixtures import is_within, mixtures_in, path_of, shares
 from resilient_loader.state.parsing import brief, nodes
 from resilient_loader.state.records import SavedPipeline, State

@@ -13,10 +13,10 @@ from resilient_loader.pipelines.kinds.formats import Bare, Format, Interleave, L
 from resilient_loader.pipelines.lane import user_code
 from resilient_loader.pipelines.lane.assembly import Assembly
 from resilient_loader.pipelines.lane.recipe import Recipe
-from resilient_loader.pipelines.stages import identity
-from resilient_loader.pipelines.stages import internals as g
-from resilient_loader.pipelines.stages.plan import Plan
-from resilient_loader.pipelines.stages.workers import MpPrefetch
+from resilient_loader.pipelines.plan import identity
+from resilient_loader.pipelines.plan import internals as g
+from resilient_loader.pipelines.plan.stages import Plan
+from resilient_loader.pipelines.plan.workers import MpPrefetch
 from resilient_loader.replay.hidden_state import Findings
 from resilient_loader.state.equality import without_addresses
 from resilient_loader.state.parsing import brief, count, expect, field

@@ -10,10 +10,10 @@ from resilient_loader.errors import ConfigError
 from resilient_loader.pipelines.kinds.adapter import BaseAdapter, Workers, refuse_overrides
 from resilient_loader.pipelines.kinds.formats import Index
 from resilient_loader.pipelines.lane.recipe import Recipe
-from resilient_loader.pipelines.stages import identity
-from resilient_loader.pipelines.stages import internals as g
-from resilient_loader.pipelines.stages.plan import Plan
-from resilient_loader.pipelines.stages.workers import RUNNING_ITERATORS
+from resilient_loader.pipelines.plan import identity
+from resilient_loader.pipelines.plan import internals as g
+from resilient_loader.pipelines.plan.stages import Plan
+from resilient_loader.pipelines.plan.workers import RUNNING_ITERATORS
 from resilient_loader.state.parsing import ELASTIC_KEY
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from resilient_loader.core.positions import LaneSpec
 from resilient_loader.errors import StateError
-from resilient_loader.pipelines.stages.plan import Plan
+from resilient_loader.pipelines.plan.stages import Plan
 from resilient_loader.state.equality import same
 from resilient_loader.state.parsing import CYCLE_KEY, MAX_DEPTH, brief, count, expect, field, nodes
 from resilient_loader.state.records import MAX_WORKERS, State

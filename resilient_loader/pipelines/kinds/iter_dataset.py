@@ -14,10 +14,10 @@ from resilient_loader.pipelines.kinds.adapter import BaseAdapter, Workers
 from resilient_loader.pipelines.kinds.formats import Bare, Interleave
 from resilient_loader.pipelines.kinds.later_stages import LaterStages
 from resilient_loader.pipelines.lane.recipe import Recipe
-from resilient_loader.pipelines.stages import identity, mixtures
-from resilient_loader.pipelines.stages import internals as g
-from resilient_loader.pipelines.stages.plan import Plan
-from resilient_loader.pipelines.stages.workers import (
+from resilient_loader.pipelines.plan import identity, mixtures
+from resilient_loader.pipelines.plan import internals as g
+from resilient_loader.pipelines.plan.stages import Plan
+from resilient_loader.pipelines.plan.workers import (
     MpPrefetch,
     below_annotations,
     placing_function,

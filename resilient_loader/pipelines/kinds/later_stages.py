@@ -17,9 +17,9 @@ from resilient_loader.errors import ClosedError, LoaderError, StateError
 from resilient_loader.options import HostOptions
 from resilient_loader.pipelines.kinds.adapter import BaseAdapter
 from resilient_loader.pipelines.lane import user_code
-from resilient_loader.pipelines.stages import mends
-from resilient_loader.pipelines.stages.plan import Plan, Stage
-from resilient_loader.pipelines.stages.workers import MpPrefetch
+from resilient_loader.pipelines.plan import mends
+from resilient_loader.pipelines.plan.stages import Plan, Stage
+from resilient_loader.pipelines.plan.workers import MpPrefetch
 from resilient_loader.replay import approach
 from resilient_loader.replay.hidden_state import Findings
 from resilient_loader.replay.probe import representatives

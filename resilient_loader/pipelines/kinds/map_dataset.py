@@ -9,9 +9,9 @@ from resilient_loader.core.positions import LaneSpec
 from resilient_loader.pipelines.kinds.adapter import BaseAdapter, Workers, refuse_overrides
 from resilient_loader.pipelines.kinds.formats import Bare, Index
 from resilient_loader.pipelines.lane.recipe import Recipe
-from resilient_loader.pipelines.stages import identity
-from resilient_loader.pipelines.stages import internals as g
-from resilient_loader.pipelines.stages.plan import Plan
+from resilient_loader.pipelines.plan import identity
+from resilient_loader.pipelines.plan import internals as g
+from resilient_loader.pipelines.plan.stages import Plan
 
 _COUNTER = "counter"
 

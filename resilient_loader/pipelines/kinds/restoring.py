@@ -19,8 +19,8 @@ from resilient_loader.options import Recovery
 from resilient_loader.pipelines.kinds import carrying, changes
 from resilient_loader.pipelines.kinds.changes import Changes, Fact
 from resilient_loader.pipelines.kinds.formats import Format, Interleave, Lanes
-from resilient_loader.pipelines.stages import mends
-from resilient_loader.pipelines.stages.identity import Identity
+from resilient_loader.pipelines.plan import mends
+from resilient_loader.pipelines.plan.identity import Identity
 from resilient_loader.state import tallies
 from resilient_loader.state.checksum import check_seal
 from resilient_loader.state.mixtures import is_within, path_of

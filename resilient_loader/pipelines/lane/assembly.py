@@ -18,6 +18,10 @@ from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.errors import ConfigError
 from resilient_loader.pipelines.fast import handles
 from resilient_loader.pipelines.lane import watch
+from resilient_loader.pipelines.plan import hugging_face
+from resilient_loader.pipelines.plan.internals import wrap_iterators
+from resilient_loader.pipelines.plan.stages import Plan, Stage, offers_position, sources_of
+from resilient_loader.pipelines.plan.table import READER
 from resilient_loader.pipelines.records import keys, watching
 from resilient_loader.pipelines.records.counts import Counts
 from resilient_loader.pipelines.records.naming import Naming
@@ -34,10 +38,6 @@ from resilient_loader.pipelines.sources.division import WHOLE, Share
 from resilient_loader.pipelines.sources.first_records import FirstRecords
 from resilient_loader.pipelines.sources.mixing import Mixing
 from resilient_loader.pipelines.sources.places import Unsupported
-from resilient_loader.pipelines.stages import hugging_face
-from resilient_loader.pipelines.stages.internals import wrap_iterators
-from resilient_loader.pipelines.stages.plan import Plan, Stage, offers_position, sources_of
-from resilient_loader.pipelines.stages.table import READER
 from resilient_loader.replay.bytecode import ignores_key
 from resilient_loader.replay.hidden_state import Findings
 

@@ -6,11 +6,11 @@ from typing import Any
 from resilient_loader.core.reading import ReaderOptions
 from resilient_loader.pipelines.fast import data_loader, reader, stages
 from resilient_loader.pipelines.fast.reader import Names, Reader
+from resilient_loader.pipelines.plan.internals import iterate_with
+from resilient_loader.pipelines.plan.stages import Plan, Stage
+from resilient_loader.pipelines.plan.table import READER
+from resilient_loader.pipelines.plan.workers import below_annotations
 from resilient_loader.pipelines.sources import keyed
-from resilient_loader.pipelines.stages.internals import iterate_with
-from resilient_loader.pipelines.stages.plan import Plan, Stage
-from resilient_loader.pipelines.stages.table import READER
-from resilient_loader.pipelines.stages.workers import below_annotations
 
 
 def accelerate(

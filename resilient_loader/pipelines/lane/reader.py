@@ -8,9 +8,9 @@ from resilient_loader.core.positions import Doubt
 from resilient_loader.pipelines.lane import user_code
 from resilient_loader.pipelines.lane.assembly import Assembly
 from resilient_loader.pipelines.lane.timing import StageTimer
+from resilient_loader.pipelines.plan.counting import Regular
+from resilient_loader.pipelines.plan.stages import Plan
 from resilient_loader.pipelines.sources.endings import Endings
-from resilient_loader.pipelines.stages.counting import Regular
-from resilient_loader.pipelines.stages.plan import Plan
 from resilient_loader.replay.hidden_state import Findings
 from resilient_loader.state.mixtures import reopened
 

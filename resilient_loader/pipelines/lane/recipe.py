@@ -14,12 +14,12 @@ from resilient_loader.core.reading import Origin, ReaderOptions
 from resilient_loader.pipelines.lane import user_code
 from resilient_loader.pipelines.lane.assembly import Assembly
 from resilient_loader.pipelines.lane.reader import LaneReader
+from resilient_loader.pipelines.plan import identity, workers
+from resilient_loader.pipelines.plan.stages import Plan, offers_position, sources_of
 from resilient_loader.pipelines.records import blame
 from resilient_loader.pipelines.sources import division
 from resilient_loader.pipelines.sources.changes import Found
 from resilient_loader.pipelines.sources.endings import Endings
-from resilient_loader.pipelines.stages import identity, workers
-from resilient_loader.pipelines.stages.plan import Plan, offers_position, sources_of
 from resilient_loader.replay.hidden_state import Findings
 from resilient_loader.transport.stack import is_flat
 

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from resilient_loader.pipelines.stages.plan import Plan
+from resilient_loader.pipelines.plan.stages import Plan
 from resilient_loader.stats import NO_CORE, OVERHEAD
 from resilient_loader.system import kernel
 

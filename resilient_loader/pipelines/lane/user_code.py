@@ -14,10 +14,10 @@ from typing import Any
 import grain
 
 from resilient_loader.pipelines.lane import timing
-from resilient_loader.pipelines.stages import hugging_face, mends
-from resilient_loader.pipelines.stages import internals as g
-from resilient_loader.pipelines.stages.plan import Plan, Stage
-from resilient_loader.pipelines.stages.table import row_of
+from resilient_loader.pipelines.plan import hugging_face, mends
+from resilient_loader.pipelines.plan import internals as g
+from resilient_loader.pipelines.plan.stages import Plan, Stage
+from resilient_loader.pipelines.plan.table import row_of
 from resilient_loader.replay.bytecode import may_return_none
 from resilient_loader.replay.hidden_state import Findings, TransformWatch
 

@@ -7,11 +7,11 @@ from typing import Any
 from resilient_loader.core.outages import is_retried
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.pipelines.fast.handles import HandleWatch
+from resilient_loader.pipelines.plan.internals import wrap_iterators
+from resilient_loader.pipelines.plan.stages import Plan, Stage
 from resilient_loader.pipelines.records import keys, watching
 from resilient_loader.pipelines.records.naming import Naming
 from resilient_loader.pipelines.sources.file_rows import FileRows, reads_one_file
-from resilient_loader.pipelines.stages.internals import wrap_iterators
-from resilient_loader.pipelines.stages.plan import Plan, Stage
 
 _NAMED_AT_ONCE = 256
 _HANDS_ON = ("pass", "map", "filter")

@@ -13,11 +13,11 @@ from typing import Any
 import grain
 
 from resilient_loader.core.reading import BLAMED, ORIGIN, Origin
+from resilient_loader.pipelines.plan import files
+from resilient_loader.pipelines.plan import internals as g
+from resilient_loader.pipelines.plan.stages import Plan
 from resilient_loader.pipelines.records import keys
 from resilient_loader.pipelines.records.counts import Counted
-from resilient_loader.pipelines.stages import files
-from resilient_loader.pipelines.stages import internals as g
-from resilient_loader.pipelines.stages.plan import Plan
 
 _ONE_AT_A_TIME = ("_map_fn", "_filter_fn", "_flat_map")
 

@@ -9,7 +9,7 @@ from typing import Any
 import grain
 
 from resilient_loader.core.reading import note_origin
-from resilient_loader.pipelines.stages.plan import Plan, Stage
+from resilient_loader.pipelines.plan.stages import Plan, Stage
 
 _SAMPLE = 4096
 _PLAIN = ("same", "fewer")

@@ -15,8 +15,8 @@ import grain
 import numpy as np
 
 from resilient_loader.errors import LoaderError
-from resilient_loader.pipelines.stages.internals import thread_count
-from resilient_loader.pipelines.stages.plan import Plan, Stage
+from resilient_loader.pipelines.plan.internals import thread_count
+from resilient_loader.pipelines.plan.stages import Plan, Stage
 
 _FEATURE = "resilient_loader_key"
 _MOST_IN_A_ROW = 1 << 16

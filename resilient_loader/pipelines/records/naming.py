@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any
 
 from resilient_loader.core.positions import PLACE_BITS
+from resilient_loader.pipelines.plan import files
+from resilient_loader.pipelines.plan.stages import Plan, Stage
 from resilient_loader.pipelines.records import keys
-from resilient_loader.pipelines.stages import files
-from resilient_loader.pipelines.stages.plan import Plan, Stage
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ import grain
 from grain._src.python.dataset.transformations import prefetch
 
 from resilient_loader.core.reading import RecordObserver
-from resilient_loader.pipelines.stages.internals import wrap_iterators
+from resilient_loader.pipelines.plan.internals import wrap_iterators
 
 Record = tuple[int, str]
 """A place in a stream, and the key there as text."""

@@ -5,9 +5,9 @@ import grain
 from absl import flags
 
 from resilient_loader.errors import ConfigError
+from resilient_loader.pipelines.plan.workers import enter_worker
 from resilient_loader.pipelines.self_test import samples, shapes, streams
 from resilient_loader.pipelines.sources import places
-from resilient_loader.pipelines.stages.workers import enter_worker
 
 
 class _Hides(grain.IterDataset):  # type: ignore[misc]

@@ -5,6 +5,7 @@ from typing import Any
 import grain
 
 from resilient_loader.pipelines.kinds import adapt
+from resilient_loader.pipelines.plan import internals as g
 from resilient_loader.pipelines.self_test.samples import (
     INLINE,
     PIPELINES,
@@ -16,7 +17,6 @@ from resilient_loader.pipelines.self_test.samples import (
     ragged,
 )
 from resilient_loader.pipelines.self_test.streams import expect, ours
-from resilient_loader.pipelines.stages import internals as g
 
 
 def check_shapes() -> None:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import xxhash
 
 from resilient_loader.errors import WorkerFailedError
-from resilient_loader.pipelines.stages import files
-from resilient_loader.pipelines.stages.plan import Plan, length
+from resilient_loader.pipelines.plan import files
+from resilient_loader.pipelines.plan.stages import Plan, length
 from resilient_loader.replay.bytecode import ignores_key
 
 # A longer list in a source of the user's has a file for each record, which no worker keeps open.

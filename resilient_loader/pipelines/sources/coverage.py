@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from resilient_loader.core.reading import ReaderOptions
+from resilient_loader.pipelines.plan import hugging_face
+from resilient_loader.pipelines.plan.stages import Plan, Source, Stage, offers_position, sources_of
+from resilient_loader.pipelines.plan.table import READER
 from resilient_loader.pipelines.sources import hf_stages, keyed, packer, repeat
 from resilient_loader.pipelines.sources.bookmarks import Bookmarks
 from resilient_loader.pipelines.sources.maxtext_source import MaxTextPosition
 from resilient_loader.pipelines.sources.places import Unsupported
-from resilient_loader.pipelines.stages import hugging_face
-from resilient_loader.pipelines.stages.plan import Plan, Source, Stage, offers_position, sources_of
-from resilient_loader.pipelines.stages.table import READER
 from resilient_loader.replay.bytecode import ignores_key
 
 

@@ -21,11 +21,11 @@ from typing import Any
 import grain
 
 from resilient_loader.errors import ConfigError
+from resilient_loader.pipelines.plan import files, hugging_face
+from resilient_loader.pipelines.plan import internals as g
+from resilient_loader.pipelines.plan.stages import Plan, Stage, is_endless
+from resilient_loader.pipelines.plan.table import READER
 from resilient_loader.pipelines.sources import interleaving
-from resilient_loader.pipelines.stages import files, hugging_face
-from resilient_loader.pipelines.stages import internals as g
-from resilient_loader.pipelines.stages.plan import Plan, Stage, is_endless
-from resilient_loader.pipelines.stages.table import READER
 from resilient_loader.state.mixtures import path_of
 
 Share = tuple[int, int]

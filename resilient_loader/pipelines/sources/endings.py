@@ -13,9 +13,9 @@ from typing import Any
 
 import grain
 
-from resilient_loader.pipelines.stages.internals import wrap_iterators
-from resilient_loader.pipelines.stages.plan import Plan, Stage, is_endless
-from resilient_loader.pipelines.stages.table import READER
+from resilient_loader.pipelines.plan.internals import wrap_iterators
+from resilient_loader.pipelines.plan.stages import Plan, Stage, is_endless
+from resilient_loader.pipelines.plan.table import READER
 from resilient_loader.state.mixtures import empty_buffer
 from resilient_loader.state.shapes import PARENTS
 

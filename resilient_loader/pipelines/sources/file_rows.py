@@ -14,9 +14,9 @@ from typing import Any
 import grain
 
 from resilient_loader.core.reading import RecordObserver, note_origin
+from resilient_loader.pipelines.plan.internals import iterate_with
+from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.pipelines.sources.division import WHOLE, Share
-from resilient_loader.pipelines.stages.internals import iterate_with
-from resilient_loader.pipelines.stages.plan import Stage
 
 _ROW_BITS = 32
 _RUN_ROWS = 256

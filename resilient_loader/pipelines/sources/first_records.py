@@ -7,8 +7,8 @@ import functools
 from typing import Any
 
 from resilient_loader.core.reading import ReaderOptions
+from resilient_loader.pipelines.plan.stages import Plan, replace_inputs, sources_of
 from resilient_loader.pipelines.sources import coverage
-from resilient_loader.pipelines.stages.plan import Plan, replace_inputs, sources_of
 from resilient_loader.transport.fingerprint import fingerprint
 
 _RECORDS = 8

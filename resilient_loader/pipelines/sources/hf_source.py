@@ -12,9 +12,9 @@ from typing import Any
 from grain._src.python.dataset.sources import hf_source
 
 from resilient_loader.core.adapter import CutShort
+from resilient_loader.pipelines.plan.internals import iterate_with
 from resilient_loader.pipelines.sources import hf_stages, places
 from resilient_loader.pipelines.sources.places import Anchor, Mismatch, Place, Progress
-from resilient_loader.pipelines.stages.internals import iterate_with
 from resilient_loader.state import lossless
 
 _plain_rows = hf_source.HFDatasetIterator._hf_iter.func

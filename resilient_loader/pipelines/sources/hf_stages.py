@@ -21,8 +21,8 @@ from typing import Any
 import numpy as np
 
 from resilient_loader.core.adapter import CutShort
+from resilient_loader.pipelines.plan.hugging_face import inputs, walk
 from resilient_loader.pipelines.sources.places import Mismatch, Progress, Unsupported
-from resilient_loader.pipelines.stages.hugging_face import inputs, walk
 
 # The kind of stage, the items to drop, its own state, and its inputs' addresses; None is the start.
 Address = Any

@@ -14,8 +14,8 @@ import grain
 from grain._src.python.dataset.sources import parquet_dataset
 
 from resilient_loader.errors import ConfigError
-from resilient_loader.pipelines.stages.internals import iterate_with
-from resilient_loader.pipelines.stages.plan import Plan, Stage, is_endless, replace_inputs
+from resilient_loader.pipelines.plan.internals import iterate_with
+from resilient_loader.pipelines.plan.stages import Plan, Stage, is_endless, replace_inputs
 
 _MOST_DROPPED_IN_A_ROW = 1_000_000
 _DROPPING = ("fewer", "more")

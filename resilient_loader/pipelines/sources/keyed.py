@@ -14,10 +14,10 @@ from grain._src.python.dataset.transformations import prefetch
 
 from resilient_loader.core.adapter import CutShort
 from resilient_loader.core.outages import is_retried
+from resilient_loader.pipelines.plan.internals import thread_count
 from resilient_loader.pipelines.sources import places
 from resilient_loader.pipelines.sources.bookmarks import Bookmarks
 from resilient_loader.pipelines.sources.places import Anchor, Mismatch, Place, Progress
-from resilient_loader.pipelines.stages.internals import thread_count
 from resilient_loader.state import lossless
 
 # Without grain's profiling wrappers, which cost about as much for each record as anchors do.

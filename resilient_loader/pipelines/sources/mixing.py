@@ -12,9 +12,9 @@ from typing import Any
 
 from resilient_loader.core.positions import LanePhase, MixturePhase, phases_in_lane
 from resilient_loader.errors import DivergenceError
-from resilient_loader.pipelines.stages import mixtures
-from resilient_loader.pipelines.stages.internals import mix, wrap_iterators
-from resilient_loader.pipelines.stages.plan import Plan
+from resilient_loader.pipelines.plan import mixtures
+from resilient_loader.pipelines.plan.internals import mix, wrap_iterators
+from resilient_loader.pipelines.plan.stages import Plan
 from resilient_loader.state.mixtures import mixtures_in
 
 Uncounted = Callable[[], AbstractContextManager[None]]

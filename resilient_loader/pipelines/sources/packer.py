@@ -9,8 +9,8 @@ from typing import Any
 
 from grain._src.python import data_loader
 
+from resilient_loader.pipelines.plan.internals import iterate_with
 from resilient_loader.pipelines.sources.places import Anchor, Place, place
-from resilient_loader.pipelines.stages.internals import iterate_with
 
 _MOVED = Anchor(why_not="The packer holds a record from before the last set_state.")
 

@@ -9,11 +9,11 @@ from typing import Any
 import grain
 
 from resilient_loader.core.adapter import CutShort
+from resilient_loader.pipelines.plan.internals import wrap_iterators
+from resilient_loader.pipelines.plan.stages import Stage
+from resilient_loader.pipelines.plan.table import READER
 from resilient_loader.pipelines.sources.bookmarks import Bookmarks
 from resilient_loader.pipelines.sources.places import Mismatch, Place
-from resilient_loader.pipelines.stages.internals import wrap_iterators
-from resilient_loader.pipelines.stages.plan import Stage
-from resilient_loader.pipelines.stages.table import READER
 from resilient_loader.state.tallies import TALLY
 
 

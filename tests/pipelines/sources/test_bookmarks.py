@@ -29,8 +29,8 @@ from support.streamed import (
 
 from resilient_loader.core.adapter import CutShort
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
+from resilient_loader.pipelines.plan.stages import offers_position
 from resilient_loader.pipelines.sources import keyed, places
-from resilient_loader.pipelines.stages.plan import offers_position
 from resilient_loader.state.lossless import dumps, loads
 
 x = grain.experimental

@@ -17,8 +17,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import grain
 import numpy as np
 
-from resilient_loader.pipelines.stages import hugging_face, table
-from resilient_loader.pipelines.stages import internals as g
+from resilient_loader.pipelines.plan import hugging_face, table
+from resilient_loader.pipelines.plan import internals as g
 from resilient_loader.replay.bytecode import ignores_key
 from resilient_loader.replay.probe import spread
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from grain._src.python.dataset.transformations import interleave, rebatch, shuffle
 
-from resilient_loader.pipelines.stages.plan import Stage
+from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.state.parsing import nodes
 
 

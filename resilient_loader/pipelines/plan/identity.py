@@ -13,11 +13,11 @@ import grain
 import jax
 import xxhash
 
-from resilient_loader.pipelines.stages import code, files, hugging_face, mixtures
-from resilient_loader.pipelines.stages import internals as g
-from resilient_loader.pipelines.stages.plan import Plan, Stage, length
-from resilient_loader.pipelines.stages.table import READER, is_grains
-from resilient_loader.pipelines.stages.workers import MpPrefetch, is_mp_prefetch
+from resilient_loader.pipelines.plan import code, files, hugging_face, mixtures
+from resilient_loader.pipelines.plan import internals as g
+from resilient_loader.pipelines.plan.stages import Plan, Stage, length
+from resilient_loader.pipelines.plan.table import READER, is_grains
+from resilient_loader.pipelines.plan.workers import MpPrefetch, is_mp_prefetch
 from resilient_loader.state.mixtures import path_of
 
 _SIZES = ("_batch_size", "_num_packing_bins")

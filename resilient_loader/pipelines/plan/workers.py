@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import grain
 
 from resilient_loader.errors import ConfigError
-from resilient_loader.pipelines.stages import internals as g
-from resilient_loader.pipelines.stages import mends
-from resilient_loader.pipelines.stages.plan import Plan, Stage, replace_inputs
+from resilient_loader.pipelines.plan import internals as g
+from resilient_loader.pipelines.plan import mends
+from resilient_loader.pipelines.plan.stages import Plan, Stage, replace_inputs
 
 _Options = grain.multiprocessing.MultiprocessingOptions
 RUNNING_ITERATORS = ("base_iterator", "_default_iterator")

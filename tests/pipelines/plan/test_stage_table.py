@@ -16,8 +16,8 @@ from grain._src.python.dataset.transformations import slice as slicing
 
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.pipelines.kinds import adapt
-from resilient_loader.pipelines.stages import mends
-from resilient_loader.pipelines.stages.table import ROWS
+from resilient_loader.pipelines.plan import mends
+from resilient_loader.pipelines.plan.table import ROWS
 
 ex = grain.experimental
 INLINE = grain.ReadOptions(0, 0)

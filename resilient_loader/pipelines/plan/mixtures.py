@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterator
 
-from resilient_loader.pipelines.stages.plan import Plan, Stage
+from resilient_loader.pipelines.plan.stages import Plan, Stage
 from resilient_loader.state.mixtures import path_of
 
 _REWIND = ("RepeatIterDataset", "CacheIterDataset")

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from resilient_loader.pipelines.stages import hugging_face
-from resilient_loader.pipelines.stages.plan import Plan, Stage
-from resilient_loader.pipelines.stages.workers import is_mp_prefetch
+from resilient_loader.pipelines.plan import hugging_face
+from resilient_loader.pipelines.plan.stages import Plan, Stage
+from resilient_loader.pipelines.plan.workers import is_mp_prefetch
 
 _HF_FILE_LISTS = ("base_files", "files", "original_files", "tar_paths", "filepaths")
 

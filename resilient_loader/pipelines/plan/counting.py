@@ -6,8 +6,8 @@ A map that returns None drops its record, as a filter does. That cannot always b
 import math
 from typing import Any, NamedTuple
 
-from resilient_loader.pipelines.stages.plan import Plan, Stage, is_endless
-from resilient_loader.pipelines.stages.table import READER
+from resilient_loader.pipelines.plan.stages import Plan, Stage, is_endless
+from resilient_loader.pipelines.plan.table import READER
 
 _PREDICTABLE = ("same", "batches")
 

@@ -6,7 +6,7 @@ class, a subclass included, gets `UNKNOWN`, which promises nothing.
 
 from typing import Any, Literal, NamedTuple
 
-from resilient_loader.pipelines.stages import internals as g
+from resilient_loader.pipelines.plan import internals as g
 
 
 class Row(NamedTuple):
