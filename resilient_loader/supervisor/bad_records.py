@@ -4,7 +4,8 @@ A record is bad only if it fails `max_attempts` times, a trial without it then m
 it fails once more after that. An outage fails the trial, or passes the last try. A failure that is
 not the record's counts on its own, so a stray fault does not undo the search.
 
-A file is judged in the same way, but what may pass first gets all of `retry_for`.
+A file is judged in the same way. An error that may pass first gets all of `retry_for`. Most other
+errors never come here, since the worker drops their record by itself.
 """
 
 from resilient_loader.core.messages import Reading, SupervisorOptions
@@ -39,7 +40,7 @@ class BadRecordSearch(Retries):
         if convictable and record == self._blamed:
             return Retry(skip=record)
         self._note(failure)
-        if record is not None and record.is_file and failure.retryable and not self._has_waited:
+        if record is not None and failure.retryable and not self._has_waited:
             self.proven = True
             if retry := self._within_limits(failure, now):
                 return retry
