@@ -132,7 +132,7 @@ def too_many_skips(
     before: Position, after: Position, recovery: Recovery
 ) -> WorkerFailedError | None:
     """The error to raise, if moving on to `after` drops more records or files than allowed."""
-    if not after.skips:
+    if all(a.skips is b.skips for a, b in zip(before.pipelines, after.pipelines, strict=False)):
         return None
     limits = {"record": recovery.max_skipped_records, "file": recovery.max_skipped_files}
     for kind, limit in limits.items():
