@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from resilient_loader.core.positions import LaneSpec
 from resilient_loader.errors import StateError
+from resilient_loader.pipelines.plan import files
 from resilient_loader.pipelines.plan.stages import Plan
 from resilient_loader.state.equality import same
 from resilient_loader.state.parsing import CYCLE_KEY, MAX_DEPTH, brief, count, expect, field, nodes
@@ -100,7 +101,7 @@ class Bare(Format):
     @functools.cached_property
     def start_state(self) -> Any:
         """grain's own state of an unsliced lane that has read nothing."""
-        iterator = copy.copy(self._plan.top.node).__iter__()
+        iterator = copy.copy(files.unopened(self._plan.top)).__iter__()
         try:
             return copy.deepcopy(iterator.get_state() or {})
         finally:

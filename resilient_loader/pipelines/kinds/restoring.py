@@ -19,8 +19,9 @@ from resilient_loader.options import Recovery
 from resilient_loader.pipelines.kinds import carrying, changes
 from resilient_loader.pipelines.kinds.changes import Changes, Fact
 from resilient_loader.pipelines.kinds.formats import Format, Interleave, Lanes
-from resilient_loader.pipelines.plan import mends
+from resilient_loader.pipelines.plan import files, mends
 from resilient_loader.pipelines.plan.identity import Identity
+from resilient_loader.pipelines.plan.stages import Plan
 from resilient_loader.state import tallies
 from resilient_loader.state.checksum import check_seal
 from resilient_loader.state.mixtures import is_within, path_of
@@ -37,6 +38,7 @@ class Target(StateWriter, Protocol):
     """The pipeline that a state is restored into. `BaseAdapter` describes these."""
 
     spec: LaneSpec
+    plan: Plan
     identity: Identity
     cut: str
     any_worker_count: bool
@@ -231,6 +233,9 @@ def _of_ours(
         else lane._replace(state=b"")
         for lane, state in zip(saved.lanes, states, strict=True)
     )
+    if any(lane.skipped for lane in positions):
+        moved = files.follow_moves(adapter.plan)
+        positions = tuple(one._replace(skipped=tuple(map(moved, one.skipped))) for one in positions)
     skips = distinct_skips(positions)
     spec = saved.spec._replace(phases=saved.spec.phases or adapter.spec.phases)
     return PipelinePosition(adapter, spec, saved.turn, positions, saved.step, skips)

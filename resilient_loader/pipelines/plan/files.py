@@ -1,15 +1,26 @@
 """The files that a pipeline's sources name."""
 
 import collections
+import copy
+import itertools
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import grain
+
+from resilient_loader.core.positions import Skip
 from resilient_loader.pipelines.plan import hugging_face
-from resilient_loader.pipelines.plan.stages import Plan, Stage
+from resilient_loader.pipelines.plan.stages import Plan, Stage, replace_inputs
 from resilient_loader.pipelines.plan.workers import is_mp_prefetch
 
 _HF_FILE_LISTS = ("base_files", "files", "original_files", "tar_paths", "filepaths")
+START_STATES = {
+    "ParquetIterDataset": {"row_group": 0, "index_within_row_group": 0},
+    "TFRecordIterDataset": {"reader_offset": 0},
+}
+_ROW_OF = re.compile(r"(piece \d+ of )*\d+ of |")
 
 
 def hugging_face_rows(stage: Stage) -> Any:
@@ -66,3 +77,57 @@ def paths_in(value: Any) -> list[str]:
     values = value if type(value) in (list, tuple) else [value]
     is_paths = all(isinstance(one, str | os.PathLike) for one in values)
     return list(map(os.fspath, values)) if is_paths else []
+
+
+def follow_moves(plan: Plan) -> Callable[[Skip], Skip]:
+    """Gives a skip the path that its file has now: the one of its source that ends most alike."""
+    by_name = collections.defaultdict(list)
+    for leaf in plan.leaves:
+        stages = list(leaf.below())
+        for path in {path for listed in of_streams(stages) + of_records(stages) for path in listed}:
+            by_name[os.path.basename(path)].append(("/".join(plan.branch_of[leaf]), path))
+
+    def moved(skip: Skip) -> Skip:
+        row = "" if skip.is_file else _ROW_OF.match(skip.key)[0]  # type: ignore[index]
+        old = skip.key[len(row) :]
+        named = by_name.get(os.path.basename(old), ()) if row or skip.is_file else ()
+        own = (
+            path for source, path in named if re.match(rf"{re.escape(source)}([/ ]|$)", skip.stream)
+        )
+        paths = set(own) or {path for _, path in named}
+        ranks = sorted((_ends_alike(old, p), p) for p in paths)
+        if old in paths or not ranks or (ranks[1:] and ranks[-1][0] == ranks[-2][0]):
+            return skip
+        return skip._replace(key=row + ranks[-1][1])
+
+    return moved
+
+
+def _ends_alike(one: str, other: str) -> int:
+    pairs = zip(one.split("/")[::-1], other.split("/")[::-1], strict=False)
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+def unopened(stage: Stage) -> Any:
+    """A dataset with the same state at its start, whose iterator opens none of grain's files."""
+    if stage.kind in START_STATES:
+        file = _Unopened(START_STATES[stage.kind])
+        if (count := len(paths_in(stage.paths))) < 2:
+            return file
+        cycle = stage.as_interleave()._cycle_length
+        return grain.experimental.InterleaveIterDataset([file] * count, cycle_length=cycle)
+    if stage.is_indexed or not stage.inputs:
+        return stage.node
+    replace_inputs(node := copy.copy(stage.node), {id(s.node): unopened(s) for s in stage.inputs})
+    return node
+
+
+class _Unopened(grain.IterDataset):  # type: ignore[misc]
+    def __init__(self, state: dict[str, int]) -> None:
+        super().__init__()
+        self._state = state
+
+    def __iter__(self) -> Any:
+        iterator = grain.MapDataset.range(0).to_iter_dataset(grain.ReadOptions(0, 0)).__iter__()
+        iterator.get_state = self._state.copy
+        return iterator
