@@ -1,0 +1,70 @@
+"""Drops a record that raises where it stands, and drops it there again in a replay."""
+
+import collections
+from typing import Any
+
+from resilient_loader.core.outages import is_retried
+from resilient_loader.core.reading import ORIGIN, RecordObserver, note_origin
+from resilient_loader.errors import LoaderError
+from resilient_loader.pipelines.engine.node import Made, Record
+from resilient_loader.pipelines.engine.scope import Scope
+from resilient_loader.pipelines.plan.stages import Stage
+
+_MOST_IN_A_ROW = 100
+
+
+class Drops:
+    """The records that one stage leaves out.
+
+    Attributes:
+        places: For the text of each, its places. A stage of a source has these in its observer.
+        in_a_row: How many have failed since the stage last gave an element. The stage resets it.
+    """
+
+    def __init__(self, stage: Stage, scope: Scope, observer: RecordObserver | None = None) -> None:
+        self._stage, self._scope, self.in_a_row = stage, scope, 0
+        self._observer = observer or scope.observer.of(scope.naming.stream(stage)[0])
+        self.places: dict[str, set[int]] = collections.defaultdict(set)
+        for skip in () if observer else self._observer.skips:
+            self.places[skip.key].add(skip.place)
+
+    def has(self, record: Made) -> bool:
+        if not isinstance(record, Record) or (text := record.text) not in self.places:
+            return False
+        place = record.source.base + record.place
+        return place in self.places[text] or place >= self._observer.skipped_keys.get(
+            text, place + 1
+        )
+
+    def drop(self, error: Exception, record: Made) -> bool:
+        """Whether the record is dropped. If it is not, the error now says where it came from."""
+        if not isinstance(record, Record):
+            return False
+        note_origin(error, **record.source.origin(record.place))
+        recovery, text = self._scope.reading.recovery, record.text
+        if not (text and recovery.max_skipped_records) or self._scope.observer.is_replaying:
+            return False
+        if isinstance(error, LoaderError | MemoryError) or is_retried(error, recovery):
+            return False
+        origin: dict[str, Any] = vars(error)[ORIGIN]
+        if origin.get("is_unreadable") and not origin.get("has_readable_rows"):
+            return False  # the fault is its file's
+        self.in_a_row += 1
+        # One too many is let through, so that the trainer can list them all.
+        if self._scope.observer.count_skips(but=text) > recovery.max_skipped_records:
+            why = f"max_skipped_records is {recovery.max_skipped_records}, and all are used up"
+        elif self.in_a_row > _MOST_IN_A_ROW:
+            why = f"{_MOST_IN_A_ROW} records before it have failed too, which looks like a bug"
+        else:
+            place = record.source.base + record.place
+            self._observer.skip(place, text, error, lasting=self._fails_in_each_epoch())
+            self.places[text].add(place)
+            return True
+        error.add_note(f"Its record is not dropped: {why}.")
+        note_origin(error, is_final=True)
+        return False
+
+    def _fails_in_each_epoch(self) -> bool:
+        """Whether the stage is sure to be given the same element for a record, and in order."""
+        random = self._scope.engine.random_stages
+        return not any(one.row.varies or one in random for one in self._stage.below())

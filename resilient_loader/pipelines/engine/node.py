@@ -1,0 +1,153 @@
+"""What every node does.
+
+A node takes an element from its input only when grain's stage would, so user code runs in grain's
+order. It keeps its place in attributes, which are up to date at each `yield`. So its state is
+worked out only when it is asked for, and a new generator goes on where the last one stopped.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import grain
+
+from resilient_loader.pipelines.engine import timing
+from resilient_loader.stats import OVERHEAD
+
+State = Any
+"""grain's state of a stage. Nobody changes one, so nodes may keep them and share them."""
+
+
+class Node:
+    """One stage of a running lane. By default it hands everything on to its first input.
+
+    Attributes:
+        name: Its row in `stats().stages`.
+        can_look_back: Whether it has its own `state_before`. Any other node is given one.
+    """
+
+    name, can_look_back = OVERHEAD, False
+    inputs: Sequence["Node"] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        elements = self.elements()
+        return elements if timing.sample is None else timing.timed(self.name, elements)
+
+    def elements(self) -> Iterator[Any]:
+        """From where it stands to the end. After an exception, the node is not used again."""
+        return iter(self.inputs[0])
+
+    def state(self) -> State:
+        return self.inputs[0].state()
+
+    def state_before(self) -> State:
+        """As it was before it was last asked for an element. A packer saves that."""
+        return self.inputs[0].state_before()
+
+    def enter(self, state: State) -> None:
+        """Go to a state. Generators from before are not used again."""
+        self.inputs[0].enter(state)
+
+    def record(self) -> "Made":
+        """What the last element was made from."""
+        return self.inputs[0].record()
+
+    def start(self) -> None:
+        """Begin to read ahead, since elements will soon be wanted."""
+        for one in self.inputs:
+            one.start()
+
+    def close(self) -> None:
+        for one in self.inputs:
+            one.close()
+
+
+class Source(Node):
+    """A node at which records enter. `position` rises by one for each, and is what is counted.
+
+    A place is a record's index, or its row. `base` makes it unique within an interleave.
+    """
+
+    position = counted = base = 0
+
+    def key(self, place: int) -> Any:
+        """As `record_keys` gives it."""
+        raise NotImplementedError
+
+    def text(self, place: int) -> str:
+        """As messages and skips have it; "" if the place is not that of one record."""
+        raise NotImplementedError
+
+    def origin(self, place: int) -> dict[str, Any]:
+        """The fields of an `Origin`, for an error that a later stage raises on that record."""
+        raise NotImplementedError
+
+    def count(self, counts: list[int], number: int) -> None:
+        """Add what it has given since the last call. `number` is that of its first source."""
+        position = self.position  # read once, since a thread may be moving it
+        counts[number] += position - self.counted
+        self.counted = position
+
+
+class Record(NamedTuple):
+    """One record of a source. `piece` says which of its parts, after each flat map."""
+
+    source: Source
+    place: int
+    piece: tuple[int, ...] = ()
+
+    @property
+    def text(self) -> str:
+        text = self.source.text(self.place)
+        return text and "".join(f"piece {number} of " for number in self.piece) + text
+
+
+Made = Record | list[Any] | None
+"""One record; a list of these, where elements are joined; or None if that is not known."""
+
+
+class LookingBack(Node):
+    """Gives a node a `state_before`, by asking for its state at every element."""
+
+    can_look_back = True
+
+    def __init__(self, node: Node) -> None:
+        self.inputs, self._before = [node], None
+
+    def elements(self) -> Iterator[Any]:
+        state = self.inputs[0].state
+        self._before = state()
+        for element in self.inputs[0]:
+            yield element
+            self._before = state()
+
+    def state_before(self) -> State:
+        return self._before
+
+
+class NodeIterator(grain.DatasetIterator):  # type: ignore[misc]
+    """A node as one of grain's iterators, for the worker and for stages that have no node."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__()
+        self.node = node
+        self._elements: Iterator[Any] | None = None
+        self._sample = timing.sample
+
+    def __next__(self) -> Any:
+        if self._elements is None or self._sample is not timing.sample:
+            self._elements, self._sample = iter(self.node), timing.sample
+        try:
+            return next(self._elements)
+        except BaseException:
+            self._elements = None  # a stream may go on after an end
+            raise
+
+    def get_state(self) -> State:
+        return self.node.state()
+
+    def set_state(self, state: State) -> None:
+        self._elements = None
+        self.node.enter(state)
+
+    def close(self) -> None:
+        self.node.close()

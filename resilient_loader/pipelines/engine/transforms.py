@@ -1,0 +1,163 @@
+"""Maps, filters and flat maps: the stages that call a function on each element."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from resilient_loader.pipelines.engine.drops import Drops
+from resilient_loader.pipelines.engine.node import Made, Node, Record, State
+from resilient_loader.pipelines.engine.scope import Scope
+from resilient_loader.pipelines.fast.generators import Resettable
+from resilient_loader.pipelines.plan import internals as g
+from resilient_loader.pipelines.plan.stages import Stage
+
+
+class Transform(Node):
+    """A map, or a filter. `function` and `source` stand in for the stage's own, if given."""
+
+    can_look_back = True
+
+    def __init__(
+        self,
+        stage: Stage,
+        scope: Scope,
+        looks_back: bool,
+        function: Callable[..., Any] | None = None,
+        source: Node | None = None,
+    ) -> None:
+        self.inputs = [source or scope.build(stage.inputs[0], looks_back)]
+        self._function, self._takes_none = function or stage.function, source is not None
+        self._drops, self._looks_back = Drops(stage, scope), looks_back
+        self._check = None
+        if stage.row.gives == "fewer":
+            self._check = g.filter_check(
+                f"Filter({getattr(self._function, '__name__', '')})", scope.options
+            )
+        self._before: list[State] = []  # the input's, if an element has been left out since
+
+    def elements(self) -> Iterator[Any]:
+        source, function, check, takes_none = (
+            self.inputs[0],
+            self._function,
+            self._check,
+            self._takes_none,
+        )
+        drops, dropped, before = self._drops, self._drops.places, self._before
+        before.clear()
+        for element in source:
+            try:
+                if dropped and drops.has(source.record()):
+                    passes = False
+                elif check:
+                    passes = function(element)
+                else:
+                    passes = True
+                    if element is not None or takes_none:
+                        element = function(element)
+                if dropped:
+                    drops.in_a_row = 0
+            except Exception as error:
+                if not drops.drop(error, source.record()):
+                    raise
+                passes = False
+            if check:
+                check(passes)
+            if passes:
+                yield element
+                if before:
+                    before.clear()
+            elif self._looks_back and not before:
+                before.append(source.state_before())
+
+    def state_before(self) -> State:
+        return self._before[0] if self._before else self.inputs[0].state_before()
+
+
+class CountingMap(Transform):
+    """`map_with_index` and `random_map`, whose function is also given the count of elements."""
+
+    def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
+        super().__init__(stage, scope, looks_back, self._call)
+        self._own, self._takes_none, self._lane = stage.function, True, scope.naming.share
+        self._random = (
+            Resettable(np.random.Philox(stage.seed)) if stage.kind.startswith("Random") else None
+        )
+        self._key = "index_for_rng" if self._random else "counter"
+        self._count, self._has_ended = 0, False
+
+    def _call(self, element: Any) -> Any:
+        if element is not None and (random := self._random):
+            random.counter[3] = self._lane[0] + self._count * self._lane[1]
+            element = self._own(element, random.reset())
+        elif element is not None:
+            element = self._own(self._count, element)
+        self._count += 1
+        return element
+
+    def elements(self) -> Iterator[Any]:
+        self._has_ended = False
+        yield from super().elements()
+        self._has_ended = True
+
+    def state(self) -> State:
+        return {"parent": super().state(), self._key: self._count}
+
+    def state_before(self) -> State:
+        return {"parent": super().state_before(), self._key: self._count - (not self._has_ended)}
+
+    def enter(self, state: State) -> None:
+        super().enter(state["parent"])
+        self._count = state[self._key]
+
+
+class FlatMap(Node):
+    def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
+        self.inputs = [scope.build(stage.inputs[0])]
+        self._function, self._drops = stage.function.flat_map, Drops(stage, scope)
+        # With other streams beside it, to drop a record at its source would move their turns.
+        is_alone = not scope.naming.outer and sum(one.is_stream for one in scope.plan.own) == 1
+        self._observer = None if is_alone else scope.observer
+        self._start, self._next = self.inputs[0].state(), 0
+        self._pieces: Sequence[Any] = ()
+
+    def elements(self) -> Iterator[Any]:
+        source, observer = iter(self.inputs[0]), self._observer
+        while True:
+            while self._next >= len(self._pieces):
+                if not self._split(source):
+                    return
+            self._next += 1
+            if observer:
+                observer.blame_none()
+            yield self._pieces[self._next - 1]
+
+    def _split(self, source: Iterator[Any]) -> bool:
+        """Take the next element apart, unless there is none."""
+        node, drops = self.inputs[0], self._drops
+        self._start = node.state()
+        for element in source:
+            self._next, self._pieces = 0, ()
+            try:
+                if not (drops.places and drops.has(node.record())):
+                    self._pieces, drops.in_a_row = self._function(element), 0
+            except Exception as error:
+                if not drops.drop(error, node.record()):
+                    raise
+            return True
+        return False
+
+    def state(self) -> State:
+        return {"parent": self._start, "next_index_in_buffer": self._next}
+
+    def enter(self, state: State) -> None:
+        (node,), given = self.inputs, state["next_index_in_buffer"]
+        node.enter(state["parent"])
+        self._start, self._next, self._pieces = node.state(), 0, ()
+        if given and self._split(iter(node)):
+            self._next = given
+
+    def record(self) -> Made:
+        made = super().record()
+        is_one = isinstance(made, Record)
+        return made._replace(piece=(self._next - 1, *made.piece)) if is_one else made  # type: ignore[union-attr]

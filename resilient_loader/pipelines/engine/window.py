@@ -1,0 +1,113 @@
+"""The window shuffle."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from resilient_loader.pipelines.engine.node import Made, Node, Record, State
+from resilient_loader.pipelines.engine.scope import Scope
+from resilient_loader.pipelines.fast.shuffle import Shuffle
+from resilient_loader.pipelines.plan import internals as g
+from resilient_loader.pipelines.plan.stages import Stage
+
+
+class Window(Node):
+    """A record that crashes a later stage is dropped as it leaves, by its place here."""
+
+    name, can_look_back = "WindowShuffle", True
+
+    def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
+        self.inputs = [scope.build(stage.inputs[0])]
+        own = vars(stage.node)
+        self._size, self._seed, self._is_fast = own["_window_size"], stage.seed, scope.reading.fast
+        self._reverses = own.get("_reverse") is None or bool(own["_reverse"])
+        self._fixed = {"reverse": self._reverses} if "_reverse" in own else {}  # since grain 0.2.19
+        self._observer, self._keeps_records = scope.observer_of(stage), scope.keeps_records
+        self._observer.expect(self._size)
+        self._left: list[Any] = []  # what is still to come, the next one last
+        self._records: list[Made] = []
+        self._start, self._index, self._filled = self.inputs[0].state(), 0, 0
+        self._is_exhausted = False
+        self._before: State = None
+        self._record: Made = None
+
+    def elements(self) -> Iterator[Any]:
+        source, observer = iter(self.inputs[0]), self._observer
+        while True:
+            self._before = self.state()
+            while True:
+                if not self._left and (self._is_exhausted or not self._fill(source)):
+                    return
+                place = self._index * self._size + self._filled - len(self._left)
+                element = self._left.pop()
+                self._record = self._records.pop() if self._records else None
+                if not self._left:
+                    self._end_window()
+                if place not in observer.skipped:
+                    break
+            if observer.report:
+                observer.report(
+                    place, self._record.text if isinstance(self._record, Record) else ""
+                )
+                observer.before_varying_stage()
+            yield element
+            if not observer.is_active:  # all but the last of a window need no more than this
+                left, records, self._before = self._left, self._records, None
+                for _ in range(len(left) - 1):
+                    if records:
+                        self._record = records.pop()
+                    yield left.pop()
+
+    def _fill(self, source: Iterator[Any]) -> bool:
+        (node,), taken = self.inputs, itertools.islice(source, self._size)
+        self._start, records = node.state(), []
+        if self._keeps_records:
+            window = []
+            for element in taken:
+                window.append(element)
+                records.append(node.record())
+        else:
+            window = list(taken)
+        self._filled, self._is_exhausted = len(window), len(window) < self._size
+        order = self._order(len(window))
+        self._left = list(map(window.__getitem__, order))
+        self._records = list(map(records.__getitem__, order)) if records else []
+        return bool(window)
+
+    def _order(self, count: int) -> list[int]:
+        seed = self._seed + self._index
+        if self._is_fast and count and 0 <= seed < 1 << 32:
+            order = Shuffle(count, seed)(range(count))
+        else:
+            order = [g.index_shuffle(i, count - 1, seed, 4) for i in range(count)]
+        return order if self._reverses else order[::-1]
+
+    def _end_window(self) -> None:
+        self._start, self._index, self._filled = self.inputs[0].state(), self._index + 1, 0
+
+    def state(self, back: int = 0) -> State:
+        return {
+            "parent_window_start_state": self._start,
+            "window_index": self._index,
+            "pos_in_window": self._filled - len(self._left) - back,
+            **self._fixed,
+        }
+
+    def state_before(self) -> State:
+        return self._before or self.state(back=1)
+
+    def enter(self, state: State) -> None:
+        if state.get("reverse", True) != self._reverses:
+            raise ValueError("the state is of a window shuffle with another `reverse`")
+        (node,), given = self.inputs, state["pos_in_window"]
+        node.enter(state["parent_window_start_state"])
+        self._start, self._index, self._filled = node.state(), state["window_index"], 0
+        self._left, self._records, self._is_exhausted = [], [], False
+        # Between windows it waits, since no record can be skipped during a restore.
+        if given and self._fill(iter(node)):
+            del self._left[-given:], self._records[-given:]
+            if not self._left:
+                self._end_window()
+
+    def record(self) -> Made:
+        return self._record
