@@ -1,0 +1,123 @@
+"""Reads ahead on a thread: for `ThreadPrefetchIterDataset`, and for the datasets of interleaves."""
+
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from resilient_loader.core.feed import END
+from resilient_loader.pipelines.engine.node import Made, Node, State
+from resilient_loader.pipelines.engine.scope import Scope
+from resilient_loader.pipelines.plan.stages import Stage
+
+# Waking a thread costs more than a quick element does, so it is asked for several at once.
+_QUICK_SECONDS, _LONGEST_STEP = 0.001, 64
+
+_Read = tuple[Any, State, Made, BaseException | None]
+
+
+def of_stage(stage: Stage, scope: Scope, looks_back: bool) -> Node:
+    size = int(stage.node._prefetch_buffer_size)
+    return Ahead(scope.build(stage.inputs[0]), scope, size, takes_steps=False)
+
+
+class Ahead(Node):
+    """Keeps `size` elements ready, or a few milliseconds' worth if it `takes_steps`.
+
+    While a failure has to be pinned on one record, it reads on the calling thread.
+    """
+
+    can_look_back = True
+
+    def __init__(self, source: Node, scope: Scope, size: int, *, takes_steps: bool) -> None:
+        self.inputs, self._observer, self._size = [source], scope.observer, size
+        self._longest = _LONGEST_STEP if takes_steps and scope.reading.fast else 1
+        self._thread: threading.Thread | None = None
+        self._state: list[State] = []
+        self._before: State = None
+        self._record: Made = None
+
+    def elements(self) -> Iterator[Any]:
+        source = iter(self.inputs[0])
+        while True:
+            self._before = self.state()
+            if self._thread is None:
+                self.start()
+            element, state, record, error = self._take() if self._thread else self._read(source)
+            if element is END:
+                self._stop()
+                if error:
+                    raise error
+                return
+            self._state[0], self._record = state, record
+            yield element
+
+    def _read(self, source: Iterator[Any]) -> _Read:
+        try:
+            if (element := next(source, END)) is not END:
+                return element, self.inputs[0].state(), self.inputs[0].record(), None
+        except BaseException as error:
+            return END, None, None, error
+        return END, None, None, None
+
+    def _take(self) -> _Read:
+        read = self._ready.get()
+        self._pending -= 1
+        if self._pending < max(self._size, self._step):
+            self._pending += self._step
+            self._wanted.put(self._step)
+        return read
+
+    def start(self) -> None:
+        if self._thread or not self._size or self._observer.holds_threads:
+            return
+        self.state()
+        self._wanted: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._ready: queue.SimpleQueue[_Read] = queue.SimpleQueue()
+        self._step, self._pending, self._is_wanted = 1, self._size, True
+        self._wanted.put(self._size)
+        self._thread = threading.Thread(
+            target=self._serve, name="grain-thread-prefetch", daemon=True
+        )
+        self._thread.start()
+
+    def _serve(self) -> None:
+        while count := self._wanted.get():
+            source, began = iter(self.inputs[0]), time.perf_counter()
+            for _ in range(count):
+                if not self._is_wanted:
+                    return
+                self._ready.put(read := self._read(source))
+                if read[0] is END:
+                    return
+            pace = (time.perf_counter() - began) / count
+            steps = int(_QUICK_SECONDS / max(pace, 1e-9))
+            self._step = max(min(steps, 2 * self._step, self._longest), 1)
+
+    def _stop(self, *, waits: bool = True) -> None:
+        if thread := self._thread:
+            self._thread, self._is_wanted = None, False
+            self._wanted.put(0)
+            if waits:
+                thread.join()
+
+    def state(self) -> State:
+        if not self._state:
+            self._state = [super().state()]
+        return self._state[0]
+
+    def state_before(self) -> State:
+        return self._before
+
+    def enter(self, state: State) -> None:
+        self._stop()
+        super().enter(state)
+        self._state = []
+
+    def record(self) -> Made:
+        return self._record
+
+    def close(self) -> None:
+        self._stop(waits=False)
+        super().close()

@@ -1,0 +1,232 @@
+"""Reads a compiled `MapDataset` in order, inline or on threads.
+
+Where a record is read never shows in the stream or the state. In particular, what follows a
+source's `StopIteration` depends on the user's read options alone, as in grain: without threads the
+same record is tried again, and with threads it is passed, and not counted in the state.
+"""
+
+import collections
+import functools
+import operator
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import grain
+
+from resilient_loader.pipelines.engine.node import Node, State
+from resilient_loader.pipelines.engine.readers import GrainsReader, Reader
+from resilient_loader.pipelines.engine.scope import Scope
+from resilient_loader.pipelines.fast.compiled import (
+    CompiledDataset,
+    Ticket,
+    compile_dataset,
+    through_grain,
+)
+from resilient_loader.pipelines.fast.read_pool import MOST_THREADS, Read, ReadPool, ThreadCount
+from resilient_loader.pipelines.fast.threading_policy import SLOW_SECONDS, ThreadingPolicy
+from resilient_loader.pipelines.plan import internals as g
+from resilient_loader.pipelines.plan.stages import Stage, sources_of
+
+_FIRST_RUN, _LONGEST_RUN = 64, 4096  # In records. A short first run keeps a restore cheap.
+_RUN_SECONDS = 0.004
+_DROPPED = object()
+
+
+def of_stage(stage: Stage, scope: Scope, looks_back: bool) -> Node:
+    if not suits(stage, scope):
+        return GrainsReader(stage, scope)
+    compile_ = compile_dataset if scope.reading.fast else through_grain
+    return Indexed(stage, scope, compile_(stage.node.parents[0]))
+
+
+def suits(stage: Stage, scope: Scope) -> bool:
+    """Whether `Indexed` may stand in for grain's own reader."""
+    reading, is_watched = scope.reading, scope.observer.is_active or scope.observer.alone
+    if _is_indexed(stage, scope):
+        return reading.fast or scope.observer.alone
+    covered = scope.covered
+    has_way_back = covered and (stage in covered.rereads or stage in covered.placed)
+    return reading.fast and not (stage.threads or is_watched or has_way_back)
+
+
+def _is_indexed(stage: Stage, scope: Scope) -> bool:
+    verdicts = ((s.verdict, scope.reading.verdict_on(s.name)) for s in sources_of(stage))
+    return all("indexed" in pair for pair in verdicts)
+
+
+class Tickets:
+    """The tickets of a chain by index, found in runs."""
+
+    __slots__ = ("_compiled", "_length", "_run_records", "run", "start", "stop")
+
+    def __init__(self, compiled: CompiledDataset, length: int) -> None:
+        self._compiled = compiled
+        self._length = length
+        self._run_records = _FIRST_RUN
+        self.run: Sequence[Ticket] = ()
+        self.start = self.stop = 0
+
+    def get(self, index: int) -> Ticket:
+        """The ticket for `index`, which is cheap for the indices that follow."""
+        if not self.start <= index < self.stop:
+            if index != self.stop:
+                self._run_records = _FIRST_RUN
+            stop = min(index + max(1, self._run_records // self._compiled.width), self._length)
+            began = time.thread_time()
+            self.run = self._compiled.locate(range(index, stop))
+            self.start, self.stop = index, stop
+            if time.thread_time() - began < _RUN_SECONDS:
+                self._run_records = min(4 * self._run_records, _LONGEST_RUN)
+        return self.run[index - self.start]
+
+
+class Indexed(Reader):
+    """If it gives `bare` data in place of a `DataLoader`'s records, None is a record too."""
+
+    can_look_back = True
+
+    def __init__(
+        self, stage: Stage, scope: Scope, compiled: CompiledDataset, *, bare: bool = False
+    ):
+        super().__init__(stage, scope)
+        reading, options, self._length = scope.reading, stage.read_options, len(self._dataset)
+        self._tickets, self._handles = Tickets(compiled, self._length), scope.engine.handles
+        self._read = (stage is scope.last and compiled.read_deferred) or compiled.read
+        self._leaves_none: bool = stage.node._allow_nones
+        self._check = None
+        if not (bare or self._leaves_none):
+            self._check = g.filter_check("to_iter_dataset", scope.options)
+        # The reads of `position` and the indices after it; None for one that is skipped.
+        self._ahead: collections.deque[Read | None] = collections.deque()
+        self._is_threaded, self._depth = stage.threads > 0, options.prefetch_buffer_size
+        self._threading: ThreadingPolicy | None = None
+        read, most_threads = compiled.read, options.num_threads
+        if reading.fast and _is_indexed(stage, scope) and options == grain.ReadOptions():
+            # Where an element is a whole batch, grain's 500 of them could take gigabytes.
+            self._depth = max(self._depth // compiled.width, 2 * options.num_threads)
+            self._threading = ThreadingPolicy(
+                lanes=reading.count, width=compiled.width, depth=self._depth
+            )
+            read = functools.partial(self._threading.on_thread, read)
+            most_threads = min(MOST_THREADS, self._depth)
+        guard = self._guard or (lambda _, read, ticket: read(ticket))
+        self._pool = ReadPool(
+            lambda task: guard(task[0], read, task[1]),
+            ThreadCount(options.num_threads, most_threads),
+        )
+        self._plain_until = 0  # up to here, records are located, and read inline with no more ado
+        self._before = self._uncounted = 0
+
+    def elements(self) -> Iterator[Any]:
+        read, tickets, check, clock = self._read, self._tickets, self._check, time.perf_counter
+        unproven, self._before = self._handles.unproven, self.position - self._uncounted
+        while (index := self.position) < self._length:
+            try:
+                if index < self._plain_until and not unproven:
+                    began = clock()
+                    element = read(tickets.run[index - tickets.start])
+                    if clock() - began > SLOW_SECONDS:
+                        self._saw_slow_read()
+                else:
+                    element = self._read_with_care(index)
+            except StopIteration:
+                self.position, self._uncounted = (
+                    n + self._is_threaded for n in (index, self._uncounted)
+                )
+                return
+            except Exception as error:
+                if not self.drops(error, index):
+                    raise
+                element, self._plain_until = _DROPPED, 0
+            self.position = index + 1
+            if element is _DROPPED:
+                if not self._leaves_none:
+                    continue
+                element = None
+            elif check:
+                check(element is not None)
+                if element is None:
+                    continue
+            yield element
+            self._before = index + 1 - self._uncounted
+        if self._uncounted:  # grain fails here too
+            raise IndexError(f"The data ended after {self._uncounted} reads had raised.")
+
+    def _read_with_care(self, index: int) -> Any:
+        self._plain_until = 0
+        if self._is_skipped(index):
+            if self._ahead:
+                self._ahead.popleft()
+            return _DROPPED
+        self._submit()
+        read = self._ahead.popleft() if self._ahead else None
+        if (element := self._pool.result(read) if read else self._read_inline(index)) is not None:
+            self._drops.in_a_row = 0
+        return element
+
+    def _is_skipped(self, index: int) -> bool:
+        return bool(self._observer.skipped) and self._observer.drops(index, self.text)
+
+    def _read_inline(self, index: int) -> Any:
+        if self._is_threaded:  # It stands in for them, and user code may pick a handle by the name.
+            threading.current_thread().name = "grain-prefetch_0"
+        ticket = self._tickets.get(index)
+        if report := self._observer.report:
+            report(index, self.text(index))
+        if self._guard and self._handles.unproven:
+            return self._guard(index, self._read, ticket)
+        if self._threading and self._threading.studying:
+            return self._threading.study(self._read, ticket)
+        is_inline = not self._ahead and (self._threading or not self._is_threaded)
+        if is_inline and not self._observer.is_active:
+            self._plain_until = self._tickets.stop
+        began = time.perf_counter()
+        element = self._read(ticket)
+        if time.perf_counter() - began > SLOW_SECONDS:
+            self._saw_slow_read()
+        return element
+
+    def _saw_slow_read(self) -> None:
+        if self._threading and self._threading.saw_slow_read():
+            self._plain_until = 0
+
+    def _submit(self) -> None:
+        """Hand reads to threads, as far as that is allowed and worth it."""
+        if self._observer.alone and self._observer.report:
+            return
+        if not self._is_threaded or (self._guard and self._handles.seeks):
+            return
+        if self._threading and not self._threading.wants_threads():
+            return
+        self._observer.blame_none()  # several are being read at once
+        stop = min(self.position + 1 + self._depth, self._length)
+        for index in range(self.position + len(self._ahead), stop):
+            task = index, self._tickets.get(index)
+            self._ahead.append(None if self._is_skipped(index) else self._pool.submit(task))
+
+    def _drop_ahead(self) -> None:
+        self._plain_until = 0
+        while self._ahead:
+            if read := self._ahead.pop():
+                read.cancelled = True
+
+    def state(self) -> State:
+        return {"next_index": self.position - self._uncounted}
+
+    def state_before(self) -> State:
+        return {"next_index": self._before}
+
+    def enter(self, state: State) -> None:
+        if not 0 <= (index := operator.index(state["next_index"])) <= self._length:
+            raise IndexError(
+                f"next_index {index} is out of range for dataset of length {self._length}"
+            )
+        self._drop_ahead()
+        self.move_to(int(index))
+        self._uncounted = 0
+
+    def close(self) -> None:
+        self._drop_ahead()
+        self._pool.close()

@@ -1,0 +1,206 @@
+"""Sources that are read from their start to their end: files, streams and the user's iterators."""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from resilient_loader.core.adapter import CutShort
+from resilient_loader.core.feed import END
+from resilient_loader.core.reading import note_origin
+from resilient_loader.pipelines.engine.node import Made, Record, Source, State
+from resilient_loader.pipelines.engine.scope import Scope
+from resilient_loader.pipelines.plan.stages import Stage
+from resilient_loader.pipelines.sources.division import WHOLE
+from resilient_loader.pipelines.sources.places import Mismatch, Place
+from resilient_loader.state.tallies import TALLY
+
+_PLAIN = frozenset({int, str, bool, float, bytes, type(None), Place})
+
+
+def snapshot(state: State) -> State:
+    """A copy, for a state that comes from code that may change it, or goes to such code."""
+    is_flat = type(state) is dict and _PLAIN.issuperset(map(type, state.values()))
+    return state.copy() if is_flat else copy.deepcopy(state)
+
+
+class Stream(Source):
+    """Counts its rows, names them, and leaves out those that are skipped or another lane's.
+
+    With a `path` it is a file, whose rest can be skipped.
+    """
+
+    def __init__(self, stage: Stage, scope: Scope, path: str = "") -> None:
+        self._stage, self._scope, self.path = stage, scope, path
+        self._observer, self._share = scope.observer_of(stage), scope.share_of(stage)
+        self._cut, self.base = self._observer.skipped_files.get(path, math.inf), self._observer.base
+        scope.count(self, stage)
+
+    def rows(self) -> Iterator[Any]:
+        """All of them, from where it stands."""
+        raise NotImplementedError
+
+    def next_row(self) -> int | None:
+        """Its number, if that is known without reading."""
+        raise NotImplementedError
+
+    def last_row(self) -> int:
+        return (self.next_row() or 0) - 1
+
+    def offset(self) -> int:
+        """A number that rises as a file is read. A skip says from which one on it is left out."""
+        return self.next_row() or 0
+
+    def elements(self) -> Iterator[Any]:
+        rows, observer, (index, count) = self.rows(), self._observer, self._share
+        while True:
+            if self.path and (observer.report or self._cut < math.inf):
+                if (offset := self.offset()) >= self._cut:
+                    observer.passed_skipped_file(whole=True)
+                    return
+                observer.reading_file(offset, self.path)
+            elif observer.report:
+                observer.report(None, "")
+            try:
+                if (element := next(rows, END)) is END:
+                    return
+            except Exception as error:
+                self.blame(error)
+                raise
+            if count > 1 and self.last_row() % count != index:
+                continue
+            if observer.report or observer.skipped:
+                if observer.drops(row := self.last_row(), self.text):
+                    continue
+                if observer.report:
+                    observer.report(row, self.text(row))
+            self.position += 1
+            yield element
+
+    def blame(self, error: Exception) -> None:
+        source = self._scope.naming.source(self._stage)
+        note_origin(error, source=source, is_from_a_source=True)
+        if self.path:
+            note_origin(error, path=self.path, row=self.next_row(), is_unreadable=True)
+
+    def record(self) -> Made:
+        return Record(self, self.last_row())
+
+    def key(self, place: int) -> Any:
+        naming = self._scope.naming
+        key = naming.numbered(self._stage, (self.path, place) if self.path else place)
+        return naming.key(key, names_a_file=bool(self.path))
+
+    def text(self, place: int) -> str:
+        naming = self._scope.naming
+        if self.path:
+            return f"{place} of {self.path}"
+        return naming.text(naming.numbered(self._stage, place), is_the_lanes=True)
+
+    def origin(self, place: int) -> dict[str, Any]:
+        where = {"path": self.path, "row": place} if self.path else {}
+        return {"source": self._scope.naming.source(self._stage), **where}
+
+
+class Rereading:
+    """Takes a stream with no bookmark to its place, by reading it alone and dropping the records.
+
+    `key` is where its state has the count of records.
+    """
+
+    def __init__(self, stage: Stage, scope: Scope, key: str) -> None:
+        why = scope.covered.rereads.get(stage) if scope.covered else None
+        self._is_on = why is not None and scope.reading.recovery.replay == "auto"
+        self._name, self._marks = scope.naming.source(stage), scope.engine.marks
+        self._key, self._has_bookmarks = key, not why
+        if self._is_on and why:
+            self._marks.rereads |= {self._name: why}
+
+    def is_needed(self, state: State) -> bool:
+        if not self._is_on:
+            return False
+        if (goal := state.get(self._key) if isinstance(state, dict) else None) is None:
+            raise Mismatch(f"The state does not count the records of {self._name}.")
+        return bool(goal) and not (
+            self._has_bookmarks and isinstance(goal, Place) and goal.progress
+        )
+
+    def read(self, rows: Iterator[Any], state: State, *, given: int) -> None:
+        if given:
+            raise Mismatch(f"{self._name} has been read, and cannot be set back.")
+        goal = int(state[self._key])
+        for done in range(1, goal + 1):
+            if next(rows, END) is END:
+                raise CutShort(f"{self._name} ended at record {done - 1}, before record {goal}.")
+            self._marks.on_reread(self._name, done, goal)
+
+
+class OwnIterator(Stream):
+    """An iterator of the user's. Its state also says how many records it has given.
+
+    Under an interleave over paths it is a file. One that cannot be opened has an empty state, and
+    raises when a row is wanted.
+    """
+
+    def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
+        super().__init__(stage, scope, scope.naming.path)
+        scope.refuse_skips_if_repeated(stage)
+        # It takes one of each group of rows, so the division holds even if the count is lost.
+        self._group, self._share = self._share, WHOLE
+        self._rereading, self._given = Rereading(stage, scope, TALLY), 0
+        # A stage of the user's may look into the state that it is given.
+        self._is_seen = any(stage in s.below() for s in scope.plan.own if s.inputs and not s.kind)
+        self._iterator: Any = None
+        if not self.path:
+            self._open()
+
+    def _open(self) -> Any:
+        if self._iterator is None:
+            self._iterator = self._scope.adopt(self._stage.node.__iter__())
+            self.name = type(self._iterator).__name__.lstrip("_")
+            self._observer.opened_file()
+        return self._iterator
+
+    def rows(self) -> Iterator[Any]:
+        iterator, (index, count) = self._open(), self._group
+        while count == 1 and (row := next(iterator, END)) is not END:
+            self._given += 1
+            yield row
+        while count > 1 and len(group := list(itertools.islice(iterator, count))) > index:
+            self._given += 1
+            yield group[index]
+
+    def next_row(self) -> int:
+        return self._given * self._group[1]
+
+    def last_row(self) -> int:
+        return (self._given - 1) * self._group[1] + self._group[0]
+
+    def state(self) -> State:
+        state = {}
+        try:
+            iterator = self._open() if self._cut else None
+        except Exception:
+            iterator = None
+        if iterator is not None:
+            state = snapshot(iterator.get_state())
+        if type(state) is dict and not self._is_seen:
+            state[TALLY] = self._given
+        return state
+
+    def enter(self, state: State) -> None:
+        if self._rereading.is_needed(state):
+            self._rereading.read(self.rows(), state, given=self._given)
+            return
+        state = snapshot(state)
+        self._given = state.pop(TALLY, 0) if isinstance(state, dict) else 0
+        if self.path and (state == {} or not self._cut):
+            self.close()
+            self._iterator = None
+        else:
+            self._open().set_state(state)
+
+    def close(self) -> None:
+        if self._iterator is not None:
+            self._iterator.close()
