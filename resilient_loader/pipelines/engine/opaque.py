@@ -1,0 +1,77 @@
+"""A stage with no node of its own. It runs its own iterator, with our nodes as its inputs."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import grain
+
+from resilient_loader.core.feed import END
+from resilient_loader.pipelines.engine.node import Made, Node, NodeIterator, State
+from resilient_loader.pipelines.engine.scope import Scope
+from resilient_loader.pipelines.engine.streams import OwnIterator, snapshot
+from resilient_loader.pipelines.plan.stages import Stage, replace_inputs
+from resilient_loader.pipelines.sources.packer import PackerIterator
+
+
+def of_stage(stage: Stage, scope: Scope, looks_back: bool) -> Node:
+    if stage.is_hugging_face or not (stage.inputs or stage.is_indexed):
+        return OwnIterator(stage, scope, looks_back)
+    inputs = () if stage.is_leaf or stage.is_indexed else stage.inputs
+    stand_ins = {id(s.node): Input(s, scope, _Copying) for s in inputs if not s.is_indexed}
+    replace_inputs(stage.node, stand_ins)  # in place: the user's stage may count in its attributes
+    if stage.kind == "PackAndBatchOperation" and scope.covered:
+        return Opaque(
+            PackerIterator(stage.node.parents[0].__iter__(), stage.node.operation), stage, scope
+        )
+    return Opaque(stage.node.__iter__(), stage, scope)
+
+
+class Opaque(Node):
+    def __init__(self, iterator: Any, stage: Stage, scope: Scope) -> None:
+        self.iterator = scope.adopt(iterator)
+        self._observer = None if stage.row.is_stateless else scope.observer
+        if stage.is_operation or stage.kind:
+            self.name = stage.name.removesuffix("IterDataset")
+        elif not stage.is_indexed:
+            self.name = type(iterator).__name__.lstrip("_")
+
+    def elements(self) -> Iterator[Any]:
+        while (element := next(self.iterator, END)) is not END:
+            if self._observer:
+                self._observer.blame_none()
+            yield element
+
+    def state(self) -> State:
+        return snapshot(self.iterator.get_state())
+
+    def enter(self, state: State) -> None:
+        self.iterator.set_state(snapshot(state))
+
+    def record(self) -> Made:
+        return None
+
+    def close(self) -> None:
+        self.iterator.close()
+
+
+class Input(grain.IterDataset):  # type: ignore[misc]
+    """Stands in for the input of an opaque stage, which may iterate it any number of times."""
+
+    def __init__(self, stage: Stage, scope: Scope, wrap: Callable[[Node], Any]) -> None:
+        super().__init__(stage.node.parents)
+        self._stage, self._scope, self._wrap = stage, scope, wrap
+
+    def __iter__(self) -> Any:
+        return self._scope.adopt(self._wrap(self._scope.build(self._stage)))
+
+    def __getattr__(self, name: str) -> Any:
+        if "_stage" not in vars(self):  # it is being copied
+            raise AttributeError(name)
+        return getattr(self._stage.node, name)
+
+
+class _Copying(NodeIterator):
+    """Such a stage may edit a state that it is given."""
+
+    def get_state(self) -> State:
+        return snapshot(super().get_state())

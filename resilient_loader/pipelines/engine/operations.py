@@ -1,0 +1,83 @@
+"""Builds a lane of a `DataLoader` from its operations, with no `Record` around each element."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import grain
+import numpy as np
+
+from resilient_loader.pipelines.engine import indexed
+from resilient_loader.pipelines.engine.batch import Batch
+from resilient_loader.pipelines.engine.node import Node
+from resilient_loader.pipelines.engine.scope import Scope
+from resilient_loader.pipelines.engine.transforms import Transform
+from resilient_loader.pipelines.fast.compiled import compile_sampled, sampler_index
+from resilient_loader.pipelines.fast.generators import KeyedGenerators
+from resilient_loader.pipelines.plan import internals as g
+from resilient_loader.pipelines.plan.table import READER
+
+_t = grain.transforms
+
+
+def build(loader: Any, scope: Scope) -> Node:
+    """Its plan is a reader, a stage for each operation, and a map that takes the data out."""
+    reader, *stages, _ = (s for s in scope.plan.own if s.row is READER or not s.is_indexed)
+    operations = loader._operations
+    kinds = [next((k for k in g.OPERATION_KINDS if isinstance(op, k)), None) for op in operations]
+    scope.engine.random_stages = [
+        s for s, k in zip(stages, kinds, strict=True) if k is _t.RandomMap
+    ]
+    sampled = g.data_loader._SamplerMapDataset(
+        loader._data_source, loader._sampler, loader._shard_options
+    )
+    index, count = scope.naming.share
+    is_plain = scope.reading.fast and _can_run(kinds) and indexed.suits(reader, scope)
+    if not (compiled := is_plain and compile_sampled(sampled, slice(index, None, count))):
+        return scope.build(scope.plan.top)
+    source = indexed.Indexed(reader, scope, compiled, bare=True)
+    generators = _Generators(source, sampled, (index, count))
+    node: Node = source
+    scope.last = stages[-1] if stages else None
+    for stage, kind, operation in zip(stages, kinds, operations, strict=True):
+        if kind is _t.Batch:
+            node = Batch(stage, scope, False, operation.batch_fn or g.batch.make_batch, node)
+        elif kind is _t.RandomMap:
+            node = Transform(stage, scope, False, generators.calling(operation.random_map), node)
+        else:
+            function = operation.map if kind is _t.Map else operation.filter
+            node = Transform(stage, scope, False, function, node)
+    return node
+
+
+def _can_run(kinds: list[type | None]) -> bool:
+    # A batch inherits the generator of its last record, which need not be the last one read.
+    from_batch = itertools.dropwhile(lambda kind: kind is not _t.Batch, kinds)
+    return {_t.Map, _t.RandomMap, _t.Filter, _t.Batch} >= set(
+        kinds
+    ) and _t.RandomMap not in from_batch
+
+
+class _Generators:
+    """The generator of the record that was read last, which all its transforms share."""
+
+    def __init__(self, reader: indexed.Indexed, sampled: Any, share: tuple[int, int]) -> None:
+        self._reader, self._seed = reader, sampled._sampler._seed
+        self._first = sampler_index(sampled, share[0])
+        self._step = sampler_index(sampled, sum(share)) - self._first
+        self._pool: KeyedGenerators | None = None
+        self._current: np.random.Generator | None = None
+
+    def calling(self, function: Callable[..., Any]) -> Callable[[Any], Any]:
+        """What calls the next `RandomMap` of the pipeline."""
+        if self._seed is None or self._pool is not None:
+            return lambda element: function(element, self._current)
+        self._pool = pool = KeyedGenerators()
+        reader, key, step = self._reader, self._seed + self._first - self._step, self._step
+
+        def call(element: Any) -> Any:
+            self._current = None  # Let go, so that it can be used again.
+            self._current = pool.get(key + reader.position * step)
+            return function(element, self._current)
+
+        return call
