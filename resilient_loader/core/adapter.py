@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from resilient_loader.core.feed import Feed
 from resilient_loader.core.positions import Doubt, LaneSpec, PipelinePosition, SourceKind
-from resilient_loader.core.reading import Origin, ReaderOptions
+from resilient_loader.core.reading import ReaderOptions
 from resilient_loader.options import HostOptions
 
 RunLanes = Callable[[PipelinePosition, int], Feed]
@@ -41,8 +41,8 @@ class LaneIterator(Protocol):
     def watch_rereads(self, report: Callable[[str, int, int], None]) -> None:
         """It is called with a source's name, and the records read again and to be read."""
 
-    def new_counts(self, *, guess: bool = False) -> list[int]:
-        """What each source has given since the last call; or, at a `guess`, since its start."""
+    def new_counts(self) -> list[int]:
+        """What each source has given since the last call. What a restore passed is estimated."""
 
     @property
     def lengths(self) -> dict[str, int]:
@@ -159,8 +159,6 @@ class LaneRecipe(Protocol):
 
     def as_delivered(self, batch: Any) -> Any:
         """The batch as it would be after a trip from one of grain's workers."""
-
-    def origin_of(self, error: BaseException) -> Origin: ...
 
 
 class Adapter(Protocol):

@@ -79,6 +79,7 @@ class LanePosition(NamedTuple):
         first_records: A digest of how each source began that ignores its key, by its name.
         tallies: In a saved lane only, what `state.tallies` has taken out of grain's state.
         unchecked_shape: Whether `state` is still to be compared with the lane's stages.
+        skips_told: In a message only, how many skips are left out, since earlier ones had them.
     """
 
     batches: int = 0
@@ -109,6 +110,7 @@ class LanePosition(NamedTuple):
     first_records: dict[str, str] = {}  # noqa: RUF012
     tallies: tuple[tuple[int, int], ...] = ()
     unchecked_shape: bool = False
+    skips_told: int = 0
 
     @property
     def is_in_doubt(self) -> bool:
@@ -128,10 +130,12 @@ class LanePosition(NamedTuple):
         return not self.ended and (self.is_in_doubt or (self.forward and not has_way_in))
 
     def with_skips_of(self, earlier: "LanePosition") -> "LanePosition":
-        """Skips change only when a worker starts, so only its first message lists them."""
-        if self.skipped or not earlier.skipped:
+        """The whole position, from one in a message and the one before that."""
+        if not self.skips_told:
             return self
-        return self._replace(skipped=earlier.skipped)
+        return self._replace(
+            skipped=earlier.skipped[: self.skips_told] + self.skipped, skips_told=0
+        )
 
 
 def is_milestone(batches: int) -> bool:

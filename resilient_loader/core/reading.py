@@ -1,13 +1,12 @@
 """What the reader of a lane is told about how it may read."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from resilient_loader.core.positions import SourceKind
+from resilient_loader.core.positions import Skip, SourceKind
 from resilient_loader.options import Recovery
 
-BLAMED = "_resilient_loader_blamed"
 ORIGIN = "_resilient_loader_origin"
 
 
@@ -21,6 +20,7 @@ class Origin(NamedTuple):
         has_readable_rows: Whether another record of that file could be read by key.
         has_readable_files: Whether another file of that source could.
         is_from_a_source: Whether a source raised it, as against a transform.
+        is_final: Whether too many records have failed for this one to be skipped.
     """
 
     source: str = ""
@@ -30,8 +30,8 @@ class Origin(NamedTuple):
     is_unreadable: bool = False
     has_readable_rows: bool = False
     has_readable_files: bool = False
-    is_hugging_face: bool = False
     is_from_a_source: bool = False
+    is_final: bool = False
 
 
 def note_origin(error: BaseException, **known: Any) -> None:
@@ -39,14 +39,16 @@ def note_origin(error: BaseException, **known: Any) -> None:
     vars(error)[ORIGIN] = known | vars(error).get(ORIGIN, {})
 
 
-class _Blamed(list[Any]):
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return list, ()  # an exception must not take a dataset to the trainer
+def note_row(error: BaseException, row: int) -> None:
+    """Note which row of a batch of a `MapDataset` raised, for the reader that knows their keys."""
+    known = vars(error).setdefault(ORIGIN, {})
+    known["rows"] = (row, *known.get("rows", ()))
 
 
-def blame(error: BaseException, *place: Any) -> None:
-    """Note, from the inside out, where an error struck: rows of batches, then a dataset's index."""
-    vars(error)[BLAMED] = _Blamed([*place, *vars(error).get(BLAMED, ())])
+def origin_of(error: BaseException) -> Origin:
+    """All that has been noted. It is taken off the exception."""
+    known = vars(error).pop(ORIGIN, {})
+    return Origin(**{name: known[name] for name in Origin._fields if name in known})
 
 
 @dataclasses.dataclass
@@ -67,22 +69,41 @@ class RecordObserver:
             record's. Its owner may clear it at any moment, also from within the call.
         alone: While it and `report` are set, nothing is read ahead or on another thread, whatever
             the read options say.
-        last_key: What any stream of the lane has reported last.
+        skips: All of this stream's, as its position listed them.
+        is_replaying: Whether the records that are being read have been delivered once.
         base: In a dataset of an interleave, the place of index zero.
     """
 
-    skipped: frozenset[int] = frozenset()
-    skipped_keys: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    skipped: set[int] = dataclasses.field(default_factory=set)
+    skipped_keys: dict[str, int] = dataclasses.field(default_factory=dict)
     report: Callable[[int | None, str], None] | None = None
     alone: bool = False
     skipped_files: Mapping[str, int] = dataclasses.field(default_factory=dict)
     is_in_skipped_file: Callable[[int], bool] | None = None
-    last_key: str = ""
+    skips: Sequence[Skip] = ()
+    is_replaying: bool = False
     base: int = 0
 
     @property
     def is_active(self) -> bool:
         return bool(self.report or self.skipped)
+
+    @property
+    def holds_threads(self) -> bool:
+        """Whether no stage may read ahead, since a failure would be blamed or dropped wrongly."""
+        return bool(self.report) or (self.alone and self.is_replaying)
+
+    def blame_none(self) -> None:
+        """A failure from now until the next `report` is no one record's."""
+        if report := self.report:  # read once, since another thread may clear it
+            report(None, "")
+
+    def skip(self, place: int, key: str, error: Exception, *, lasting: bool) -> None:
+        """A record has raised, and is dropped. `place` includes the base."""
+
+    def count_skips(self, *, but: str) -> int:
+        """Of the distinct records of the lane."""
+        return 0
 
     def of(self, stream: str, base: int = 0) -> "RecordObserver":
         """The observer of one stream, or of its dataset whose places count from `base`."""
@@ -109,16 +130,6 @@ class RecordObserver:
     def before_varying_stage(self) -> None:
         """The record is about to meet a stage whose result depends on more than the record."""
 
-    def before_batching(self, combine: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """A batch function that does what `combine` does, and tells `report` first."""
-
-        def tell_and_combine(values: Any) -> Any:
-            if report := self.report:  # read once, since another thread may clear it
-                report(None, "")
-            return combine(values)
-
-        return tell_and_combine if self.report else combine
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReaderOptions:
@@ -129,8 +140,7 @@ class ReaderOptions:
         count: How many lanes the pipeline has.
         fast: Whether the fast path is on.
         indexed: Whether every source is known to give the same record for a key at any time.
-        observer: The lane's observer. It is honoured if `indexed`; with `fast` off, only if it has
-            records to skip or asks to read alone.
+        observer: The lane's observer.
         traced: Whether the lane is to yield the keys of each batch's records, in its place.
         verdicts: The probe's, for each class of source that was in doubt.
         source: The lane's verdict, which stands for any other class.
@@ -157,8 +167,3 @@ class ReaderOptions:
 
     def verdict_on(self, name: str) -> SourceKind:
         return "indexed" if self.indexed else self.verdicts.get(name, self.source)
-
-    @property
-    def needs_our_reader(self) -> bool:
-        """Whether grain's own stages will not do."""
-        return self.fast or (self.indexed and bool(self.observer.skipped or self.observer.alone))

@@ -47,8 +47,7 @@ class Launch(NamedTuple):
             skips_records=bool(recovery.max_skipped_records),
             skips_files=bool(recovery.max_skipped_files),
         )
-        fast = ("resilient_loader.pipelines.lane.quicker",) if options.fast_path else ()
-        config = p.Configure(supervising, TEMPLATE_MODULES + fast, options.preload, tuple(sys.argv))
+        config = p.Configure(supervising, TEMPLATE_MODULES, options.preload, tuple(sys.argv))
         # Set before anything starts, since grain imports JAX. One hash seed, so that a set of
         # strings has one order in the workers of every template.
         inherited = {

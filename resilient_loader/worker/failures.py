@@ -50,8 +50,7 @@ def report(error: BaseException, origin: Origin, job: p.Job, recovery: Recovery)
         )
     record = origin.record if job.position.source not in STREAMS or origin.path else ""
     if origin.path and not record:
-        is_file = origin.is_unreadable or origin.is_hugging_face
-        record = origin.path if is_file else f"{origin.row} of {origin.path}"
+        record = origin.path if origin.is_unreadable else f"{origin.row} of {origin.path}"
     is_file, is_outage = record == origin.path != "", retryable and outlook is Prospect.OUTAGE
     if origin.is_unreadable and recovery.max_skipped_files:
         error.add_note(
@@ -62,7 +61,15 @@ def report(error: BaseException, origin: Origin, job: p.Job, recovery: Recovery)
         error.add_note(
             "To drop the rest of a file that always fails, set Recovery(max_skipped_files=...)."
         )
-    return p.Raised(exceptions.pack(error), retryable, final, record, False, is_outage, is_file)
+    return p.Raised(
+        exceptions.pack(error),
+        retryable,
+        final or origin.is_final,
+        record,
+        False,
+        is_outage,
+        is_file,
+    )
 
 
 def _in_words(origin: Origin) -> str:
@@ -73,11 +80,7 @@ def _in_words(origin: Origin) -> str:
     )
     if not (where := ", ".join(filter(None, (source, file, row)))):
         return ""
-    advice = (
-        " The loader cannot skip a file of a Hugging Face stream. Mend it, or if its format has "
-        'that option, give load_dataset on_bad_files="skip".'
-    )
-    return f"The data was that of {where}." + advice * origin.is_hugging_face
+    return f"The data was that of {where}."
 
 
 def _of_unpickling(failure: UnpicklingFailed, recovery: Recovery) -> BaseException:

@@ -1,5 +1,6 @@
 """The worker's part in skipping bad data: it leaves it out, and says which record it reads."""
 
+import collections
 import functools
 import threading
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from resilient_loader.core import messages as p
 from resilient_loader.core.positions import Skip
 from resilient_loader.core.reading import Origin, RecordObserver
 from resilient_loader.errors import WorkerFailedError
+from resilient_loader.transport import exceptions
 
 # A crash may have come from a record this far ahead, on one of grain's reader threads.
 _READ_AHEAD_RECORDS = 512
@@ -25,12 +27,17 @@ class BadRecordObserver(RecordObserver):
 
     def __init__(self, job: p.Job, send: Callable[[object], None]) -> None:
         trials = (Skip(cause="", **one._asdict()) for one in job.suspects)
-        self._skips = (*job.position.skipped, *(one._replace(lasting=False) for one in trials))
+        skips = (*job.position.skipped, *(one._replace(lasting=False) for one in trials))
+        self._by_stream: dict[str, list[Skip]] = collections.defaultdict(list)
+        for skip in skips:
+            self._by_stream[skip.stream].append(skip)
+        self._keys = {skip.key for skip in job.position.skipped if not skip.is_file}
+        self._new: collections.deque[Skip] = collections.deque()
+        self._files = sum(skip.is_file for skip in skips)
         report = functools.partial(self._report, "", 0) if job.careful else None
-        super().__init__(report=report, alone=job.options.skipping)
+        super().__init__(report=report, alone=job.options.skipping, is_replaying=True)
         self._leave_out(self, "", 0)
         self._send, self._suspects, self._options = send, job.suspects, job.options
-        self._resumed = False
         self._reported, self._most_reported = 0, _MOST_RECORDS
         self._passed = [0, 0]  # records of skipped files, and whole ones
         self._reading = p.Reading(None)
@@ -40,7 +47,7 @@ class BadRecordObserver(RecordObserver):
 
     @property
     def is_active(self) -> bool:
-        return bool(self.report or self._skips)
+        return bool(self.report or self._by_stream)
 
     def of(self, stream: str, base: int = 0) -> RecordObserver:
         own = _StreamObserver(self, stream)
@@ -52,16 +59,28 @@ class BadRecordObserver(RecordObserver):
         return own
 
     def _leave_out(self, observer: RecordObserver, stream: str, base: int) -> None:
-        skips = [skip for skip in self._skips if skip.stream == stream]
+        observer.skips = skips = list(self._by_stream.get(stream, ()))
         records = [skip for skip in skips if not skip.is_file]
         # Never empty if there is any skip. No record has a place below zero.
-        observer.skipped = frozenset(-1 if s.is_file else s.place - base for s in skips)
+        observer.skipped = {-1 if s.is_file else s.place - base for s in skips}
         # A record whose key is not known is named by its place, which holds for one epoch.
         lasting = (s for s in records if s.lasting and not s.key.startswith("index "))
         observer.skipped_keys = {skip.key: skip.place - base for skip in lasting}
         files = sorted((skip for skip in skips if skip.is_file), reverse=True)
         observer.base = base
         observer.skipped_files = {skip.key: skip.place for skip in files}
+
+    def add(self, skip: Skip) -> None:
+        self._by_stream[skip.stream].append(skip)
+        self._keys.add(skip.key)
+        self._new.append(skip)
+
+    def count_skips(self, *, but: str) -> int:
+        return len(self._keys) - (but in self._keys)
+
+    def new_skips(self) -> tuple[Skip, ...]:
+        """The records that have been dropped since the last call, on any thread."""
+        return tuple(self._new.popleft() for _ in range(len(self._new))) if self._new else ()
 
     def vouches_for_storage(self, *, has_made_a_batch: bool) -> bool:
         """After a trial: whether enough else was read to show that this is no outage."""
@@ -72,7 +91,7 @@ class BadRecordObserver(RecordObserver):
 
     def resumed(self) -> None:
         """The replay is over. Its records were delivered once, so they cannot be dropped now."""
-        self._resumed = True
+        self.is_replaying = False
 
     def batch_made(self) -> None:
         self._passed = [0, 0]
@@ -84,7 +103,7 @@ class BadRecordObserver(RecordObserver):
 
     def passed_skipped_file(self, *, whole: bool) -> None:
         self._passed[whole] += 1
-        most = _MOST_ROUNDS * len(self._skips) if whole else 10 * self._most_reported
+        most = _MOST_ROUNDS * self._files if whole else 10 * self._most_reported
         if self._passed[whole] > most:
             raise NothingLeft("a source has no file left but those that were skipped")
 
@@ -115,20 +134,19 @@ class BadRecordObserver(RecordObserver):
         with self._lock:
             for observer in self._reporting:
                 observer.report = None
-            self._reporting, self.last_key = [], ""
+            self._reporting = []
 
     def _report(self, stream: str, base: int, place: int | None, key: str) -> None:
-        self.last_key = key
         if place is not None:
             self._streams_read.add(stream)
-            self._reported += self._resumed
+            self._reported += not self.is_replaying
         if self._reported > self._most_reported:
             self._stop()
             place = None
         self._tell(p.Reading(None) if place is None else p.Reading(base + place, key, True, stream))
 
     def _tell(self, reading: p.Reading) -> None:
-        if self._resumed and reading != self._reading:
+        if not self.is_replaying and reading != self._reading:
             self._reading = reading
             self._send(reading)
 
@@ -137,6 +155,13 @@ class _StreamObserver(RecordObserver):
     def __init__(self, lane: BadRecordObserver, stream: str) -> None:
         super().__init__(alone=lane.alone)
         self._lane, self._stream = lane, stream
+
+    def skip(self, place: int, key: str, error: Exception, *, lasting: bool) -> None:
+        cause = f"raised {exceptions.pack(error).summary}"
+        self._lane.add(Skip(place, key, cause, lasting, self._stream))
+        self.skipped.add(place - self.base)
+        if lasting and not key.startswith("index "):
+            self.skipped_keys[key] = place - self.base
 
     def before_varying_stage(self) -> None:
         self._lane.before_varying_stage()

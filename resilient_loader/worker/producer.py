@@ -10,7 +10,7 @@ from resilient_loader.core.adapter import CutShort, LaneIterator, LaneRecipe
 from resilient_loader.core.feed import END
 from resilient_loader.core.outages import is_retried
 from resilient_loader.core.positions import UNKNOWN_STATE, LanePosition, is_milestone
-from resilient_loader.errors import PicklingError
+from resilient_loader.errors import PicklingError, WorkerFailedError
 from resilient_loader.options import Recovery
 from resilient_loader.state.shapes import is_past
 from resilient_loader.system import kernel
@@ -49,7 +49,7 @@ class Producer:
         self._inherited_bytes = inherited_bytes
         self._memory_limit = recovery.worker_memory_limit
         self._position, self._bookmark, self._has_made = job.position, "", False
-        self._has_made_all = has_made_all
+        self._has_made_all, self._skips_told = has_made_all, 0
         if job.position.state:
             state, self._bookmark = lane.take()
             # A state that has been through JSON may have lost detail.
@@ -57,7 +57,7 @@ class Producer:
                 pickled = dumps_state(state)
                 origin = job.position.origin if job.position.batches else pickled
                 self._position = job.position._replace(state=pickled, origin=origin)
-        counts = lane.new_counts(guess=not job.position.counts)
+        counts = lane.new_counts()
         self._position = self._position._replace(
             counts=job.position.counts or tuple(counts), lengths=lane.lengths
         )
@@ -69,7 +69,7 @@ class Producer:
         link, lane, encoded = self._link, self._lane, None
         while True:
             if self._needs_no_cut():
-                return self._rerouted(self._position._replace(lengths={}))
+                return p.Rerouted(self._position._replace(lengths={}), None)
             link.wait_for_grant()
             if seconds := lane.begin_batch():
                 link.send(p.StageTimes(seconds))
@@ -95,7 +95,7 @@ class Producer:
             self._link.check_wanted()
             if self._needs_no_cut():
                 self._link.send(p.Passed(self._told(), blanks))
-                return self._rerouted(self._position._replace(lengths={}))
+                return p.Rerouted(self._position._replace(lengths={}), None)
             batch = next(self._lane, END)
             if doubted := self._doubted(blanks):
                 return doubted
@@ -124,18 +124,14 @@ class Producer:
         if (doubted := in_doubt(self._lane, self._position, self._recovery.replay)) is None:
             return None
         if self._position.batches < self._job.assignment.skip_to:
-            self._link.send(p.Passed(self._position, blanks))
-        # Its messages have stopped listing the skips, and this position replaces the lane's.
-        return doubted._replace(position=doubted.position.with_skips_of(self._job.position))
+            self._link.send(p.Passed(self._told(), blanks))
+        return doubted
 
     def _needs_no_cut(self) -> bool:
         """Only once a batch has been made are the buffers sure to be filled."""
         if not self._lane.is_cut or self._lane.has_met_the_end:
             return False
         return self._has_made or bool(self._position.fingerprint and not self._position.inexact)
-
-    def _rerouted(self, position: LanePosition) -> p.Rerouted:
-        return p.Rerouted(position.with_skips_of(self._job.position), None)
 
     def _may_seek(self) -> bool:
         position, job = self._position, self._job
@@ -200,7 +196,7 @@ class Producer:
             old.source,
             old.forward,
             old.inexact,
-            old.skipped,
+            old.skipped + self._observer.new_skips(),
             bookmark="" if old.bookmarks_failed else self._bookmark,
             bookmarks_failed=old.bookmarks_failed,
             state_bookmark="" if old.bookmarks_failed else bookmark,
@@ -220,13 +216,19 @@ class Producer:
         self._observer.batch_made()
 
     def _told(self) -> LanePosition:
-        """The position for a message. Only the first lists the skips."""
-        position = self._position
-        if position.skipped:
-            self._position = position._replace(skipped=())
-        return position
+        """The position for a message. It lists only the skips that no earlier one has."""
+        position, told = self._position, self._skips_told
+        self._skips_told = len(position.skipped)
+        return (
+            position._replace(skipped=position.skipped[told:], skips_told=told)
+            if told
+            else position
+        )
 
     def _ended(self) -> p.Ended | p.Rerouted:
+        if (last := self._observer.new_skips()) and not self._position.state:
+            raise WorkerFailedError(f"no batch could be made: record {last[0].key} {last[0].cause}")
+        self._position = self._position._replace(skipped=self._position.skipped + last)
         state = self._position.state
         if state and not self._has_made and is_past(pickle.loads(state), self._lane.take()[0]):
             raise CutShort  # within the last batch of the replay
@@ -247,7 +249,7 @@ class Producer:
             read_to=_furthest(old.read_to, self._lane.read_to()),
             lengths=lengths,
         )
-        return self._rerouted(position)
+        return p.Rerouted(position, None)
 
     def _encode(self, batch: Any) -> EncodedBatch:
         try:

@@ -42,7 +42,6 @@ class Startup:
         self._parts = unpack(pipeline_fd, job.assignment.span)
         self._began = time.monotonic()
         self.options = WorkerOptions(recovery=Recovery(), fast_path=False, always_probe=False)
-        self.recipe: LaneRecipe | None = None
 
     def load(self, link: Link) -> LaneRecipe:
         settings: Settings = next(self._parts)
@@ -56,7 +55,6 @@ class Startup:
             worker_init_fn(*lane)
         recipe: LaneRecipe = list(self._parts)[-1]
         settings.register_imported_pytrees()
-        self.recipe = recipe
         return recipe
 
     def probe(self, recipe: LaneRecipe, link: Link) -> p.Probed | None:

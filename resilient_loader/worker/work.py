@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from resilient_loader.core import messages as p
 from resilient_loader.core.feed import END
-from resilient_loader.core.reading import Origin, ReaderOptions
+from resilient_loader.core.reading import ReaderOptions, origin_of
 from resilient_loader.system import kernel, processes
 from resilient_loader.worker import cleanup, failures, identity
 from resilient_loader.worker.link import Dismissed, Link
@@ -52,7 +52,7 @@ def _serve(link: Link) -> object:
     except (SystemExit, Dismissed):
         raise
     except BaseException as error:
-        origin = startup.recipe.origin_of(error) if startup.recipe else Origin()
+        origin = origin_of(error)
         observer.failed(origin)
         last = failures.report(error, origin, job, startup.options.recovery)
         if isinstance(error, NothingLeft) and job.suspects:

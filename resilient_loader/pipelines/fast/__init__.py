@@ -1,4 +1,1 @@
-"""Runs a lane with less work than grain's own stages, and with the same batches and states.
-
-Only exact types are recognised. Anything else, subclasses included, runs through grain.
-"""
+"""Quicker ways to do what grain does, which the nodes use, and the threads that read records."""

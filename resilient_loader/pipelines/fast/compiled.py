@@ -1,7 +1,7 @@
 """Compiles a `MapDataset` into two steps: finding records, many at once, and reading one.
 
 Finding is arithmetic and runs no user code. Reading does, one record at a time, so that an
-exception arrives at its own record. The function `_x` is the twin "x" of the table of stages.
+exception arrives at its own record. The function `_x` is the node "x" of the table of stages.
 """
 
 import bisect
@@ -15,7 +15,7 @@ import numpy as np
 from grain._src.python import data_sources, record, samplers
 from grain._src.python.dataset.transformations import batch, mix
 
-from resilient_loader.core.reading import blame
+from resilient_loader.core.reading import note_row
 from resilient_loader.pipelines.fast.batching import deferred_batch
 from resilient_loader.pipelines.fast.generators import KeyedGenerators, Resettable
 from resilient_loader.pipelines.fast.shuffle import Shuffle
@@ -44,9 +44,9 @@ class CompiledDataset:
 
 
 def compile_dataset(node: Any) -> CompiledDataset:
-    """The chain of a `MapDataset`. A twin that returns None leaves the stage to grain."""
-    twin = row_of(node).twin
-    return (twin and globals()[f"_{twin}"](node)) or through_grain(node)
+    """The chain of a `MapDataset`. A function that returns None leaves the stage to grain."""
+    compile_ = globals().get(f"_{row_of(node).node}")
+    return (compile_ and compile_(node)) or through_grain(node)
 
 
 def through_grain(node: Any) -> CompiledDataset:
@@ -287,7 +287,7 @@ def _batched(node: Any) -> CompiledDataset:
                 for ticket in tickets:
                     rows.append(fetch(ticket))
             except BaseException as error:
-                blame(error, len(rows))
+                note_row(error, len(rows))
                 raise
             return combine(rows)
 

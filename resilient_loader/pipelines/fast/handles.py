@@ -6,7 +6,6 @@ user has chosen a count of threads other than grain's default.
 """
 
 import collections
-import concurrent.futures
 import contextlib
 import gc
 import io
@@ -135,19 +134,3 @@ class _Offsets:
             offset != self._offsets.get(file, 0 if counts_new_files else offset)
             for file, offset in self._read().items()
         )
-
-
-class WatchedExecutor:
-    """Stands in for that of grain's own reader. It keeps its threads, which a source may know."""
-
-    def __init__(self, executor: concurrent.futures.Executor, guard: Guard) -> None:
-        self._executor, self._guard, self.shutdown = executor, guard, executor.shutdown
-
-    def submit(self, read: Callable[[int], Any], index: int) -> Any:
-        return self._executor.submit(self._guard, index, read, index)
-
-
-def watch_grains_reader(reader: Any, guard: Guard | None) -> Any:
-    if guard and hasattr(reader, "_executor"):
-        reader._executor = WatchedExecutor(reader._executor, guard)
-    return reader

@@ -8,10 +8,12 @@ import grain
 
 from resilient_loader.core.positions import LaneSpec
 from resilient_loader.errors import ConfigError, StateError
+from resilient_loader.pipelines.engine import operations
+from resilient_loader.pipelines.engine.node import Node
+from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.kinds.adapter import BaseAdapter, Workers, refuse_overrides
 from resilient_loader.pipelines.kinds.formats import Bare, Format, Interleave, Lanes, lane_length
 from resilient_loader.pipelines.lane import user_code
-from resilient_loader.pipelines.lane.assembly import Assembly
 from resilient_loader.pipelines.lane.recipe import Recipe
 from resilient_loader.pipelines.plan import identity
 from resilient_loader.pipelines.plan import internals as g
@@ -39,11 +41,11 @@ class DataLoaderAdapter(BaseAdapter):
             g.data_loader.CopyNumPyArrayToSharedMemory,
         )
         total = self.worker_count(options.num_workers, workers)
-        operations = [op for op in loader._operations if type(op) is not named_copy]
+        steps = [op for op in loader._operations if type(op) is not named_copy]
         arguments = {
             "data_source": loader._data_source,
             "sampler": loader._sampler,
-            "operations": operations,
+            "operations": steps,
             "shard_options": loader._shard_options,
             "read_options": loader._read_options,
         }
@@ -111,10 +113,8 @@ class _LoaderRecipe(Recipe):
         loader._dataset = loader._create_dataset()
         return Plan(self.unsliced(spec))
 
-    def direct(self, assembly: Assembly) -> Any:
-        from resilient_loader.pipelines.lane import quicker
-
-        return assembly.bypass(functools.partial(quicker.direct, self._loader))
+    def build(self, scope: Scope) -> Node:
+        return operations.build(self._loader, scope)
 
 
 class _LoaderFormat(Format):

@@ -5,28 +5,24 @@ from collections.abc import Callable
 from typing import Any
 
 from resilient_loader.core.positions import Doubt
+from resilient_loader.pipelines.engine.node import Made, Node, NodeIterator, Record
+from resilient_loader.pipelines.engine.scope import Engine
+from resilient_loader.pipelines.engine.timing import StageTimer
 from resilient_loader.pipelines.lane import user_code
-from resilient_loader.pipelines.lane.assembly import Assembly
-from resilient_loader.pipelines.lane.timing import StageTimer
 from resilient_loader.pipelines.plan.counting import Regular
-from resilient_loader.pipelines.plan.stages import Plan
-from resilient_loader.pipelines.sources.endings import Endings
-from resilient_loader.replay.hidden_state import Findings
+from resilient_loader.pipelines.sources.first_records import FirstRecords
 from resilient_loader.state.mixtures import reopened
 
 
 class LaneReader:
     """Implements `core.adapter.LaneIterator`."""
 
-    def __init__(
-        self, plan: Plan, iterator: Any, assembly: Assembly, findings: Findings, endings: Endings
-    ) -> None:
-        self._endings = endings
-        self._plan, self._iterator, self._bookmarks = plan, iterator, assembly.marks
-        self._counts, self._mixing = assembly.counts, assembly.mixing
-        self._findings, self._regular = findings, Regular.of(plan)
-        self._first_records = assembly.first_records
-        self._timer = StageTimer(plan, iterator)
+    def __init__(self, engine: Engine, top: Node, first_records: FirstRecords) -> None:
+        self._engine, self._plan, self._endings = engine, engine.plan, engine.endings
+        self._iterator, self._bookmarks = NodeIterator(top), engine.marks
+        self._findings, self._first_records = engine.findings, first_records
+        self._regular, self._timer = Regular.of(engine.plan), StageTimer(engine.plan)
+        self._gives_keys = engine.reading.traced
 
     @property
     def has_bookmarks(self) -> bool:
@@ -47,8 +43,8 @@ class LaneReader:
     def watch_rereads(self, report: Callable[[str, int, int], None]) -> None:
         self._bookmarks.on_reread = report
 
-    def new_counts(self, *, guess: bool = False) -> list[int]:
-        return self._counts.guess() if guess else self._counts.take()
+    def new_counts(self) -> list[int]:
+        return self._engine.new_counts()
 
     @property
     def lengths(self) -> dict[str, int]:
@@ -70,7 +66,7 @@ class LaneReader:
         return self._first_records.digests
 
     def read_to(self) -> dict[str, int]:
-        return self._mixing.read_to()
+        return {path: mixture.index for path, mixture in self._engine.mixtures.items()}
 
     @functools.cached_property
     def can_seek(self) -> bool:
@@ -87,7 +83,10 @@ class LaneReader:
         return self._bookmarks.why_not
 
     def __next__(self) -> Any:
-        return next(self._iterator)
+        batch = next(self._iterator)
+        return (
+            _keys(self._iterator.node.record()) if self._gives_keys and batch is not None else batch
+        )
 
     def set_state(self, state: Any) -> None:
         self._iterator.set_state(reopened(state))
@@ -107,7 +106,7 @@ class LaneReader:
         assert self._regular is not None
         batches, state = self._regular.ahead(batches, before, state)
         if batches:
-            self._counts.note_jump(lambda: self._iterator.set_state(state))
+            self._iterator.set_state(state)
         return batches
 
     def begin_batch(self) -> dict[str, float]:
@@ -115,3 +114,9 @@ class LaneReader:
 
     def end_batch(self) -> None:
         self._timer.end_batch()
+
+
+def _keys(made: Made) -> Any:
+    return (
+        made.source.key(made.place) if isinstance(made, Record) else made and list(map(_keys, made))
+    )

@@ -10,18 +10,24 @@ import numpy as np
 
 from resilient_loader.core.adapter import Traits
 from resilient_loader.core.positions import LaneSpec, SourceKind
-from resilient_loader.core.reading import Origin, ReaderOptions
+from resilient_loader.core.reading import ReaderOptions
+from resilient_loader.errors import LoaderError
+from resilient_loader.pipelines.engine.node import Node
+from resilient_loader.pipelines.engine.scope import Engine, Scope, maker
 from resilient_loader.pipelines.lane import user_code
-from resilient_loader.pipelines.lane.assembly import Assembly
 from resilient_loader.pipelines.lane.reader import LaneReader
-from resilient_loader.pipelines.plan import identity, workers
+from resilient_loader.pipelines.plan import identity, table, workers
 from resilient_loader.pipelines.plan.stages import Plan, offers_position, sources_of
-from resilient_loader.pipelines.records import blame
 from resilient_loader.pipelines.sources import division
 from resilient_loader.pipelines.sources.changes import Found
-from resilient_loader.pipelines.sources.endings import Endings
+from resilient_loader.pipelines.sources.first_records import FirstRecords
 from resilient_loader.replay.hidden_state import Findings
 from resilient_loader.transport.stack import is_flat
+
+# Now, so that the template has imported every node before it forks.
+for _row in table.ROWS.values():
+    if "." in _row.node:
+        maker(_row.node)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,9 +64,8 @@ class Recipe:
         user_code.guard(plan, findings)
         return plan
 
-    def direct(self, assembly: Assembly) -> Any:
-        """A quicker iterator that bypasses the dataset altogether, if there is one."""
-        return None
+    def build(self, scope: Scope) -> Node:
+        return scope.build(scope.plan.top)
 
     @functools.cached_property
     def _plan(self) -> Plan:
@@ -112,9 +117,6 @@ class Recipe:
             return batch
         return jax.tree_util.tree_map(_distinct, batch)
 
-    def origin_of(self, error: BaseException) -> Origin:
-        return blame.origin_of(error, self._plan)
-
     def open(self, spec: LaneSpec, reading: ReaderOptions) -> LaneReader:
         findings = Findings()
         if spec.offset:
@@ -126,15 +128,14 @@ class Recipe:
         if reading.count > 1:
             share = reading.index, reading.count
             by_rows = division.slice_lane(plan, share, spec.divided, spec.sequential)
-        if (endings := Endings(plan, reading.lengths)).cut:
-            reading = dataclasses.replace(reading, fast=False)
-        assembly = Assembly(plan, reading, findings, spec.phases, by_rows)
-        iterator = self.direct(assembly) if reading.fast and assembly.is_plain else None
-        if iterator is None:
-            lane = assembly.dataset()
-            endings.install()
-            iterator = workers.lane_iterator(lane, reading.index, reading.count, self.options)
-        return LaneReader(plan, assembly.mixing.completing(iterator), assembly, findings, endings)
+        if reading.traced and (reason := plan.why_no_keys):
+            raise LoaderError(reason)
+        engine = Engine(plan, reading, findings, spec.phases, by_rows)
+        scope = engine.scope(self.options)
+        first_records = FirstRecords(plan, reading)
+        top = self.build(scope)
+        scope.finish()
+        return LaneReader(engine, top, first_records)
 
 
 def _distinct(leaf: Any) -> Any:

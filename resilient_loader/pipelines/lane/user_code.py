@@ -13,7 +13,8 @@ from typing import Any
 
 import grain
 
-from resilient_loader.pipelines.lane import timing
+from resilient_loader.core.reading import note_origin
+from resilient_loader.pipelines.engine import timing
 from resilient_loader.pipelines.plan import hugging_face, mends
 from resilient_loader.pipelines.plan import internals as g
 from resilient_loader.pipelines.plan.stages import Plan, Stage
@@ -126,6 +127,11 @@ def _guard_class(cls: Any) -> None:
     cls.__getitem__ = call
 
 
+def _of_a_transform(error: Exception) -> Exception:
+    note_origin(error, is_from_a_source=False)
+    return error
+
+
 def _not_the_end(name: str) -> RuntimeError:
     return RuntimeError(
         f"{name} raised StopIteration, which grain would take for the end of the data; only a "
@@ -150,9 +156,12 @@ def _guarded(function: Callable[..., Any], findings: Findings) -> Callable[..., 
                 return function(*arguments)
             return timing.call(name, function, *arguments)
         except StopIteration as error:
-            raise _not_the_end(name) from error
+            raise _of_a_transform(_not_the_end(name)) from error
+        except Exception as error:
+            _of_a_transform(error)
+            raise
 
-    vars(call)["guards"] = function
+    vars(call)["guards"], call.__name__ = function, name
     return call
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from grain._src.python import data_loader, grain_logging, operations
 from grain._src.python.dataset import base, dataset, elastic_iterator
+from grain._src.python.dataset.sources import parquet_dataset
 from grain._src.python.dataset.transformations import (
     batch,
     interleave,
@@ -13,12 +14,9 @@ from grain._src.python.dataset.transformations import (
     process_prefetch,
     source,
 )
+from grain._src.python.dataset.transformations import filter as filtering
 from grain._src.python.dataset.transformations import slice as slicing
-
-try:
-    from grain._src.python.dataset.transformations import random_map as random_mapping
-except ImportError:  # grain 0.2.18
-    from grain._src.python.dataset.transformations import map as random_mapping
+from grain._src.python.experimental.index_shuffle.python.index_shuffle_module import index_shuffle
 
 __all__ = [
     "OPERATION_KINDS",
@@ -27,19 +25,19 @@ __all__ = [
     "data_loader",
     "dataset",
     "elastic_iterator",
+    "filter_check",
     "grain_logging",
+    "index_shuffle",
     "interleave",
-    "iterate_with",
     "mix",
     "operations",
+    "parquet_dataset",
     "prefetch",
     "process_prefetch",
-    "random_mapping",
     "set_slice",
     "slicing",
     "source",
     "thread_count",
-    "wrap_iterators",
 ]
 
 set_slice: Any = getattr(dataset, "set_slice", None) or prefetch._set_slice_iter_dataset
@@ -63,15 +61,7 @@ def thread_count(options: Any) -> int:
     return int(options.num_threads) if options.prefetch_buffer_size > 0 else 0
 
 
-def iterate_with(node: Any, make: Callable[[Any], Any]) -> None:
-    """Have a worker's own dataset get its iterators from `make(node)`.
-
-    Its class is changed, since the stage above may hold it under any name.
-    """
-    node.__class__ = type(type(node).__name__, (type(node),), {"__iter__": make})
-
-
-def wrap_iterators(node: Any, wrap: Callable[[Any], Any]) -> None:
-    """Have a worker's own dataset give `wrap(iterator)` for each of its iterators."""
-    own = type(node).__iter__
-    iterate_with(node, lambda dataset: wrap(own(dataset)))
+def filter_check(name: str, options: Any) -> Callable[[Any], None]:
+    """grain's check that a filter does not drop nearly everything. It is told of each element."""
+    limits = options.filter_warn_threshold_ratio, options.filter_raise_threshold_ratio
+    return filtering.FilterThresholdChecker(name, *limits).check  # type: ignore[no-any-return]

@@ -7,7 +7,7 @@ from typing import Any
 import grain
 import jax
 import numpy as np
-from grain._src.python.dataset.transformations import interleave, rebatch, shuffle
+from grain._src.python.dataset.transformations import interleave, rebatch
 
 from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.state.parsing import nodes
@@ -31,15 +31,8 @@ class InterleaveIterator(interleave.InterleaveDatasetIterator):  # type: ignore[
     It also goes on saying that they are exhausted, so a restore drops the rest of each.
     """
 
-    _iterators_in_use: list[Any]
-    _iterators_in_use_indices: list[int]
-
     def set_state(self, state: dict[str, Any]) -> None:
-        # With more epochs it may have room for more datasets, and would then give another order.
-        self._cycle_length = size = len(state["exhausted"])
-        self._iterators_in_use = (self._iterators_in_use + [None] * size)[:size]
-        self._iterators_in_use_indices = (self._iterators_in_use_indices + [-1] * size)[:size]
-        self._exhausted_iterator_state = [None] * size
+        self._exhausted_iterator_state = [None] * self._cycle_length
         indices = list(state["iterators_in_use_indices"])
         slots = zip(state["exhausted"], indices, state["iterators_in_use_states"], strict=True)
         exhausted = [int(flag and self._is_at_end(index, inner)) for flag, index, inner in slots]
@@ -53,20 +46,6 @@ class InterleaveIterator(interleave.InterleaveDatasetIterator):  # type: ignore[
             return not any(True for _ in iterator)
         finally:
             iterator.close()
-
-
-class WindowShuffleIterator(shuffle._WindowShuffleDatasetIterator):  # type: ignore[misc]
-    """Restored between windows, grain's fills the next at once, when no record can be skipped."""
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        if state["pos_in_window"]:
-            super().set_state(state)
-            return
-        self._fill_and_shuffle_window = self._window.clear
-        try:
-            super().set_state(state)
-        finally:
-            del self._fill_and_shuffle_window
 
 
 _HOLDING = ("WindowShuffle", "Packing", "ConcatThenSplit", "FlatMap", "Rebatch", "Cache")
@@ -84,7 +63,6 @@ def mend_process() -> None:
     """For a worker, where that reaches the stages that user code makes later too."""
     rebatch._RebatchDatasetIterator = _RebatchDatasetIterator
     interleave.InterleaveDatasetIterator = InterleaveIterator
-    shuffle._WindowShuffleDatasetIterator = WindowShuffleIterator
 
 
 def mend_iterator(iterator: Any) -> Any:

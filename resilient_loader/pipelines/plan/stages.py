@@ -83,6 +83,12 @@ class Stage:
         """Whether records enter a lane's `IterDataset`s here."""
         return self.row is table.READER or (self.is_leaf and not self.is_indexed)
 
+    @property
+    def role(self) -> str:
+        """What the name of its skips ends in."""
+        is_window = self.kind == "WindowShuffleIterDataset"
+        return "" if self.is_stream else " window" if is_window else " stage"
+
     @functools.cached_property
     def branches(self) -> dict[str, "Stage"]:
         """The inputs of an `IterDataset.mix`, by their keys or their numbers."""
@@ -123,6 +129,22 @@ class Stage:
                 self.reader[key]
                 return True
         return False
+
+    @property
+    def function(self) -> Any:
+        return getattr(self.node, self.row.function)
+
+    @property
+    def seed(self) -> Any:
+        return self.node._seed
+
+    def as_interleave(self) -> Any:
+        """Its dataset; or for several Parquet files, the interleave that grain reads them with."""
+        if self.is_interleave:
+            return self.node
+        x, options = grain.experimental, self.node._read_kwargs
+        tables = [x.ParquetIterDataset(path, **options) for path in self.paths]
+        return x.InterleaveIterDataset(tables, cycle_length=g.parquet_dataset._CYCLE_LENGTH)
 
     @property
     def read_options(self) -> Any:
@@ -244,12 +266,11 @@ class Plan:
         return found
 
     @functools.cached_property
-    def alike(self) -> dict[tuple[tuple[str, ...], bool], list[Stage]]:
-        """The streams of each branch, and under True its window shuffles."""
+    def alike(self) -> dict[tuple[tuple[str, ...], str], list[Stage]]:
+        """The stages of each branch that have each role."""
         found = collections.defaultdict(list)
-        for stage in self.own:
-            if stage.is_stream or stage.kind == "WindowShuffleIterDataset":
-                found[self.branch_of[stage], not stage.is_stream].append(stage)
+        for stage in (stage for stage in self.own if not stage.is_indexed):
+            found[self.branch_of[stage], stage.role].append(stage)
         return found
 
     @functools.cached_property

@@ -22,8 +22,9 @@ class Row(NamedTuple):
         is_stateless: Whether its state is its input's, with nothing added.
         keys: How the keys of its elements follow from its inputs'; "" if that is not known.
         function: The attribute that holds the user's function.
-        twin: The name of what stands in for it on the fast path: in `fast/compiled.py` for a
-            `MapDataset`, and in `fast/stages.py` for an `IterDataset`.
+        varies: Whether a record may leave it otherwise in another epoch, or out of order.
+        node: What runs it. For an `IterDataset`, a module of `engine/` and a name in it, or "" if
+            it does nothing. For a `MapDataset`, a function of `fast/compiled.py`, or "" for none.
     """
 
     gives: Literal["same", "fewer", "more", "batches", "other"] = "other"
@@ -36,71 +37,73 @@ class Row(NamedTuple):
         "", "pass", "map", "filter", "flat map", "batch", "pack", "split", "zip", "sample"
     ] = ""
     function: str = ""
-    twin: str = ""
+    varies: bool = False
+    node: str = "opaque.of_stage"
 
 
 UNKNOWN = Row(restores=False, passes_bookmarks=False)
-READER = Row("same")
+READER = Row("same", node="indexed.of_stage")
 """`to_iter_dataset`, where a lane's `MapDataset`s end and its `IterDataset`s begin."""
 
-_PASSES = Row("same", keeps_order=True, holds_back=False, keys="pass")
+_PASSES = Row("same", keeps_order=True, holds_back=False, keys="pass", node="")
 _MAPS = _PASSES._replace(keys="map", function="_map_fn")
+_VARIES = _MAPS._replace(varies=True)
 _FILTERS = _PASSES._replace(gives="fewer", keys="filter", function="_filter_fn")
-_SPLITS = Row("more", keeps_order=True, keys="flat map", function="_transform")
+_SPLITS = Row("more", keeps_order=True, keys="flat map", function="_transform", node="")
 _BATCHES = _PASSES._replace(gives="batches", keys="batch", function="_batch_fn")
-_PACKS = Row(keeps_order=True, keys="pack", twin="bins")
-_CHOOSES = Row("same", keys="pass")
+_PACKS = Row(keeps_order=True, keys="pack", node="packers.Bins")
+_CHOOSES = Row("same", keys="pass", node="")
 _OPERATES = Row("same", keeps_order=True, holds_back=False, is_stateless=True)
 
 ROWS: dict[str, Row] = {
     # Of a `MapDataset`
-    "SourceMapDataset": _CHOOSES._replace(twin="source"),
-    "RangeMapDataset": _CHOOSES._replace(twin="numbers"),
-    "SliceMapDataset": _CHOOSES._replace(twin="sliced"),
-    "_ShardMapDataset": _CHOOSES._replace(twin="sharded"),
-    "RepeatMapDataset": _CHOOSES._replace(twin="repeated"),
-    "ShuffleMapDataset": _CHOOSES._replace(twin="shuffled"),
+    "SourceMapDataset": _CHOOSES._replace(node="source"),
+    "RangeMapDataset": _CHOOSES._replace(node="numbers"),
+    "SliceMapDataset": _CHOOSES._replace(node="sliced"),
+    "_ShardMapDataset": _CHOOSES._replace(node="sharded"),
+    "RepeatMapDataset": _CHOOSES._replace(node="repeated"),
+    "ShuffleMapDataset": _CHOOSES._replace(node="shuffled"),
     "WindowShuffleMapDataset": _CHOOSES,
     "ReindexMapDataset": _CHOOSES,
-    "MixedMapDataset": _CHOOSES._replace(twin="mixed"),
-    "ConcatenateMapDataset": _CHOOSES._replace(twin="mixed"),
-    "ZipMapDataset": Row("same", keys="zip"),
-    "_SamplerMapDataset": Row("same", keys="sample", twin="sampled"),
-    "_WithSeedMapDataset": _PASSES._replace(twin="passed"),
-    "MapMapDataset": _MAPS._replace(twin="mapped"),
-    "MapWithIndexMapDataset": _MAPS._replace(twin="mapped_with_index"),
-    "RandomMapMapDataset": _MAPS._replace(twin="mapped_at_random"),
-    "FilterMapDataset": _FILTERS._replace(twin="filtered"),
+    "MixedMapDataset": _CHOOSES._replace(node="mixed"),
+    "ConcatenateMapDataset": _CHOOSES._replace(node="mixed"),
+    "ZipMapDataset": Row("same", keys="zip", node=""),
+    "_SamplerMapDataset": Row("same", keys="sample", node="sampled"),
+    "_WithSeedMapDataset": _PASSES._replace(node="passed"),
+    "MapMapDataset": _MAPS._replace(node="mapped"),
+    "MapWithIndexMapDataset": _VARIES._replace(node="mapped_with_index"),
+    "RandomMapMapDataset": _VARIES._replace(node="mapped_at_random"),
+    "FilterMapDataset": _FILTERS._replace(node="filtered"),
     "FlatMapMapDataset": _SPLITS,
-    "BatchMapDataset": _BATCHES._replace(twin="batched"),
+    "BatchMapDataset": _BATCHES._replace(node="batched"),
     # Of an `IterDataset`
     "PrefetchIterDataset": READER,
-    "ParquetIterDataset": Row(twin="interleaved"),
-    "TFRecordIterDataset": Row(),
-    "HFIterDataset": Row(),
+    "ParquetIterDataset": Row(node="interleave.of_tables"),
+    "TFRecordIterDataset": Row(node="files.TFRecord"),
+    "HFIterDataset": Row(node="hugging_face.HuggingFace"),
     "WithOptionsIterDataset": _PASSES,
     "_WithSeedIterDataset": _PASSES,
-    "ThreadPrefetchIterDataset": Row("same", keys="pass"),
-    "MapIterDataset": _MAPS._replace(is_stateless=True, twin="mapped"),
-    "MapWithIndexIterDataset": _MAPS,
-    "RandomMapIterDataset": _MAPS._replace(twin="mapped_at_random"),
-    "FilterIterDataset": _FILTERS._replace(is_stateless=True, twin="filtered"),
-    "FlatMapIterDataset": _SPLITS,
-    "BatchIterDataset": _BATCHES._replace(twin="batched"),
+    "ThreadPrefetchIterDataset": Row("same", keys="pass", node="ahead.of_stage"),
+    "MapIterDataset": _MAPS._replace(is_stateless=True, node="transforms.Transform"),
+    "MapWithIndexIterDataset": _VARIES._replace(node="transforms.CountingMap"),
+    "RandomMapIterDataset": _VARIES._replace(node="transforms.CountingMap"),
+    "FilterIterDataset": _FILTERS._replace(is_stateless=True, node="transforms.Transform"),
+    "FlatMapIterDataset": _SPLITS._replace(node="transforms.FlatMap"),
+    "BatchIterDataset": _BATCHES._replace(node="batch.Batch"),
     "RebatchIterDataset": Row(passes_bookmarks=False),
     "FirstFitPackIterDataset": _PACKS,
     "BestFitPackIterDataset": _PACKS,
-    "ConcatThenSplitIterDataset": Row(keeps_order=True, keys="split", twin="concatenated"),
-    "LimitIterDataset": Row(keeps_order=True, keys="pass"),
-    "RepeatIterDataset": Row(keys="pass"),
-    "WindowShuffleIterDataset": Row(keys="pass", twin="windowed"),
+    "ConcatThenSplitIterDataset": Row(keeps_order=True, keys="split", node="concat.Concat"),
+    "LimitIterDataset": Row(keeps_order=True, keys="pass", node="epochs.Limit"),
+    "RepeatIterDataset": Row(keys="pass", node="epochs.Repeat"),
+    "WindowShuffleIterDataset": Row(keys="pass", varies=True, node="window.Window"),
     "CacheIterDataset": Row(passes_bookmarks=False),
-    "MixedIterDataset": Row(keys="pass", twin="mixed"),
-    "InterleaveIterDataset": Row(keys="pass", twin="interleaved"),
+    "MixedIterDataset": Row(keys="pass", node="mix.of_stage"),
+    "InterleaveIterDataset": Row(keys="pass", node="interleave.Interleave"),
     "ZipIterDataset": Row(),
     # Legacy operations. One that holds records back leaves them out of grain's state.
     "MapOperation": _OPERATES._replace(function="map_function"),
-    "RandomMapOperation": _OPERATES._replace(function="random_map_function"),
+    "RandomMapOperation": _OPERATES._replace(function="random_map_function", varies=True),
     "FilterOperation": _OPERATES._replace(gives="fewer", function="condition_function"),
     "PackAndBatchOperation": Row(restores=False),
 }

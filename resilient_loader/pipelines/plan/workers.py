@@ -174,13 +174,6 @@ def enter_worker(number: int, total: int) -> None:
     g.process_prefetch.ProcessPrefetchIterDataset.__iter__ = unless_nested
 
 
-def lane_iterator(dataset: Any, index: int, count: int, options: Any) -> Any:
-    """`options` are the `DatasetOptions` of the whole pipeline, or None."""
-    context = g.base.MultiprocessingContext(process_index=index, process_count=count)
-    dataset = g.prefetch._MpContextIterDataset(dataset, context)
-    return g.dataset.WithOptionsIterDataset(dataset, options or g.base.DatasetOptions()).__iter__()
-
-
 def stop_using_named_memory(node: Any) -> None:
     """`mp_prefetch` switches the last stage to grain's named segments when it is built."""
     stack = getattr(node, "_batch_fn", None)

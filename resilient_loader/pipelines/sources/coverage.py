@@ -1,19 +1,15 @@
 """Gives each stream of a lane its way back to a place: a bookmark, or else being read again.
 
-A pipeline is changed only if all of its streams have one. Any other lane fast-forwards.
+A pipeline gets them only if all of its streams have one. Any other lane fast-forwards.
 """
 
-import functools
-import math
-from collections.abc import Callable
 from typing import Any
 
 from resilient_loader.core.reading import ReaderOptions
 from resilient_loader.pipelines.plan import hugging_face
 from resilient_loader.pipelines.plan.stages import Plan, Source, Stage, offers_position, sources_of
 from resilient_loader.pipelines.plan.table import READER
-from resilient_loader.pipelines.sources import hf_stages, keyed, packer, repeat
-from resilient_loader.pipelines.sources.bookmarks import Bookmarks
+from resilient_loader.pipelines.sources import hf_stages, keyed
 from resilient_loader.pipelines.sources.maxtext_source import MaxTextPosition
 from resilient_loader.pipelines.sources.places import Unsupported
 from resilient_loader.replay.bytecode import ignores_key
@@ -30,12 +26,13 @@ def streams(source: Source, reading: ReaderOptions) -> bool:
 
 
 class Coverage:
-    """Of a worker's own, sliced `IterDataset`. It raises `Unsupported`, and changes nothing.
+    """Of a worker's own, sliced `IterDataset`. It raises `Unsupported` if a stream has no way back.
 
     Attributes:
         rereads: The streams that can be read again up to a place. Each has the reason why it
             always must be, or "" if it has bookmarks.
         placed: The stages whose record numbers carry anchors.
+        positions: Those of the sources of each `to_iter_dataset` among them.
         used: Whatever has a position, once for each time that it is read.
     """
 
@@ -44,10 +41,9 @@ class Coverage:
         self.placed: set[Stage] = set()
         self.used: list[Any] = []
         self._reading, self._is_repeated, self._keeps_its_place = reading, is_repeated, False
-        self._changes: list[Callable[[Bookmarks], None]] = []
+        self.positions: dict[Stage, list[keyed.SourcePosition]] = {}
         stages = [stage for stage in plan.top.below(sliced_only=True) if not stage.is_indexed]
         self._repeats = [stage for stage in stages if stage.kind == "RepeatIterDataset"]
-        self._interleaves = any(stage.is_interleave for stage in stages)
         if reading.source == "unrepeatable":
             raise Unsupported("Its stream gives other records each time.")
         for stage in stages:
@@ -65,13 +61,9 @@ class Coverage:
         if len(set(map(id, self.used))) < len(self.used):
             raise Unsupported(SHARED)
 
-    def install(self, marks: Bookmarks) -> None:
-        """All but the rereading, which goes around the iterators that are chosen after this."""
-        for change in self._changes:
-            change(marks)
-        for stage in self._repeats if self.placed or self._interleaves else ():
-            repeat.install(stage.node)
-        marks.available |= bool(self.placed or self._keeps_its_place)
+    @property
+    def has_bookmarks(self) -> bool:
+        return bool(self.placed or self._keeps_its_place)
 
     def is_repeated(self, stage: Stage) -> bool:
         return self._is_repeated or any(stage in epochs.below() for epochs in self._repeats)
@@ -99,8 +91,7 @@ class Coverage:
         if self._is_repeated:
             raise Unsupported("RepeatIterDataset does not rewind the streams of an interleave.")
         _check_repeats(reader, self._repeats)
-        size = math.prod(s.batching[0] for s in reader.below() if s.row.gives == "batches")
-        self._changes.append(functools.partial(keyed.install, reader.node, positions, size))
+        self.positions[reader] = positions
         self.placed.add(reader)
         if not self.is_repeated(reader):
             self.rereads[reader] = ""
@@ -128,7 +119,6 @@ class Coverage:
             else:
                 self._must_reread(stage, str(reason))
             return
-        self._changes.append(lambda _: hf_source.install(stage.node))
         self.placed.add(stage)
         self.rereads[stage] = ""
 
@@ -138,7 +128,6 @@ class Coverage:
             (below,) = below.inputs
         if below.row is not READER:
             raise Unsupported(f"{stage.name} follows {below.name}, which regroups records.")
-        self._changes.append(lambda _: packer.install(stage.node))
         self.placed.add(below)
 
 

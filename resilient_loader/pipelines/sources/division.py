@@ -23,9 +23,10 @@ import grain
 from resilient_loader.errors import ConfigError
 from resilient_loader.pipelines.plan import files, hugging_face
 from resilient_loader.pipelines.plan import internals as g
-from resilient_loader.pipelines.plan.stages import Plan, Stage, is_endless
+from resilient_loader.pipelines.plan.stages import Plan, Stage, is_endless, offers_position
 from resilient_loader.pipelines.plan.table import READER
 from resilient_loader.pipelines.sources import interleaving
+from resilient_loader.replay.bytecode import ignores_key
 from resilient_loader.state.mixtures import path_of
 
 Share = tuple[int, int]
@@ -132,6 +133,11 @@ def slice_lane(plan: Plan, share: Share, given: Collection[str], sequential: boo
 
 def slice_dataset(plan: Plan, share: Share) -> None:
     """Of an interleave whose rows are divided. Files and the user's iterators take their own."""
+    for source in (s for s in plan.sources if offers_position(s.reader) or ignores_key(s.reader)):
+        raise ConfigError(
+            f"a source has fewer files than there are workers, and {source.name} ignores its "
+            "key, so its rows cannot be divided; give it more files, or use fewer workers"
+        )
     for stage in plan.own:
         if stage.row is READER:
             stage.node.set_slice(slice(share[0], None, share[1]))
@@ -205,22 +211,3 @@ class _EveryNth:
 
     def __iter__(self) -> Iterator[Any]:
         return itertools.islice(self._rows, self._index, None, self._count)
-
-
-class StridedRelay(grain.DatasetIterator):  # type: ignore[misc]
-    """Takes one of each group of an iterator's records, and so needs no state of its own."""
-
-    def __init__(self, parent: Any, share: Share) -> None:
-        super().__init__(parent)
-        self._index, self._count = share
-
-    def __next__(self) -> Any:
-        if len(group := list(itertools.islice(self._parent, self._count))) <= self._index:
-            raise StopIteration
-        return group[self._index]
-
-    def get_state(self) -> Any:
-        return self._parent.get_state()
-
-    def set_state(self, state: Any) -> None:
-        self._parent.set_state(state)

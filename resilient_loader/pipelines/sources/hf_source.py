@@ -12,7 +12,6 @@ from typing import Any
 from grain._src.python.dataset.sources import hf_source
 
 from resilient_loader.core.adapter import CutShort
-from resilient_loader.pipelines.plan.internals import iterate_with
 from resilient_loader.pipelines.sources import hf_stages, places
 from resilient_loader.pipelines.sources.places import Anchor, Mismatch, Place, Progress
 from resilient_loader.state import lossless
@@ -33,11 +32,7 @@ def check_unread(dataset: Any) -> None:
         )
 
 
-def install(stage: Any) -> None:
-    iterate_with(stage, lambda node: _FollowingIterator(node._hf_ds))
-
-
-class _FollowingIterator(hf_source.HFDatasetIterator):  # type: ignore[misc]
+class FollowingIterator(hf_source.HFDatasetIterator):  # type: ignore[misc]
     _count_elements_read: int
     _due: float
 
@@ -82,8 +77,6 @@ class _FollowingIterator(hf_source.HFDatasetIterator):  # type: ignore[misc]
         else:
             self._hf_ds._starting_state_dict = None
             super().set_state({**state, "count_elements_read": int(target)})
-            if isinstance(target, Place):
-                target.anchor = self.get_state()["count_elements_read"].anchor
 
     def _enter(self, target: int, anchor: Anchor, progress: Progress) -> None:
         if not isinstance(anchor.entry, dict):

@@ -1,4 +1,4 @@
-"""Lets a lane prepare each dataset of an interleave as it is opened.
+"""The datasets that an interleave reads, and the paths that they are made from.
 
 grain's state counts the datasets that have passed a filter, and it restores by that count as if it
 were an index. So the interleave is given a list of only those that pass.
@@ -6,62 +6,48 @@ were an index. So the interleave is given a list of only those that pass.
 
 import array
 import copy
+import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import grain
-from grain._src.python.dataset.sources import parquet_dataset
-
 from resilient_loader.errors import ConfigError
-from resilient_loader.pipelines.plan.internals import iterate_with
 from resilient_loader.pipelines.plan.stages import Plan, Stage, is_endless, replace_inputs
 
 _MOST_DROPPED_IN_A_ROW = 1_000_000
 _DROPPING = ("fewer", "more")
 
-Prepare = Callable[[Any, int, int], Any]
-"""Takes a dataset, its number and how far it may be read ahead; gives the `IterDataset` to read."""
 
-
-def interleaves(stage: Stage) -> bool:
-    is_tables = stage.kind == "ParquetIterDataset" and len(stage.paths) != 1
-    return is_tables or stage.kind == "InterleaveIterDataset"
-
-
-def install(stage: Stage, name: str, prepare: Prepare) -> None:
-    node = stage.node
-    if not stage.is_interleave:  # as grain's own does
-        files = [parquet_dataset.ParquetIterDataset(p, **node._read_kwargs) for p in stage.paths]
-        node = grain.experimental.InterleaveIterDataset(
-            files, cycle_length=parquet_dataset._CYCLE_LENGTH
-        )
-        iterate_with(stage.node, lambda _: node.__iter__())
-    node._datasets = _Datasets(node._datasets, name, prepare, node._iter_buffer_size)
-
-
-class _Datasets:
-    def __init__(self, datasets: Any, name: str, prepare: Prepare, ahead: int) -> None:
-        self._datasets, self._name, self._prepare, self._ahead = datasets, name, prepare, ahead
+class Listing:
+    def __init__(self, datasets: Any, name: str) -> None:
+        self._datasets, self._name = datasets, name
         self._numbers: Sequence[int] | _Passing = range(len(datasets))
         listing = Plan(datasets)
+        entries = without_last_maps(listing.top)
         if any(one.row.gives in _DROPPING for one in listing.stages):
-            marks = without_last_maps(listing.top)
-            passing = (n for n in range(len(marks)) if marks[n] is not None)
-            self._numbers = _Passing(marks, name) if is_endless(len(marks)) else list(passing)
+            passing = (n for n in range(len(entries)) if entries[n] is not None)
+            self._numbers = _Passing(entries, name) if is_endless(len(entries)) else list(passing)
         if not len(self._numbers):
             raise _none_left(name)
+        is_listed = listing.sources and all(one.verdict == "indexed" for one in listing.sources)
+        self._entries = entries if is_listed else None
 
     def __len__(self) -> int:
         return len(self._numbers)
 
+    def entry(self, count: int) -> tuple[int, str]:
+        """The index of a dataset among all, and its path, or ""."""
+        number = self._numbers[count]
+        entry = None if self._entries is None else self._entries[number]
+        return number, str(os.fspath(entry)) if isinstance(entry, str | os.PathLike) else ""
+
     def __getitem__(self, count: int) -> Any:
-        if (dataset := self._datasets[number := self._numbers[count]]) is None:
+        if (dataset := self._datasets[self._numbers[count]]) is None:
             raise ConfigError(
                 f"a map gives None for a dataset of source {self._name}, so no state could say "
                 "which are being read; drop it with a filter"
             )
-        return _Prepared(self._prepare(dataset, number, self._ahead))
+        return dataset
 
 
 def _none_left(name: str) -> ConfigError:
@@ -102,20 +88,3 @@ class _Passing:
                     raise _none_left(self._name)
                 self._found.append(n)
             return self._found[count]
-
-
-class _Prepared(grain.MapDataset):  # type: ignore[misc]
-    """Poses as a `MapDataset`, since grain puts a thread of its own around any other."""
-
-    def __init__(self, dataset: Any) -> None:
-        super().__init__()
-        self._dataset = dataset
-
-    def to_iter_dataset(self, *_: Any, **__: Any) -> Any:
-        return self._dataset
-
-    def __len__(self) -> int:
-        raise TypeError("it can only be iterated")
-
-    def __getitem__(self, index: int) -> Any:
-        raise TypeError("it can only be iterated")

@@ -8,7 +8,7 @@ import collections
 import inspect
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import Any
 
 from grain._src.python.dataset.transformations import prefetch
 
@@ -43,34 +43,35 @@ class SourcePosition:
         self.source.load_state_dict(lossless.decode(saved))
 
 
-def install(
-    reader: Any, positions: list[SourcePosition], batch_size: int, marks: Bookmarks
-) -> None:
-    """`batch_size` is the number of records in one of the reader's elements."""
-    for position in positions:
-        position.install()
-    reader.__class__, reader.positions, reader.marks = AnchoredStage, positions, marks
-    reader.interval = max(1, places.INTERVAL_RECORDS // batch_size)
+class AnchoringIterator(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
+    """grain's reader, made with `arguments`. Each of its elements has `batch_size` records."""
 
+    _due: int
+    _anchor: Anchor
 
-class AnchoredStage(prefetch.PrefetchIterDataset):  # type: ignore[misc]
-    def __iter__(self) -> "Anchoring":
-        return _AnchoringIterator(self._parent, self._read_options, self._allow_nones).anchored(
-            self
-        )
-
-
-class Anchoring(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
-    """Keeps the anchors of a reader. A subclass says when it is about to read, and how it went."""
-
-    def anchored(self, stage: AnchoredStage) -> Self:
-        self._stage, self._wary_until = stage, 0
+    def __init__(
+        self, arguments: Any, positions: list[SourcePosition], batch_size: int, marks: Bookmarks
+    ) -> None:
+        super().__init__(*arguments)
+        self._positions, self._marks, self._wary_until = positions, marks, 0
+        self._interval = max(1, places.INTERVAL_RECORDS // batch_size)
+        for position in positions:
+            position.install()
         self._begin(Anchor())
-        return self
 
-    def _returned(self) -> int:
-        """The index after the last element that was returned or filtered out."""
-        raise NotImplementedError
+    def __next__(self) -> Any:
+        if (index := self._next_buffered_index) >= self._due:
+            self._due = self._after(index)
+            self._ahead_anchors.append((index, self._between_reads(self._save, index)))
+        try:
+            element = _next(self)
+        except BaseException:
+            self._stopped = True
+            self._anchor = self._newest()._replace(stops=self._anchor.stops + 1)
+            raise
+        if self._stopped:  # grain does not count a read that raised, so its index is now wrong
+            self._marks.give_up("The source was read on after it had raised an exception.")
+        return element
 
     def _begin(self, anchor: Anchor) -> None:
         # Anchors that reading ahead has reached, and this iterator has not passed yet.
@@ -80,20 +81,7 @@ class Anchoring(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
         self._anchor, self._stopped = anchor, False
 
     def _after(self, index: int) -> int:
-        interval: int = self._stage.interval
-        return index + (-(-interval // 10) if index < self._wary_until else interval)
-
-    def _drop_anchor(self, index: int) -> None:
-        self._due = self._after(index)
-        self._ahead_anchors.append((index, self._between_reads(self._save, index)))
-
-    def _note_stop(self) -> None:
-        self._stopped = True
-        self._anchor = self._newest()._replace(stops=self._anchor.stops + 1)
-
-    def _note_read_after_stop(self) -> None:
-        # grain does not count a read that raised, so its index is now wrong.
-        self._stage.marks.give_up("The source was read on after it had raised an exception.")
+        return index + (-(-self._interval // 10) if index < self._wary_until else self._interval)
 
     def _between_reads(self, function: Callable[..., Any], *arguments: Any) -> "Future[Any]":
         """Run `function` where records are read, after the reads that were asked for so far."""
@@ -106,11 +94,11 @@ class Anchoring(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
 
     def _save(self, index: int) -> Anchor:
         entry = []
-        for position in self._stage.positions:
+        for position in self._positions:
             try:
                 entry.append(position.save())
             except Exception as error:
-                if is_retried(error, self._stage.marks.recovery):
+                if is_retried(error, self._marks.recovery):
                     raise  # a new worker goes on from the last bookmark
                 name = type(position.source).__name__
                 return Anchor(why_not=f"The position of {name} could not be saved: {error!r}.")
@@ -118,12 +106,12 @@ class Anchoring(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
 
     def _newest(self) -> Anchor:
         # Strictly before the next record, so that a packer can go back by one.
-        while self._ahead_anchors and self._ahead_anchors[0][0] < self._returned():
+        while self._ahead_anchors and self._ahead_anchors[0][0] < self._next_returned_index:
             self._anchor = self._ahead_anchors.popleft()[1].result()
         return self._anchor
 
     def get_state(self) -> dict[str, Any]:
-        return {"next_index": places.place(self._returned(), self._newest())}
+        return {"next_index": places.place(self._next_returned_index, self._newest())}
 
     def set_state(self, state: dict[str, Any]) -> None:
         target = state["next_index"]
@@ -132,45 +120,24 @@ class Anchoring(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
         else:  # grain moves its index, and leaves the source where it is.
             super().set_state({"next_index": int(target)})
             self._begin(self._between_reads(self._save, int(target)).result())
-            if isinstance(target, Place):
-                target.anchor = self._anchor
 
     def _enter(self, target: int, anchor: Anchor, progress: Progress) -> None:
         if target > self._dataset_length:
             raise CutShort(f"The stream ends at record {self._dataset_length}, before {target}.")
         super().set_state({"next_index": anchor.start})
         if anchor.entry is not None:
-            if not isinstance(anchor.entry, list) or len(anchor.entry) != len(
-                self._stage.positions
-            ):
+            if not isinstance(anchor.entry, list) or len(anchor.entry) != len(self._positions):
                 raise Mismatch("The bookmark is of a pipeline with other sources.")
-            for position, saved in zip(self._stage.positions, anchor.entry, strict=True):
+            for position, saved in zip(self._positions, anchor.entry, strict=True):
                 self._between_reads(position.load, saved, progress).result()
-        self._wary_until = target + _WARY_INTERVALS * self._stage.interval
+        self._wary_until = target + _WARY_INTERVALS * self._interval
         self._begin(Anchor(anchor.start, anchor.entry))
-        while self._returned() < target and not self._stopped:
+        while self._next_returned_index < target and not self._stopped:
             next(self, None)
             progress()
-        if (index := self._returned()) < target:
+        if (index := self._next_returned_index) < target:
             raise CutShort(f"The stream ended at record {index}, before record {target}.")
         for _ in range(anchor.stops - self._anchor.stops):
             next(self, None)
-        if self._returned() != target:
+        if self._next_returned_index != target:
             raise Mismatch(f"The stream no longer pauses or ends at record {target}.")
-
-
-class _AnchoringIterator(Anchoring):
-    def _returned(self) -> int:
-        return self._next_returned_index  # type: ignore[no-any-return]
-
-    def __next__(self) -> Any:
-        if (index := self._next_buffered_index) >= self._due:
-            self._drop_anchor(index)
-        try:
-            element = _next(self)
-        except BaseException:
-            self._note_stop()
-            raise
-        if self._stopped:
-            self._note_read_after_stop()
-        return element

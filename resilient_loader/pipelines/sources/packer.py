@@ -9,17 +9,12 @@ from typing import Any
 
 from grain._src.python import data_loader
 
-from resilient_loader.pipelines.plan.internals import iterate_with
 from resilient_loader.pipelines.sources.places import Anchor, Place, place
 
 _MOVED = Anchor(why_not="The packer holds a record from before the last set_state.")
 
 
-def install(stage: Any) -> None:
-    iterate_with(stage, lambda node: _PackerIterator(node._parent.__iter__(), node.operation))
-
-
-class _PackerIterator(data_loader._OperationDatasetIterator):  # type: ignore[misc]
+class PackerIterator(data_loader._OperationDatasetIterator):  # type: ignore[misc]
     def __init__(self, parent: Any, operation: Any) -> None:
         super().__init__(parent, operation)
         self._ended: list[bool] = []

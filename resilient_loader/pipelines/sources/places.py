@@ -68,7 +68,7 @@ class Place(int):
 
     Attributes:
         progress: Set only by a resume. Any other `set_state`, such as that of grain's `repeat`,
-            must do what it does in plain grain, and then sets `anchor` to where the stream is.
+            must do what it does in plain grain.
     """
 
     anchor: Anchor

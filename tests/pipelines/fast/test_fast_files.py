@@ -17,8 +17,8 @@ from support.quick import accelerate
 from support.searches import searched
 from test_fast_path import INLINE, frozen, tuning
 
-from resilient_loader.pipelines.fast import mixing
-from resilient_loader.pipelines.sources import file_rows
+from resilient_loader.pipelines.engine import files as file_rows
+from resilient_loader.pipelines.engine import mix as mixing
 
 x = grain.experimental
 STEPS = 12

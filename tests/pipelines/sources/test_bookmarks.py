@@ -16,7 +16,7 @@ from grain._src.python.dataset import base, dataset
 from grain._src.python.dataset.transformations import prefetch
 from support import streamed
 from support.helpers import TESTS, assert_same, take
-from support.quick import assemble
+from support.quick import Assembled
 from support.streamed import (
     LENGTH,
     PositionedStream,
@@ -45,8 +45,8 @@ def assembled(dataset, lane=None, *, indexed=False):
         indexed=lane.indexed if lane else indexed,
         observer=RecordObserver(),
     )
-    assembly = assemble(dataset, reading)
-    return assembly.marks, assembly.dataset()
+    lane = Assembled(dataset, reading)
+    return lane.marks, lane
 
 
 class Lane:

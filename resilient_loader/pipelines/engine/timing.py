@@ -1,7 +1,8 @@
 """Times a lane's stages in a sample of its batches. The other batches pay next to nothing.
 
-During a timed batch, the classes of the sources and iterators have timing methods in place of their
-own. Each stage is charged the CPU time that it uses itself. Of the rest of the batch's time, what
+During a timed batch, each node's generator is timed, and so are the user's functions and sources. A
+stage is charged the CPU time that it uses itself, and that of native threads while it waits. Of the
+rest of the batch's time, what
 the kernel reports as waiting for a core has its own row, and the remainder is shared out by how
 long each stage was blocked. So a reader thread that only waits for the GIL is charged nothing.
 """
@@ -13,9 +14,10 @@ import inspect
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from resilient_loader.core.feed import END
 from resilient_loader.pipelines.plan.stages import Plan
 from resilient_loader.stats import NO_CORE, OVERHEAD
 from resilient_loader.system import kernel
@@ -25,11 +27,6 @@ _FIRST_SAMPLES = 24  # in a row, so that a window or a packer refills within the
 _SETUP_SECONDS = 300e-6
 # They decode on threads that cannot be timed.
 _READ_BY_ARROW = ("source (ParquetIterDataset)", "source (HFIterDataset)")
-_PLUMBING = (
-    *("Prefetch", "Reader", "Map", "Filter", "Batch", "Options", "Context", "Seed"),
-    *("Anchoring", "Renewing", "Direct", "Counted", "Numbered", "Watched", "Relay"),
-    *("Interleave", "Mix", "HeldThread"),
-)
 
 
 class _Timings:
@@ -65,14 +62,23 @@ def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
         nested.wall, nested.cpu = outer_wall + wall, outer_cpu + cpu
 
 
+def maybe_call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments) if sample is None else call(name, function, *arguments)
+
+
+def timed(name: str, elements: Iterator[Any]) -> Iterator[Any]:
+    while (element := maybe_call(name, next, elements, END)) is not END:
+        yield element
+
+
 def _clocks() -> tuple[float, ...]:
     no_core = kernel.seconds_without_a_core()
     return time.perf_counter(), time.process_time(), time.thread_time(), no_core
 
 
 class StageTimer:
-    def __init__(self, plan: Plan, iterator: Any) -> None:
-        self._plan, self._iterator = plan, iterator
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
         self._undo = contextlib.ExitStack()
         self._began = self._ended = _clocks()
         self._setup_seconds = self._outside_call = self._inside_call = 0.0
@@ -129,10 +135,15 @@ class StageTimer:
         seconds = {
             name: max(s, 0.0) for name, s in list(taken.computing.items()) if name != OVERHEAD
         }
-        for name in [name for name in seconds if name in _READ_BY_ARROW][:1]:
-            seconds[name] += max(cpu - own - taken.on_other_threads, 0.0)
         blocked = {name: max(taken.blocked[name], 0.0) for name in seconds}
         idle, all_blocked = max(wall - cpu - no_core, 0.0), sum(blocked.values())
+        native = max(cpu - own - taken.on_other_threads, 0.0)
+        if all_blocked * kernel.cores() > native / 2 > 0:  # stages have waited for those threads
+            for name in seconds:
+                seconds[name] += native * blocked[name] / all_blocked
+        else:
+            for name in [name for name in seconds if name in _READ_BY_ARROW][:1]:
+                seconds[name] += native
         overhead = max(cpu - sum(seconds.values()) - taken.calls * self._outside_call, 0.0)
         for name in seconds if all_blocked else ():
             seconds[name] += min(idle, all_blocked) * blocked[name] / all_blocked
@@ -150,12 +161,7 @@ class StageTimer:
         return names
 
     def _install(self) -> None:
-        names, iterators = dict(self._readers), [self._iterator]
-        for iterator in iterators:  # it grows
-            iterators += getattr(iterator, "_parents", ())
-            iterators += filter(None, getattr(iterator, "_iterators_in_use", ()))
-            names[type(iterator), "__next__"] = _iterator_name(iterator)
-        for (cls, method), name in names.items():
+        for (cls, method), name in self._readers.items():
             with contextlib.suppress(AttributeError):
                 self._time_method(cls, method, name)
 
@@ -174,20 +180,3 @@ class StageTimer:
             self._undo.callback(delattr, cls, method)
         else:
             self._undo.callback(setattr, cls, method, own)
-
-
-def _iterator_name(iterator: Any) -> str:
-    for attribute in ("operation", "_operation"):  # a legacy one of a `DataLoader`
-        if attribute in vars(iterator):
-            return type(vars(iterator)[attribute]).__name__
-    kind = type(iterator)
-    if any(base.__name__ == "HFDatasetIterator" for base in kind.__mro__):
-        return "source (HFIterDataset)"
-    if hasattr(iterator, "last_row"):
-        return f"source ({iterator.stage_name})"
-    name, library = kind.__name__.lstrip("_"), kind.__module__.partition(".")[0]
-    if library not in ("grain", "resilient_loader"):
-        return name
-    if any(word in name for word in _PLUMBING):
-        return OVERHEAD
-    return name.removesuffix("Iterator").removesuffix("Dataset")

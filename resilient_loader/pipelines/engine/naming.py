@@ -4,9 +4,8 @@ import dataclasses
 from typing import Any
 
 from resilient_loader.core.positions import PLACE_BITS
-from resilient_loader.pipelines.plan import files
+from resilient_loader.pipelines.plan import files, keys
 from resilient_loader.pipelines.plan.stages import Plan, Stage
-from resilient_loader.pipelines.records import keys
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,16 +13,20 @@ class Naming:
     """Attributes:
     share: The lane's index and the count of lanes.
     outer: For a dataset of an interleave: the naming around it, that stage, and its number there.
+    path: The path that such a dataset was made from, if it reads one source.
     """
 
     plan: Plan
     share: tuple[int, int]
     outer: tuple["Naming", Stage, int] | None = None
+    path: str = ""
 
-    def within(self, interleave: Stage, number: int, plan: Plan, *, is_whole: bool) -> "Naming":
+    def within(
+        self, interleave: Stage, number: int, plan: Plan, path: str, *, is_whole: bool
+    ) -> "Naming":
         """The interleave `is_whole` if the lane has all of its datasets, and some of their rows."""
         around = dataclasses.replace(self, share=(0, 1)) if is_whole else self
-        return Naming(plan, (0, 1), (around, interleave, number))
+        return Naming(plan, (0, 1), (around, interleave, number), path * (len(plan.leaves) == 1))
 
     def source(self, stage: Stage) -> str:
         """The name of the lane's source that a stream belongs to."""
@@ -38,14 +41,13 @@ class Naming:
         return bool(self.outer and self.outer[0].is_repeated(self.outer[1]))
 
     def stream(self, stage: Stage) -> tuple[str, int]:
-        """What skips call a stream or a window, and the place of its first record.
+        """What skips call a stream, a window or a transform, and the place of its first record.
 
         It stays the same if a named mixture gains or loses a source.
         """
-        branch, is_window = self.plan.branch_of[stage], not stage.is_stream
-        alike = self.plan.alike[branch, is_window]
-        number = alike.index(stage)
-        name = "/".join(branch) + " window" * is_window + (f" {number}" if number else "")
+        branch = self.plan.branch_of[stage]
+        number = self.plan.alike[branch, stage.role].index(stage)
+        name = "/".join(branch) + stage.role + (f" {number}" if number else "")
         if not self.outer:
             return name, 0
         around, base = self.outer[0].stream(self.outer[1])
@@ -69,9 +71,8 @@ class Naming:
         if text and self.outer:
             held = (path for one in self.plan.leaves for path in files.paths_in(one.paths))
             around, interleave, _ = self.outer
-            return (
-                f"{text} of {next(held, f'dataset {self._dataset} of {around.source(interleave)}')}"
-            )
+            otherwise = self.path or f"dataset {self._dataset} of {around.source(interleave)}"
+            return f"{text} of {next(held, otherwise)}"
         index, count = self.share
         return f"{text} in lane {index}" if is_the_lanes and count > 1 else text
 

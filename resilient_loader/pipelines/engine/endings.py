@@ -11,11 +11,10 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import grain
-
-from resilient_loader.pipelines.plan.internals import wrap_iterators
+from resilient_loader.pipelines.engine.node import Node
 from resilient_loader.pipelines.plan.stages import Plan, Stage, is_endless
 from resilient_loader.pipelines.plan.table import READER
+from resilient_loader.pipelines.plan.workers import below_annotations
 from resilient_loader.state.mixtures import empty_buffer
 from resilient_loader.state.shapes import PARENTS
 
@@ -32,7 +31,7 @@ class Endings:
 
     def __init__(self, plan: Plan, saved: Mapping[str, int]) -> None:
         self._stages = list(dict.fromkeys(_down_to_repeats(plan.top)))
-        self._watched: dict[Stage, _EndRelay] = {}
+        self._watched: dict[Stage, _Ending] = {}
         self.lengths: dict[str, int] = {}
         self.cut: dict[str, Stage] = {}
         self.is_over = False
@@ -48,14 +47,11 @@ class Endings:
             if not is_endless(length):
                 self.lengths[name] = length
 
-    def install(self) -> None:
-        """Around all else, and only with grain's own stages, which keep no states of others."""
-        for stage in self._stages if self.cut else ():
-            if not stage.is_operation:
-                wrap_iterators(stage.node, functools.partial(self._watch, stage))
-
-    def _watch(self, stage: Stage, iterator: Any) -> Any:
-        self._watched[stage] = _EndRelay(iterator, functools.partial(self._state, stage))
+    def watched(self, stage: Stage, node: Node) -> Node:
+        """The node to read in place of this one."""
+        if not self.cut or stage.is_operation or stage not in self._stages:
+            return node
+        self._watched[stage] = _Ending(node, functools.partial(self._state, stage))
         return self._watched[stage]
 
     def _has_ended(self, stage: Stage) -> bool:
@@ -78,10 +74,11 @@ class Endings:
         if stage.kind == "RepeatIterDataset":  # it counts that epoch again as it finds its end
             return {**state, "epoch": state["epoch"] - 1}
         is_buffer = stage.row.holds_back and len(stage.inputs) == 1 and not stage.branches
-        if is_buffer and not stage.is_stream and (parent := self._watched.get(stage.inputs[0])):
+        is_buffer &= not stage.is_stream
+        if is_buffer and (parent := self._watched.get(below_annotations(stage.inputs[0]))):
             if stage.kind == "ThreadPrefetchIterDataset":
-                return parent.get_state()
-            state = {**state, next(name for name in PARENTS if name in state): parent.get_state()}
+                return parent.state()
+            state = {**state, next(name for name in PARENTS if name in state): parent.state()}
             empty_buffer(state)
         return state
 
@@ -113,23 +110,17 @@ def _cut(stage: Stage, length: int) -> None:
         stage.contents = stage.contents[:length]
 
 
-class _EndRelay(grain.DatasetIterator):  # type: ignore[misc]
-    hands_on = True
+class _Ending(Node):
+    def __init__(self, node: Node, finish: Callable[[Any], Any]) -> None:
+        self.inputs, self.has_ended, self._finish = [node], False, finish
 
-    def __init__(self, parent: Any, finish: Callable[[Any], Any]) -> None:
-        super().__init__(parent)
-        self.has_ended, self._finish = False, finish
+    def elements(self) -> Iterator[Any]:
+        yield from self.inputs[0]
+        self.has_ended = True
 
-    def __next__(self) -> Any:
-        try:
-            return next(self._parent)
-        except StopIteration:
-            self.has_ended = True
-            raise
+    def state(self) -> Any:
+        return self._finish(super().state())
 
-    def get_state(self) -> Any:
-        return self._finish(self._parent.get_state())
-
-    def set_state(self, state: Any) -> None:
+    def enter(self, state: Any) -> None:
         self.has_ended = False
-        self._parent.set_state(state)
+        super().enter(state)

@@ -1,0 +1,224 @@
+"""Builds the nodes of a lane, and of each dataset that it interleaves."""
+
+import dataclasses
+import functools
+import importlib
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+import grain
+
+from resilient_loader.core.positions import Doubt, MixturePhase
+from resilient_loader.core.reading import ReaderOptions, RecordObserver
+from resilient_loader.errors import ConfigError
+from resilient_loader.pipelines.engine.endings import Endings
+from resilient_loader.pipelines.engine.naming import Naming
+from resilient_loader.pipelines.engine.node import LookingBack, Node, Source
+from resilient_loader.pipelines.fast.handles import HandleWatch
+from resilient_loader.pipelines.plan import hugging_face, mixtures
+from resilient_loader.pipelines.plan import internals as g
+from resilient_loader.pipelines.plan.stages import Plan, Stage
+from resilient_loader.pipelines.plan.workers import below_annotations
+from resilient_loader.pipelines.sources import coverage, division
+from resilient_loader.pipelines.sources.bookmarks import Bookmarks
+from resilient_loader.pipelines.sources.coverage import Coverage
+from resilient_loader.pipelines.sources.division import WHOLE, Share
+from resilient_loader.pipelines.sources.places import Unsupported
+from resilient_loader.replay.hidden_state import Findings
+
+
+@functools.cache
+def maker(node: str) -> Any:
+    """What a row's `node` names. It is called with a stage, a `Scope` and `looks_back`."""
+    module, name = node.split(".")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+
+
+class Engine:
+    """What the nodes of one lane share. Its plan is sliced and guarded.
+
+    Attributes:
+        by_rows: The sources whose rows the lanes divide, and not their files.
+        random_stages: Those that draw from a sampler's generator, which their class does not show.
+        mixtures: The nodes of the mixtures that can change, by their paths.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        reading: ReaderOptions,
+        findings: Findings,
+        phases: tuple[MixturePhase, ...] = (),
+        by_rows: Collection[Stage] = (),
+    ) -> None:
+        self.plan, self.endings = plan, Endings(plan, reading.lengths)
+        self.reading = dataclasses.replace(reading, fast=reading.fast and not self.endings.cut)
+        self.findings, self.phases, self.by_rows = findings, phases, by_rows
+        self.marks, self.handles = Bookmarks(reading.recovery), HandleWatch(reading.notify)
+        self.paths = {s: path for path, s in mixtures.changeable(plan).items()} if phases else {}
+        self.mixtures: dict[str, Any] = {}
+        self.random_stages: Collection[Stage] = ()
+        self.sources: list[tuple[Source, int]] = []
+        self.counts = [0] * len(plan.leaves)
+        self._streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._read_by: dict[int, tuple[str, int]] = {}
+
+    def scope(self, options: Any = None) -> "Scope":
+        """That of the lane itself. `options` are the `DatasetOptions` of the whole pipeline."""
+        share = self.reading.index, self.reading.count
+        options = options or g.base.DatasetOptions()
+        return Scope(self, Naming(self.plan, share), self._cover_lane(), options)
+
+    def new_counts(self) -> list[int]:
+        """What each source has given since the last call."""
+        for source, number in self.sources:
+            if source.position != source.counted:
+                source.count(self.counts, number)
+        taken = self.counts[:]
+        self.counts[:] = [0] * len(taken)
+        return taken
+
+    def _cover_lane(self) -> Coverage | None:
+        plan, marks, reading, phases = self.plan, self.marks, self.reading, self.phases
+        try:
+            covered = Coverage(plan, reading)
+        except Unsupported as reason:
+            marks.refuse(str(reason))
+            return None
+        names = [{path: set(own) for path, own in phase.weights.items()} for phase in phases]
+        has_lost_a_source = any(one[""] - names[-1][""] for one in names)
+        marks.streams = len(covered.placed)
+        marks.may_have_others = any(one != names[0] for one in names)
+        marks.available = covered.has_bookmarks or has_lost_a_source  # that one's is kept for it
+        marks.why_not = " ".join(filter(None, covered.rereads.values())) or marks.why_not
+        inner = reading.source in ("streams", "unknown") or reading.trial or plan.why_not_restorable
+        has_streams = covered.rereads or (inner and any(one.is_interleave for one in plan.own))
+        unrewound = covered.placed - covered.rereads.keys()
+        can_enter = not (unrewound or plan.holds_records_back)
+        marks.can_reread = bool(has_streams or has_lost_a_source) and can_enter
+        return covered
+
+    def cover_dataset(self, naming: Naming, outer: Coverage | None, of: Stage) -> Coverage | None:
+        """The same for a dataset of the interleave `of`."""
+        plan, reading = naming.plan, self.reading
+        try:
+            if outer is None:
+                raise Unsupported(self.marks.why_not)
+            covered = Coverage(plan, reading, is_repeated=outer.is_repeated(of))
+            for stream in covered.used:
+                self._check_unshared(
+                    stream, naming.stream(next(s for s in plan.own if s.is_stream))
+                )
+        except Unsupported as reason:
+            streams = any(coverage.streams(source, reading) for source in plan.sources)
+            if streams or reading.trial or plan.why_not_restorable:
+                self.findings.add(Doubt(f"{plan.why_not_restorable} {reason}".strip()))
+            return None
+        self.marks.available |= covered.has_bookmarks
+        return covered
+
+    def _check_unshared(self, stream: Any, reader: tuple[str, int]) -> None:
+        if not hasattr(stream, "__weakref__"):
+            return
+        if self._streams.get(key := id(stream)) is not stream:
+            self._streams[key], self._read_by[key] = stream, reader
+            weakref.finalize(stream, self._read_by.pop, key, None)
+        if self._read_by[key] != reader:
+            raise Unsupported(coverage.SHARED)
+
+
+class Scope:
+    """One pipeline: a lane, or a dataset of an interleave. Each node is made with one.
+
+    Attributes:
+        options: grain's `DatasetOptions`, which hold for all of its stages.
+        last: The stage whose elements go straight to the trainer, if it is the lane.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        naming: Naming,
+        covered: Coverage | None,
+        options: Any,
+        rows: Share = WHOLE,
+    ) -> None:
+        self.engine, self.naming, self.covered, self._rows = engine, naming, covered, rows
+        self.plan, self.reading, self.observer = (
+            naming.plan,
+            engine.reading,
+            engine.reading.observer,
+        )
+        self.last = None if naming.outer else below_annotations(self.plan.top)
+        for stage in reversed(self.plan.own):
+            if stage.kind == "WithOptionsIterDataset":
+                options = options.merge(stage.node.options)
+        self.options = options
+        self._contexts: list[Any] | None = None if naming.outer else []
+
+    def build(self, stage: Stage, looks_back: bool = False) -> Node:
+        """A new node. If it `looks_back`, it will be asked for its `state_before`."""
+        if stage.row.node == "" and not stage.is_indexed:  # it only attaches options or a seed
+            return self.build(stage.inputs[0], looks_back)
+        make = maker("opaque.of_stage" if stage.is_indexed else stage.row.node)
+        node: Node = make(stage, self, looks_back)
+        if not self.naming.outer:
+            node = self.engine.endings.watched(stage, node)
+        return LookingBack(node) if looks_back and not node.can_look_back else node
+
+    def count(self, source: Source, stage: Stage) -> None:
+        if not self.naming.outer:  # an interleave counts for all of its datasets
+            self.engine.sources.append((source, self.plan.first_source_of[stage]))
+
+    def observer_of(self, stage: Stage) -> RecordObserver:
+        return self.observer.of(*self.naming.stream(stage))
+
+    def share_of(self, stage: Stage) -> Share:
+        """The rows of a source that this lane takes."""
+        return self.naming.share if stage in self.engine.by_rows else self._rows
+
+    @property
+    def keeps_records(self) -> bool:
+        """Whether buffers must know what each element was made from."""
+        return self.reading.traced or self.observer.is_active or self.observer.alone
+
+    def adopt(self, iterator: Any) -> Any:
+        """Tell one of grain's iterators its options, and which lane it is in."""
+        context = iterator._ctx
+        context.dataset_options = self.options.merge(context.dataset_options)
+        if self._contexts is None:
+            context.mp_context = g.base.MultiprocessingContext(
+                process_index=self.naming.share[0], process_count=self.naming.share[1]
+            )
+        else:
+            self._contexts.append(iterator)
+        return iterator
+
+    def finish(self) -> None:
+        """As in grain, iterators learn their lane only once all are made. Some shard by that."""
+        waiting, self._contexts = self._contexts or [], None
+        for iterator in waiting:
+            self.adopt(iterator)
+
+    def refuse_skips_if_repeated(self, stream: Stage) -> None:
+        """Its places would begin again with each epoch, and stand for other records."""
+        if self.reading.recovery.max_skipped_records and self.naming.is_repeated(stream):
+            raise ConfigError(
+                f"max_skipped_records cannot single out a record of {self.naming.source(stream)}, "
+                "which RepeatIterDataset may not rewind; let that source repeat by itself"
+            )
+
+    def within(self, interleave: Stage, dataset: Any, number: int, path: str) -> "Scope":
+        """That of a dataset of an interleave. It is copied, since it may be open twice at once."""
+        is_indexed = isinstance(dataset, grain.MapDataset)
+        plan = Plan(dataset.to_iter_dataset() if is_indexed else dataset).copy()
+        for stage in (one for one in plan.own if one.is_hugging_face and one.kind):
+            stage.contents = hugging_face.with_own_stages(stage.contents)
+        rows = self.share_of(interleave)
+        naming = self.naming.within(interleave, number, plan, path, is_whole=rows != WHOLE)
+        # The lanes take turns at the first row, so that each has some of even the shortest file.
+        if (share := ((rows[0] - number) % rows[1], rows[1])) != WHOLE:
+            division.slice_dataset(plan, share)
+        covered = self.engine.cover_dataset(naming, self.covered, interleave)
+        return Scope(self.engine, naming, covered, self.options, share)
