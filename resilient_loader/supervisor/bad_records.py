@@ -44,8 +44,7 @@ class BadRecordSearch(Retries):
             self.proven = True
             if retry := self._within_limits(failure, now):
                 return retry
-            self._has_waited, self._blamed = True, record
-            self._strikes = self._options.max_attempts
+            self._has_waited = True
         if record is not None:
             return self._blame(failure, record, now)
         if self.attempts == 1:  # only the try after a failure says which record it reads

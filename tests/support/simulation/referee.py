@@ -63,7 +63,8 @@ class Referee:
     def assigned(self, action, line):
         lane, scenario = self._lanes[action.lane], self._world.scenario
         line.has_last_batch = bool(action.job.position.fingerprint)
-        if self._limits.skipping and lane.tries and not scenario.hopeless:
+        may_pass = "raises OSError" in scenario.bad.values()  # so it gets all of `retry_for`
+        if self._limits.skipping and lane.tries and not (scenario.hopeless or may_pass):
             waited = line.spawned_at - lane.dismissed_at
             if waited > _QUICK_SECONDS and not self._other_faults(lane):
                 raise Violation(f"a bad record was waited out for {waited:.2f} s, like an outage")
