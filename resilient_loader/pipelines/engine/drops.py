@@ -9,6 +9,7 @@ from resilient_loader.errors import LoaderError
 from resilient_loader.pipelines.engine.node import Made, Record
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.plan.stages import Stage
+from resilient_loader.pipelines.plan.table import READER
 
 _MOST_IN_A_ROW = 100
 
@@ -57,14 +58,17 @@ class Drops:
             why = f"{_MOST_IN_A_ROW} records before it have failed too, which looks like a bug"
         else:
             place = record.source.base + record.place
-            self._observer.skip(place, text, error, lasting=self._fails_in_each_epoch())
+            self._observer.skip(place, text, error, lasting=self._fails_in_each_epoch(origin))
             self.places[text].add(place)
             return True
         error.add_note(f"Its record is not dropped: {why}.")
         note_origin(error, is_final=True)
         return False
 
-    def _fails_in_each_epoch(self) -> bool:
-        """Whether the stage is sure to be given the same element for a record, and in order."""
-        random = self._scope.engine.random_stages
-        return not any(one.row.varies or one in random for one in self._stage.below())
+    def _fails_in_each_epoch(self, origin: dict[str, Any]) -> bool:
+        """Whether what raised is sure to be given the same element for that record, in order."""
+        stages = list(self._stage.below())
+        if self._stage.row is READER:  # only the stages up to the one that raised count
+            owners = (s for s in stages if s.row.function and s.function is origin.get("function"))
+            stages = [one for owner in owners for one in owner.below()]
+        return not any(one.row.varies or one in self._scope.engine.random_stages for one in stages)

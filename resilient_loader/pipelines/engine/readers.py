@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -21,7 +22,7 @@ from resilient_loader.pipelines.engine.streams import Rereading
 from resilient_loader.pipelines.fast.compiled import compile_dataset
 from resilient_loader.pipelines.plan import files, keys
 from resilient_loader.pipelines.plan import internals as g
-from resilient_loader.pipelines.plan.stages import Stage, sources_of
+from resilient_loader.pipelines.plan.stages import Plan, Stage, replace_inputs, sources_of
 from resilient_loader.pipelines.sources import coverage
 from resilient_loader.pipelines.sources.keyed import AnchoringIterator
 
@@ -104,9 +105,11 @@ class Reader(Source):
     def _origin(self, key: Any, *, is_unreadable: bool = False) -> dict[str, Any]:
         if (found := keys.source_of(key, self._plan)) is None:
             return {}
-        (leaf, number), is_inner = found, bool(self._scope.naming.outer)
-        origin: dict[str, Any] = {"record": keys.as_text(key, self._plan)}
-        if len(self._plan.leaves) > 1 and not is_inner:
+        (leaf, number), naming = found, self._scope.naming
+        origin: dict[str, Any] = {"record": naming.text(key)}
+        if is_inner := bool(naming.outer):
+            origin["source"] = naming.source(self._stage)
+        elif len(self._plan.leaves) > 1:
             origin["source"] = self._plan.names[leaf]
         if file := self._file_of(key):
             origin |= {"path": file[0], "row": file[1], "is_unreadable": is_unreadable}
@@ -118,7 +121,8 @@ class Reader(Source):
 
     def drops(self, error: Exception, index: int) -> bool:
         """Whether the record whose read raised is dropped. The error is told its origin."""
-        known, key = vars(error).get(ORIGIN, {}), self._key_at(index)
+        known = vars(error).get(ORIGIN, {})
+        key = known.get("key", self._key_at(index))
         for row in known.pop("rows", ()):
             key = key[row]
         if type(key) is not list:
@@ -157,10 +161,10 @@ class GrainsReader(Reader):
 
     def __init__(self, stage: Stage, scope: Scope) -> None:
         super().__init__(stage, scope)
-        observer, dataset = self._observer, self._dataset
+        observer, self._noting = self._observer, noting_rows(Plan(self._dataset).top, self._plan)
         for rows in filter(None, map(files.hugging_face_rows, stage.below())):
             watch_shards(rows, observer)
-        arguments = _Watched(dataset, self), stage.read_options, stage.node._allow_nones
+        arguments = _Watched(self._dataset, self.read), stage.read_options, stage.node._allow_nones
         if scope.covered and (positions := scope.covered.positions.get(stage)):
             size = math.prod(s.batching[0] for s in stage.below() if s.row.gives == "batches")
             iterator = AnchoringIterator(arguments, positions, size, scope.engine.marks)
@@ -182,7 +186,7 @@ class GrainsReader(Reader):
         if report := observer.report:
             report(index, self.text(index))
         try:
-            element = self._dataset[index]
+            element = self._noting[index]
         except StopIteration:
             raise
         except Exception as error:
@@ -230,10 +234,30 @@ class GrainsReader(Reader):
         self._iterator.close()
 
 
+def noting_rows(stage: Stage, plan: Plan) -> Any:
+    """The same `MapDataset`, in which an error in a row of a batch notes that row's key."""
+    if not stage.kind or not any(one.row.gives == "batches" for one in stage.below()):
+        return stage.node
+    inputs = {id(one.node): noting_rows(one, plan) for one in stage.inputs}
+    if stage.row.gives == "batches":
+        (rows,), original = inputs.values(), stage.inputs[0].node
+
+        def read(index: int) -> Any:
+            try:
+                return rows[index]
+            except Exception as error:
+                note_origin(error, key=keys.of_elements(original, plan)[index])
+                raise
+
+        inputs = {id(original): _Watched(rows, read)}
+    replace_inputs(node := copy.copy(stage.node), inputs)
+    return node
+
+
 class _Watched(grain.MapDataset):  # type: ignore[misc]
-    def __init__(self, dataset: Any, reader: GrainsReader) -> None:
+    def __init__(self, dataset: Any, read: Callable[[int], Any]) -> None:
         super().__init__(dataset)
-        self._read = reader.read
+        self._read = read
 
     def __len__(self) -> int:
         return len(self._parent)

@@ -127,8 +127,8 @@ def _guard_class(cls: Any) -> None:
     cls.__getitem__ = call
 
 
-def _of_a_transform(error: Exception) -> Exception:
-    note_origin(error, is_from_a_source=False)
+def _of_a_transform(error: Exception, function: Any) -> Exception:
+    note_origin(error, is_from_a_source=False, function=function)
     return error
 
 
@@ -156,9 +156,9 @@ def _guarded(function: Callable[..., Any], findings: Findings) -> Callable[..., 
                 return function(*arguments)
             return timing.call(name, function, *arguments)
         except StopIteration as error:
-            raise _of_a_transform(_not_the_end(name)) from error
+            raise _of_a_transform(_not_the_end(name), call) from error
         except Exception as error:
-            _of_a_transform(error)
+            _of_a_transform(error, call)
             raise
 
     vars(call)["guards"], call.__name__ = function, name

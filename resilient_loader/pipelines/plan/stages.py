@@ -354,8 +354,15 @@ class Plan:
         """This, and the plans of a few datasets that its interleaves make, which runs user code."""
         found = [self]
         for stage in (stage for stage in self.stages if stage.makes_datasets):
-            made = (one for one in spread(stage.contents, _DATASETS_SAMPLED) if one is not None)
-            found += [plan for one in made for plan in Plan(one).with_samples]
+            made, errors = [], []
+            for number in spread(range(len(stage.contents)), _DATASETS_SAMPLED):
+                try:
+                    made.append(stage.contents[number])
+                except Exception as error:  # a broken file may yet be skipped
+                    errors.append(error)
+            if errors and not made:
+                raise errors[0]
+            found += [plan for one in made if one is not None for plan in Plan(one).with_samples]
         return found
 
     @property
