@@ -73,7 +73,7 @@ def dataset_with(stage):
 )
 def test_bad_records_are_dropped_and_stay_dropped(faulty, filtered, options, caplog):
     expected, _ = plain_stream(filtered())
-    events, recovery = [], Recovery(max_skipped_records=len(BAD))
+    events, recovery = [], Recovery(max_skipped_records=len(BAD), retry_for=0.3)
     loader = ResilientLoader(faulty(), recovery=recovery, on_event=events.append, **options)
     with iter(loader) as iterator:
         batches, states, counts = [], [], []

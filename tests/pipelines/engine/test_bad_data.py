@@ -116,13 +116,13 @@ def test_a_transforms_error_names_the_file_of_an_array_record(warm, files):
 
 
 @pytest.mark.hugging_face
-def test_a_hugging_face_file_is_named_and_never_skipped(warm, files):
+def test_a_hugging_face_file_is_named(warm, files):
     pipeline = files.but(weights=(("books", 1), ("web", 1))).build()
     spoil(files, "books")
     with pytest.raises(ValueError) as caught:
-        take(warm(pipeline, recovery=Recovery(max_skipped_files=9, **QUICK)), 200)
+        take(warm(pipeline), 200)
     assert f"source 'books', file {files.paths['books'][1]}" in notes_of(caught)
-    assert "on_bad_files" in notes_of(caught)
+    assert "max_skipped_files" in notes_of(caught)
 
 
 def test_a_bad_file_loses_only_its_unread_rest(warm, files):

@@ -98,3 +98,16 @@ def test_the_reading_of_parquet_files_has_its_share(warm, tmp_path, fast_path):
     rows = grain.experimental.InterleaveIterDataset(files, cycle_length=2).map(len)
     with warm(rows.batch(8), fast_path=fast_path) as iterator:
         assert slowest(iterator, 30) == "source (ParquetIterDataset)"
+
+
+def test_a_stage_has_the_time_of_the_native_threads_that_it_waits_for(warm):
+    table = pyarrow.table({"key": np.random.default_rng(0).integers(0, 10**5, 200_000)})
+
+    def tokenize(_):
+        chunks = pyarrow.Table.from_batches(table.to_batches(10_000))
+        return chunks.group_by("key", use_threads=True).aggregate([]).num_rows
+
+    with warm(
+        grain.MapDataset.range(10**5).to_iter_dataset(INLINE).map(tokenize).batch(2)
+    ) as batches:
+        assert slowest(batches, 30) == "tokenize"

@@ -218,14 +218,12 @@ def test_stages_that_hold_nothing_may_lie_beneath_a_repeat(dense):
     Lane(window(x.RepeatIterDataset(rows, 3), 4)).check(points=15)
 
 
-def test_no_bookmark_is_given_while_a_stage_holds_a_state_without_one(dense):
+def test_a_bookmark_follows_at_once_on_a_state_without_one(dense):
     lane = Lane(window(read(PositionedStream(99), 0), 30).batch(10))
     marks, iterator = lane.open()
     iterator.set_state(marks.take(iterator)[0])
     take(iterator, 2)
-    assert marks.take(iterator)[1] is None
-    assert "set_state" in marks.why_not
-    take(iterator, 2)
+    assert marks.take(iterator)[1]
     assert_same(lane.run(start=dumps(marks.take(iterator)))[0], take(iterator))
 
 

@@ -210,8 +210,8 @@ def test_the_sources_of_a_mixed_map_dataset_are_counted(warm):
 
 def test_a_worker_with_no_files_gets_a_clear_error(warm, files):
     rows = x.InterleaveIterDataset(
-        grain.MapDataset.source(files.paths["web"][:2])
-        .filter(files.paths["web"][0].__eq__)
+        grain.MapDataset.source(files.paths["web"])
+        .filter(files.paths["web"][::2].__contains__)
         .map(x.ParquetIterDataset),
         cycle_length=1,
     )
