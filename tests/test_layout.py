@@ -36,19 +36,17 @@ def test_both_back_ends_have_every_function_that_is_called():
 
 # Each takes one of grain's classes apart, or stands in for one.
 READ_GRAINS_PRIVATE_NAMES = {
-    *("plan/identity", "plan/mends", "plan/stages", "plan/table", "plan/workers"),
-    *("fast/bins", "fast/compiled", "fast/concatenating", "fast/data_loader", "fast/reader"),
-    *("fast/stages", "sources/hf_source", "sources/packer", "sources/repeat"),
-    *("kinds/data_loader", "kinds/elastic", "records/blame", "records/keys", "self_test/shapes"),
-    *("sources/file_rows", "sources/interleaving", "sources/rereading", "records/watching"),
-    *("fast/handles", "fast/mixing", "fast/window"),
     *(
-        "plan/mixtures",
-        "sources/division",
-        "sources/endings",
-        "sources/mixing",
-        "maxtext/_pipelines",
+        f"plan/{name}"
+        for name in ["files", "identity", "keys", "mends", "mixtures", "stages", "table", "workers"]
     ),
+    *(
+        f"engine/{name}"
+        for name in ["ahead", "concat", "epochs", "files", "hugging_face", "indexed", "mix"]
+    ),
+    *(f"engine/{name}" for name in ["operations", "packers", "readers", "scope"]),
+    *("fast/bins", "fast/compiled", "sources/division", "sources/hf_source", "sources/packer"),
+    *("kinds/data_loader", "kinds/elastic", "self_test/shapes", "maxtext/_pipelines"),
 }
 
 

@@ -31,7 +31,7 @@ class Endings:
 
     def __init__(self, plan: Plan, saved: Mapping[str, int]) -> None:
         self._stages = list(dict.fromkeys(_down_to_repeats(plan.top)))
-        self._watched: dict[Stage, _Ending] = {}
+        self._watched: dict[Stage, _EndWatch] = {}
         self.lengths: dict[str, int] = {}
         self.cut: dict[str, Stage] = {}
         self.is_over = False
@@ -51,7 +51,7 @@ class Endings:
         """The node to read in place of this one."""
         if not self.cut or stage.is_operation or stage not in self._stages:
             return node
-        self._watched[stage] = _Ending(node, functools.partial(self._state, stage))
+        self._watched[stage] = _EndWatch(node, functools.partial(self._state, stage))
         return self._watched[stage]
 
     def _has_ended(self, stage: Stage) -> bool:
@@ -110,7 +110,7 @@ def _cut(stage: Stage, length: int) -> None:
         stage.contents = stage.contents[:length]
 
 
-class _Ending(Node):
+class _EndWatch(Node):
     def __init__(self, node: Node, finish: Callable[[Any], Any]) -> None:
         self.inputs, self.has_ended, self._finish = [node], False, finish
 

@@ -12,17 +12,17 @@ from resilient_loader.core.reading import note_origin
 from resilient_loader.errors import LoaderError
 from resilient_loader.pipelines.engine import files
 from resilient_loader.pipelines.engine.ahead import Ahead
-from resilient_loader.pipelines.engine.node import Made, Node, Source, State
+from resilient_loader.pipelines.engine.node import Made, Node, SourceNode, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.pipelines.sources.interleaving import Listing
 
 
 def of_tables(stage: Stage, scope: Scope, looks_back: bool) -> Node:
-    return (files.Parquet if len(stage.paths) == 1 else Interleave)(stage, scope, looks_back)
+    return (files.Parquet if len(stage.paths) == 1 else Interleaver)(stage, scope, looks_back)
 
 
-class Interleave(Source):
+class Interleaver(SourceNode):
     """Takes turns among its slots. One that has ended gets the next dataset at its next turn."""
 
     can_look_back = True

@@ -61,7 +61,7 @@ class Node:
             one.close()
 
 
-class Source(Node):
+class SourceNode(Node):
     """A node at which records enter. `position` rises by one for each, and is what is counted.
 
     A place is a record's index, or its row. `base` makes it unique within an interleave.
@@ -91,7 +91,7 @@ class Source(Node):
 class Record(NamedTuple):
     """One record of a source. `piece` says which of its parts, after each flat map."""
 
-    source: Source
+    source: SourceNode
     place: int
     piece: tuple[int, ...] = ()
 

@@ -17,7 +17,7 @@ def of_stage(stage: Stage, scope: Scope, looks_back: bool) -> Node:
     if stage.is_hugging_face or not (stage.inputs or stage.is_indexed):
         return OwnIterator(stage, scope, looks_back)
     inputs = () if stage.is_leaf or stage.is_indexed else stage.inputs
-    stand_ins = {id(s.node): Input(s, scope, _Copying) for s in inputs if not s.is_indexed}
+    stand_ins = {id(s.node): InputDataset(s, scope, _Copying) for s in inputs if not s.is_indexed}
     replace_inputs(stage.node, stand_ins)  # in place: the user's stage may count in its attributes
     if stage.kind == "PackAndBatchOperation" and scope.covered:
         return Opaque(
@@ -54,7 +54,7 @@ class Opaque(Node):
         self.iterator.close()
 
 
-class Input(grain.IterDataset):  # type: ignore[misc]
+class InputDataset(grain.IterDataset):  # type: ignore[misc]
     """Stands in for the input of an opaque stage, which may iterate it any number of times."""
 
     def __init__(self, stage: Stage, scope: Scope, wrap: Callable[[Node], Any]) -> None:

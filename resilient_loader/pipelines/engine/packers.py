@@ -86,7 +86,7 @@ class _Blanks(NodeIterator):
         return self.blank
 
 
-class Bins(Packer):
+class BinPacker(Packer):
     reader: _Blanks
 
     def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:

@@ -16,7 +16,7 @@ from resilient_loader.core.reading import ORIGIN, note_origin
 from resilient_loader.errors import ConfigError
 from resilient_loader.pipelines.engine.drops import Drops
 from resilient_loader.pipelines.engine.hugging_face import watch_shards
-from resilient_loader.pipelines.engine.node import Made, Record, Source, State
+from resilient_loader.pipelines.engine.node import Made, Record, SourceNode, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.engine.streams import Rereading
 from resilient_loader.pipelines.fast.compiled import compile_dataset
@@ -30,7 +30,7 @@ _NAMED_AT_ONCE = 256
 _SAMPLE = 4096
 
 
-class Reader(Source):
+class Reader(SourceNode):
     """Reads a `MapDataset` in order. Its `position` is the next index, and a place is an index."""
 
     def __init__(self, stage: Stage, scope: Scope) -> None:
@@ -164,7 +164,11 @@ class GrainsReader(Reader):
         observer, self._noting = self._observer, noting_rows(Plan(self._dataset).top, self._plan)
         for rows in filter(None, map(files.hugging_face_rows, stage.below())):
             watch_shards(rows, observer)
-        arguments = _Watched(self._dataset, self.read), stage.read_options, stage.node._allow_nones
+        arguments = (
+            _ReadThrough(self._dataset, self.read),
+            stage.read_options,
+            stage.node._allow_nones,
+        )
         if scope.covered and (positions := scope.covered.positions.get(stage)):
             size = math.prod(s.batching[0] for s in stage.below() if s.row.gives == "batches")
             iterator = AnchoringIterator(arguments, positions, size, scope.engine.marks)
@@ -249,12 +253,12 @@ def noting_rows(stage: Stage, plan: Plan) -> Any:
                 note_origin(error, key=keys.of_elements(original, plan)[index])
                 raise
 
-        inputs = {id(original): _Watched(rows, read)}
+        inputs = {id(original): _ReadThrough(rows, read)}
     replace_inputs(node := copy.copy(stage.node), inputs)
     return node
 
 
-class _Watched(grain.MapDataset):  # type: ignore[misc]
+class _ReadThrough(grain.MapDataset):  # type: ignore[misc]
     def __init__(self, dataset: Any, read: Callable[[int], Any]) -> None:
         super().__init__(dataset)
         self._read = read

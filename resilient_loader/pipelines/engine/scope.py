@@ -14,7 +14,7 @@ from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.errors import ConfigError
 from resilient_loader.pipelines.engine.endings import Endings
 from resilient_loader.pipelines.engine.naming import Naming
-from resilient_loader.pipelines.engine.node import LookingBack, Node, Source
+from resilient_loader.pipelines.engine.node import LookingBack, Node, SourceNode
 from resilient_loader.pipelines.fast.handles import HandleWatch
 from resilient_loader.pipelines.plan import hugging_face, mixtures
 from resilient_loader.pipelines.plan import internals as g
@@ -59,7 +59,7 @@ class Engine:
         self.paths = {s: path for path, s in mixtures.changeable(plan).items()} if phases else {}
         self.mixtures: dict[str, Any] = {}
         self.random_stages: Collection[Stage] = ()
-        self.sources: list[tuple[Source, int]] = []
+        self.sources: list[tuple[SourceNode, int]] = []
         self.counts = [0] * len(plan.leaves)
         self._streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._read_by: dict[int, tuple[str, int]] = {}
@@ -167,7 +167,7 @@ class Scope:
             node = self.engine.endings.watched(stage, node)
         return LookingBack(node) if looks_back and not node.can_look_back else node
 
-    def count(self, source: Source, stage: Stage) -> None:
+    def count(self, source: SourceNode, stage: Stage) -> None:
         if not self.naming.outer:  # an interleave counts for all of its datasets
             self.engine.sources.append((source, self.plan.first_source_of[stage]))
 

@@ -9,7 +9,7 @@ from typing import Any
 from resilient_loader.core.adapter import CutShort
 from resilient_loader.core.feed import END
 from resilient_loader.core.reading import note_origin
-from resilient_loader.pipelines.engine.node import Made, Record, Source, State
+from resilient_loader.pipelines.engine.node import Made, Record, SourceNode, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.pipelines.sources.division import WHOLE
@@ -25,7 +25,7 @@ def snapshot(state: State) -> State:
     return state.copy() if is_flat else copy.deepcopy(state)
 
 
-class Stream(Source):
+class Stream(SourceNode):
     """Counts its rows, names them, and leaves out those that are skipped or another lane's.
 
     With a `path` it is a file, whose rest can be skipped.

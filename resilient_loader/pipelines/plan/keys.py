@@ -39,7 +39,7 @@ def of_elements(dataset: Any, plan: Plan) -> Any:
         elif rule == "zip":
             return twin.map(list)
         elif rule == "flat map":
-            twin._transform = _Repeat(node._transform.max_fan_out)
+            twin._transform = _Copies(node._transform.max_fan_out)
         return twin
 
     return of(Plan(dataset).top)
@@ -87,7 +87,7 @@ class _SourceKeys(grain.MapDataset):  # type: ignore[misc]
         return int(key) if self._number is None else (self._number, int(key))
 
 
-class _Repeat:
+class _Copies:
     def __init__(self, max_fan_out: int) -> None:
         self.max_fan_out = max_fan_out
 

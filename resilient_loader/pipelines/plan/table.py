@@ -51,7 +51,7 @@ _VARIES = _MAPS._replace(varies=True)
 _FILTERS = _PASSES._replace(gives="fewer", keys="filter", function="_filter_fn")
 _SPLITS = Row("more", keeps_order=True, keys="flat map", function="_transform", node="")
 _BATCHES = _PASSES._replace(gives="batches", keys="batch", function="_batch_fn")
-_PACKS = Row(keeps_order=True, keys="pack", node="packers.Bins")
+_PACKS = Row(keeps_order=True, keys="pack", node="packers.BinPacker")
 _CHOOSES = Row("same", keys="pass", node="")
 _OPERATES = Row("same", keeps_order=True, holds_back=False, is_stateless=True)
 
@@ -99,7 +99,7 @@ ROWS: dict[str, Row] = {
     "WindowShuffleIterDataset": Row(keys="pass", varies=True, node="window.Window"),
     "CacheIterDataset": Row(passes_bookmarks=False),
     "MixedIterDataset": Row(keys="pass", node="mix.of_stage"),
-    "InterleaveIterDataset": Row(keys="pass", node="interleave.Interleave"),
+    "InterleaveIterDataset": Row(keys="pass", node="interleave.Interleaver"),
     "ZipIterDataset": Row(),
     # Legacy operations. One that holds records back leaves them out of grain's state.
     "MapOperation": _OPERATES._replace(function="map_function"),

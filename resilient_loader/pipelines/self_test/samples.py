@@ -13,7 +13,7 @@ INLINE = grain.ReadOptions(0, 0)
 TWO = grain.MultiprocessingOptions(num_workers=2, per_worker_buffer_size=3)
 
 
-class FlatMap(_x.FlatMapTransform):  # type: ignore[misc,name-defined]
+class Splitter(_x.FlatMapTransform):  # type: ignore[misc,name-defined]
     max_fan_out = 2
 
     def __init__(self, function: Callable[[Any], Any] = lambda row: [row, row]) -> None:
@@ -33,7 +33,7 @@ class _Odd(grain.transforms.Filter):  # type: ignore[misc]
         return bool(row % 2)
 
 
-class _Stream:
+class _Numbers:
     count = 0
 
     def __len__(self) -> int:
@@ -138,7 +138,7 @@ PIPELINES: dict[str, Callable[[], Any]] = {
     "a mix": lambda: grain.MapDataset.mix([shuffled(), grain.MapDataset.range(99)]).batch(4),
     "a shuffled mixture": _shuffled_mixture,
     "a slice": _sliced,
-    "a flat map": lambda: _x.FlatMapMapDataset(shuffled(), FlatMap()).to_iter_dataset().batch(3),
+    "a flat map": lambda: _x.FlatMapMapDataset(shuffled(), Splitter()).to_iter_dataset().batch(3),
     "first fit": packed,
     "best fit": lambda: packed(_x.BestFitPackIterDataset),
     "concat-then-split": concatenated,
@@ -156,12 +156,12 @@ class _Document(grain.transforms.Map):  # type: ignore[misc]
 
 
 def _stream() -> Any:
-    return grain.MapDataset.source(_Stream()).to_iter_dataset(INLINE)
+    return grain.MapDataset.source(_Numbers()).to_iter_dataset(INLINE)
 
 
 def _stream_under_stages() -> Any:
     counts = _x.WindowShuffleIterDataset(
-        _x.FlatMapIterDataset(_stream(), FlatMap()), window_size=7, seed=1
+        _x.FlatMapIterDataset(_stream(), Splitter()), window_size=7, seed=1
     )
     counts = grain.IterDataset.mix([_x.LimitIterDataset(counts, 10**6), _stream().filter(bool)])
     counts = _x.ZipIterDataset([counts, _stream()]).map(sum).map_with_index(max)
@@ -174,7 +174,7 @@ def _stream_under_stages() -> Any:
 
 def _stream_in_data_loader() -> Any:
     return grain.DataLoader(
-        data_source=_Stream(),
+        data_source=_Numbers(),
         sampler=grain.samplers.IndexSampler(10**6),
         operations=[_Document(), _x.PackAndBatchOperation({"x": 9}, 2)],
         read_options=grain.ReadOptions(1, 8),

@@ -10,7 +10,7 @@ from resilient_loader.pipelines.self_test.samples import (
     INLINE,
     PIPELINES,
     TWO,
-    FlatMap,
+    Splitter,
     data_loader,
     packed,
     prefetched,
@@ -67,7 +67,7 @@ def check_shapes() -> None:
 
 def check_names() -> None:
     """Those that are only set, overridden or looked for, and so would never raise by themselves."""
-    flat_map = grain.experimental.FlatMapIterDataset(ragged().to_iter_dataset(INLINE), FlatMap())
+    flat_map = grain.experimental.FlatMapIterDataset(ragged().to_iter_dataset(INLINE), Splitter())
     for owner, name in (
         (g.process_prefetch, "_is_in_worker_process"),
         (g.batch._MakeBatchParallel(), "_output_to_shared_memory"),
@@ -86,8 +86,8 @@ def _stages_that_stop() -> list[Any]:
     return [
         *(stage(stop) for stage in (rows.map, rows.filter, stream.map, stream.filter)),
         *(dataset.batch(2, batch_fn=stop) for dataset in (rows, stream)),
-        grain.experimental.FlatMapMapDataset(rows, FlatMap(stop)),
-        grain.experimental.FlatMapIterDataset(stream, FlatMap(stop)),
+        grain.experimental.FlatMapMapDataset(rows, Splitter(stop)),
+        grain.experimental.FlatMapIterDataset(stream, Splitter(stop)),
     ]
 
 

@@ -57,22 +57,25 @@ def test_a_grain_that_behaves_alike_is_used_with_one_line_in_the_log(tmp_path, o
         (r"np.argmax\(scores\)", "len(scores) - 1 - np.argmax(scores[::-1])", "best fit"),
         (r"= self._config.bos_token_id\n", "+= self._config.bos_token_id\n", "concat-then-split"),
         (
-            r"(    if not values:\n      raise StopIteration\n)",
-            r"\1    values *= 1 + (len(values) < self._batch_size)\n",
-            "drop_remainder=False",
-        ),
-        (
             r"index % self._parent_length\n",
             "-index % self._parent_length\n",
             "drop_remainder=False",
         ),
     ],
-    ids=["shuffle", "slice", "best fit", "concat-then-split", "short batch", "repeat"],
+    ids=["shuffle", "slice", "best fit", "concat-then-split", "repeat"],
 )
 def test_the_fast_path_is_turned_off_if_only_that_differs(tmp_path, pattern, replacement, sign):
     done = run_with_grain(tmp_path, pattern, replacement)
     assert done.stdout == "True\n"
     assert re.search(f"the fast path is off.*{sign}", done.stderr)
+
+
+@pytest.mark.slow
+def test_a_grain_whose_stage_differs_from_its_node_is_refused(tmp_path):
+    short_batch = r"(    if not values:\n      raise StopIteration\n)"
+    doubled = r"\1    values *= 1 + (len(values) < self._batch_size)\n"
+    message = run_with_grain(tmp_path, short_batch, doubled).stdout
+    assert re.search("grain 0.9.9 is not supported: .*drop_remainder=False", message)
 
 
 @pytest.mark.sample(3)
