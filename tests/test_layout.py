@@ -36,16 +36,11 @@ def test_both_back_ends_have_every_function_that_is_called():
 
 # Each takes one of grain's classes apart, or stands in for one.
 READ_GRAINS_PRIVATE_NAMES = {
-    *(
-        f"plan/{name}"
-        for name in ["files", "identity", "keys", "mends", "mixtures", "stages", "table", "workers"]
-    ),
-    *(
-        f"engine/{name}"
-        for name in ["ahead", "concat", "epochs", "files", "hugging_face", "indexed", "mix"]
-    ),
-    *(f"engine/{name}" for name in ["operations", "packers", "readers", "scope"]),
-    *("fast/bins", "fast/compiled", "sources/division", "sources/hf_source", "sources/packer"),
+    *("plan/files", "plan/identity", "plan/keys", "plan/mends", "plan/mixtures", "plan/stages"),
+    *("plan/table", "plan/workers", "engine/ahead", "engine/concat", "engine/endings"),
+    *("engine/epochs", "engine/files", "engine/hugging_face", "engine/indexed", "engine/mix"),
+    *("engine/operations", "engine/packers", "engine/readers", "engine/scope", "fast/bins"),
+    *("fast/compiled", "sources/division", "sources/hf_source", "sources/packer"),
     *("kinds/data_loader", "kinds/elastic", "self_test/shapes", "maxtext/_pipelines"),
 }
 
