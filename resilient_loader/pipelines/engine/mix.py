@@ -54,9 +54,10 @@ class Mix(Node):
         self._last: int | None = None  # the input that was asked for the last element
 
     def elements(self) -> Iterator[Any]:
-        sources: list[Iterator[Any] | None] = [None] * len(self.inputs)
         moved, self._last = self._moved, None
         while not self._has_stopped:
+            # Anew, since the start of a phase may have read from them.
+            sources: list[Iterator[Any] | None] = [None] * len(self.inputs)
             for number in self._coming:
                 self.index += 1
                 self._last = number
