@@ -5,13 +5,13 @@ from typing import Any
 
 from resilient_loader.core.outages import is_retried
 from resilient_loader.core.reading import ORIGIN, RecordObserver, note_origin
-from resilient_loader.errors import LoaderError
+from resilient_loader.errors import LoaderError, WorkerFailedError
 from resilient_loader.pipelines.engine.node import Made, Record
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.pipelines.plan.table import READER
 
-_MOST_IN_A_ROW = 100
+_MOST_IN_A_ROW, _MOST_PASSED = 100, 100_000
 
 
 class Drops:
@@ -19,11 +19,11 @@ class Drops:
 
     Attributes:
         places: For the text of each, its places. A stage of a source has these in its observer.
-        in_a_row: How many have failed since the stage last gave an element. The stage resets it.
+        in_a_row: How many it has left out since the stage last gave one. The stage resets it.
     """
 
     def __init__(self, stage: Stage, scope: Scope, observer: RecordObserver | None = None) -> None:
-        self._stage, self._scope, self.in_a_row = stage, scope, 0
+        self._stage, self._scope, self.in_a_row, self._failures = stage, scope, 0, 0
         self._observer = observer or scope.observer.of(scope.naming.stream(stage)[0])
         self.places: dict[str, set[int]] = collections.defaultdict(set)
         for skip in () if observer else self._observer.skips:
@@ -33,9 +33,19 @@ class Drops:
         if not isinstance(record, Record) or (text := record.text) not in self.places:
             return False
         place = record.source.base + record.place
-        return place in self.places[text] or place >= self._observer.skipped_keys.get(
-            text, place + 1
-        )
+        if place in self.places[text] or place >= self._observer.skipped_keys.get(text, place + 1):
+            self.passed()
+            return True
+        return False
+
+    def passed(self) -> None:
+        """Note a record that is left out since it failed before. Endless data may have no other."""
+        self.in_a_row += 1
+        if self.in_a_row > _MOST_PASSED:
+            raise WorkerFailedError(
+                "a source has no record left but those that were skipped, which looks like a bug; "
+                "leave max_skipped_records out to see the error"
+            )
 
     def drop(self, error: Exception, record: Made) -> bool:
         """Whether the record is dropped. If it is not, the error now says where it came from."""
@@ -50,11 +60,12 @@ class Drops:
         origin: dict[str, Any] = vars(error)[ORIGIN]
         if origin.get("is_unreadable") and not origin.get("has_readable_rows"):
             return False  # the fault is its file's
+        self._failures = self._failures + 1 if self.in_a_row else 1
         self.in_a_row += 1
         # One too many is let through, so that the trainer can list them all.
         if self._scope.observer.count_skips(but=text) > recovery.max_skipped_records:
             why = f"max_skipped_records is {recovery.max_skipped_records}, and all are used up"
-        elif self.in_a_row > _MOST_IN_A_ROW:
+        elif self._failures > _MOST_IN_A_ROW:
             why = f"{_MOST_IN_A_ROW} records before it have failed too, which looks like a bug"
         else:
             place = record.source.base + record.place

@@ -159,6 +159,7 @@ class Indexed(Reader):
         if self._is_skipped(index):
             if self._ahead:
                 self._ahead.popleft()
+            self._passed()
             return _DROPPED
         self._submit()
         read = self._ahead.popleft() if self._ahead else None

@@ -14,9 +14,9 @@ from resilient_loader.pipelines.sources.packer import PackerIterator
 
 
 def of_stage(stage: Stage, scope: Scope, looks_back: bool) -> Node:
-    if stage.is_hugging_face or not (stage.inputs or stage.is_indexed):
+    if stage.is_stream:
         return OwnIterator(stage, scope, looks_back)
-    inputs = () if stage.is_leaf or stage.is_indexed else stage.inputs
+    inputs = () if stage.is_indexed else stage.inputs
     stand_ins = {id(s.node): InputDataset(s, scope, _Copying) for s in inputs if not s.is_indexed}
     replace_inputs(stage.node, stand_ins)  # in place: the user's stage may count in its attributes
     if stage.kind == "PackAndBatchOperation" and scope.covered:

@@ -13,14 +13,14 @@ import grain
 from resilient_loader.core.feed import END
 from resilient_loader.core.outages import is_retried
 from resilient_loader.core.reading import ORIGIN, note_origin
-from resilient_loader.errors import ConfigError
+from resilient_loader.errors import ConfigError, WorkerFailedError
 from resilient_loader.pipelines.engine.drops import Drops
 from resilient_loader.pipelines.engine.hugging_face import watch_shards
 from resilient_loader.pipelines.engine.node import Made, Record, SourceNode, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.engine.streams import Rereading
 from resilient_loader.pipelines.fast.compiled import compile_dataset
-from resilient_loader.pipelines.plan import files, keys
+from resilient_loader.pipelines.plan import hugging_face, keys
 from resilient_loader.pipelines.plan import internals as g
 from resilient_loader.pipelines.plan.stages import Plan, Stage, replace_inputs, sources_of
 from resilient_loader.pipelines.sources import coverage
@@ -28,6 +28,10 @@ from resilient_loader.pipelines.sources.keyed import AnchoringIterator
 
 _NAMED_AT_ONCE = 256
 _SAMPLE = 4096
+_DIED = (
+    "a streaming source ended right after it had raised, as a generator does, so to drop that "
+    "record would lose the rest. Catch the error within the source"
+)
 
 
 class Reader(SourceNode):
@@ -83,6 +87,10 @@ class Reader(SourceNode):
             return False
         observer.passed_skipped_file(whole=False)
         return True
+
+    def _passed(self) -> None:
+        if not self._observer.skipped_files:  # those have a limit of their own
+            self._drops.passed()
 
     def record(self) -> Made:
         return Record(self, self.position - 1)
@@ -162,8 +170,10 @@ class GrainsReader(Reader):
     def __init__(self, stage: Stage, scope: Scope) -> None:
         super().__init__(stage, scope)
         observer, self._noting = self._observer, noting_rows(Plan(self._dataset).top, self._plan)
-        for rows in filter(None, map(files.hugging_face_rows, stage.below())):
-            watch_shards(rows, observer)
+        self._source_error: Exception | None = None  # of the last read, if it was dropped
+        for source in (s.reader for s in self._streaming if hugging_face.is_maxtexts(s.reader)):
+            for rows in (source.dataset, *source.datasets):
+                watch_shards(rows, observer)
         arguments = (
             _ReadThrough(self._dataset, self.read),
             stage.read_options,
@@ -185,6 +195,7 @@ class GrainsReader(Reader):
         """The element at an index, on whichever thread grain chooses."""
         observer = self._observer
         if observer.skipped and observer.drops(index, self.text):
+            self._passed()
             self._pass_over(index)
             return None
         if report := observer.report:
@@ -192,11 +203,16 @@ class GrainsReader(Reader):
         try:
             element = self._noting[index]
         except StopIteration:
+            if self._source_error is not None:
+                raise WorkerFailedError(_DIED) from self._source_error
             raise
         except Exception as error:
-            if self.drops(error, index):
-                return None
-            raise
+            if not self.drops(error, index):
+                raise
+            if self._streaming and vars(error)[ORIGIN].get("is_from_a_source"):
+                self._source_error = error
+            return None
+        self._source_error = None
         if element is not None:
             self._drops.in_a_row = 0
         return element
@@ -212,6 +228,7 @@ class GrainsReader(Reader):
                     error, self._scope.reading.recovery
                 ):
                     raise
+                self._source_error = error
 
     def elements(self) -> Iterator[Any]:
         iterator = self._iterator

@@ -55,8 +55,6 @@ class Transform(Node):
                     passes = True
                     if element is not None or takes_none:
                         element = function(element)
-                if dropped:
-                    drops.in_a_row = 0
             except Exception as error:
                 if not drops.drop(error, source.record()):
                     raise
@@ -64,6 +62,8 @@ class Transform(Node):
             if check:
                 check(passes)
             if passes:
+                if dropped:
+                    drops.in_a_row = 0
                 yield element
                 if before:
                     before.clear()

@@ -115,6 +115,35 @@ def test_a_bug_that_fails_every_record_stops_the_run(warm, records, error, said)
     assert not warm.seen(Skipped)
 
 
+@pytest.mark.parametrize("is_in_the_reader", [False, True])
+def test_so_does_one_that_fails_every_record_of_short_epochs(warm, is_in_the_reader):
+    rows, fail = grain.MapDataset.range(9).repeat(), lambda n: n // 0
+    rows = (
+        rows.map(fail).to_iter_dataset() if is_in_the_reader else rows.to_iter_dataset().map(fail)
+    )
+    with pytest.raises(WorkerFailedError, match="no record left but those that were skipped"):
+        next(warm(rows, recovery=Recovery(max_skipped_records=99)))
+
+
+class Generated:
+    rows = None
+
+    def __len__(self):
+        return 10**9
+
+    def __getitem__(self, _):
+        self.rows = self.rows or (decode(number) for number in range(99))
+        return next(self.rows)
+
+
+def test_a_generator_that_dies_of_its_error_does_not_look_like_the_end_of_the_data(warm):
+    rows = grain.MapDataset.source(Generated()).to_iter_dataset(INLINE)
+    batches = warm(rows, recovery=Recovery(max_skipped_records=9))
+    assert take(batches, 7) == list(range(7))
+    with pytest.raises(WorkerFailedError, match="ended right after it had raised"):
+        next(batches)
+
+
 def test_an_outage_of_some_records_is_waited_out(warm, tmp_path):
     def fetch(number):
         if number % 16 == 3 and not os.path.exists(tmp_path / "up"):
