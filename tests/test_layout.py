@@ -39,7 +39,7 @@ READ_GRAINS_PRIVATE_NAMES = {
     *("plan/files", "plan/identity", "plan/keys", "plan/mends", "plan/mixtures", "plan/stages"),
     *("plan/table", "plan/workers", "engine/ahead", "engine/concat", "engine/endings"),
     *("engine/epochs", "engine/files", "engine/hugging_face", "engine/indexed", "engine/mix"),
-    *("engine/operations", "engine/packers", "engine/readers", "engine/scope", "fast/bins"),
+    *("engine/operations", "engine/packers", "engine/grains_reader", "engine/scope", "fast/bins"),
     *("fast/compiled", "sources/division", "sources/hf_source", "sources/packer"),
     *("kinds/data_loader", "kinds/elastic", "self_test/shapes", "maxtext/_pipelines"),
 }

@@ -6,8 +6,8 @@ same record is tried again, and with threads it is passed, and not counted in th
 """
 
 import collections
+import contextlib
 import functools
-import operator
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -15,8 +15,9 @@ from typing import Any
 
 import grain
 
+from resilient_loader.pipelines.engine.grains_reader import GrainsReader
 from resilient_loader.pipelines.engine.node import Node, State
-from resilient_loader.pipelines.engine.readers import GrainsReader, Reader
+from resilient_loader.pipelines.engine.readers import Reader
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.fast.compiled import (
     CompiledDataset,
@@ -46,9 +47,7 @@ def suits(stage: Stage, scope: Scope) -> bool:
     reading, is_watched = scope.reading, scope.observer.is_active or scope.observer.alone
     if _is_indexed(stage, scope):
         return reading.fast or scope.observer.alone
-    covered = scope.covered
-    has_way_back = covered and (stage in covered.rereads or stage in covered.placed)
-    return reading.fast and not (stage.threads or is_watched or has_way_back)
+    return reading.fast and not (stage.threads or is_watched)
 
 
 def _is_indexed(stage: Stage, scope: Scope) -> bool:
@@ -85,14 +84,12 @@ class Tickets:
 class Indexed(Reader):
     """If it gives `bare` data in place of a `DataLoader`'s records, None is a record too."""
 
-    can_look_back = True
-
     def __init__(
         self, stage: Stage, scope: Scope, compiled: CompiledDataset, *, bare: bool = False
     ):
         super().__init__(stage, scope)
-        reading, options, self._length = scope.reading, stage.read_options, len(self._dataset)
-        self._tickets, self._handles = Tickets(compiled, self._length), scope.engine.handles
+        reading, options, self.can_look_back = scope.reading, stage.read_options, not self._anchors
+        self._tickets, self._handles = Tickets(compiled, self.length), scope.engine.handles
         self._read = (stage is scope.last and compiled.read_deferred) or compiled.read
         self._leaves_none: bool = stage.node._allow_nones
         self._check = None
@@ -122,7 +119,7 @@ class Indexed(Reader):
     def elements(self) -> Iterator[Any]:
         read, tickets, check, clock = self._read, self._tickets, self._check, time.perf_counter
         unproven, self._before = self._handles.unproven, self.position - self._uncounted
-        while (index := self.position) < self._length:
+        while (index := self.position) < self.length:
             try:
                 if index < self._plain_until and not unproven:
                     began = clock()
@@ -135,7 +132,7 @@ class Indexed(Reader):
                 self.position, self._uncounted = (
                     n + self._is_threaded for n in (index, self._uncounted)
                 )
-                return
+                break
             except Exception as error:
                 if not self.drops(error, index):
                     raise
@@ -151,8 +148,19 @@ class Indexed(Reader):
                     continue
             yield element
             self._before = index + 1 - self._uncounted
-        if self._uncounted:  # grain fails here too
-            raise IndexError(f"The data ended after {self._uncounted} reads had raised.")
+        else:
+            if self._uncounted:  # grain fails here too
+                raise IndexError(f"The data ended after {self._uncounted} reads had raised.")
+        if self._anchors:
+            self._anchors.note_stop()
+            self._plain_until = 0
+
+    def each_index(self) -> Iterator[Any]:
+        with contextlib.suppress(StopIteration):
+            while self.position < self.length:
+                element = self._read_with_care(self.position)
+                self.position += 1
+                yield element
 
     def _read_with_care(self, index: int) -> Any:
         self._plain_until = 0
@@ -161,10 +169,15 @@ class Indexed(Reader):
                 self._ahead.popleft()
             self._passed()
             return _DROPPED
+        if (anchors := self._anchors) and index >= anchors.due:
+            anchors.drop(index)
         self._submit()
         read = self._ahead.popleft() if self._ahead else None
         if (element := self._pool.result(read) if read else self._read_inline(index)) is not None:
             self._drops.in_a_row = 0
+        if anchors:
+            anchors.note_read()
+            self._plain_until = min(self._plain_until, anchors.due)
         return element
 
     def _is_skipped(self, index: int) -> bool:
@@ -202,7 +215,7 @@ class Indexed(Reader):
         if self._threading and not self._threading.wants_threads():
             return
         self._observer.blame_none()  # several are being read at once
-        stop = min(self.position + 1 + self._depth, self._length)
+        stop = min(self.position + 1 + self._depth, self.length)
         for index in range(self.position + len(self._ahead), stop):
             task = index, self._tickets.get(index)
             self._ahead.append(None if self._is_skipped(index) else self._pool.submit(task))
@@ -214,18 +227,16 @@ class Indexed(Reader):
                 read.cancelled = True
 
     def state(self) -> State:
-        return {"next_index": self.position - self._uncounted}
+        return (
+            {"next_index": self.position - self._uncounted} if self._uncounted else super().state()
+        )
 
     def state_before(self) -> State:
         return {"next_index": self._before}
 
-    def enter(self, state: State) -> None:
-        if not 0 <= (index := operator.index(state["next_index"])) <= self._length:
-            raise IndexError(
-                f"next_index {index} is out of range for dataset of length {self._length}"
-            )
+    def jump(self, index: int) -> None:
+        super().jump(index)
         self._drop_ahead()
-        self.move_to(int(index))
         self._uncounted = 0
 
     def close(self) -> None:

@@ -5,23 +5,17 @@ keys that it saw before, on the same thread. It does not matter whether it uses 
 """
 
 import collections
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import Any
-
-from grain._src.python.dataset.transformations import prefetch
+from typing import Any, Protocol
 
 from resilient_loader.core.adapter import CutShort
 from resilient_loader.core.outages import is_retried
-from resilient_loader.pipelines.plan.internals import thread_count
 from resilient_loader.pipelines.sources import places
 from resilient_loader.pipelines.sources.bookmarks import Bookmarks
 from resilient_loader.pipelines.sources.places import Anchor, Mismatch, Place, Progress
 from resilient_loader.state import lossless
 
-# Without grain's profiling wrappers, which cost about as much for each record as anchors do.
-_next = inspect.unwrap(prefetch.PrefetchDatasetIterator.__next__)
 # A resume has to read from its anchor with no error, and one error is often followed by more. So
 # for this many intervals after a resume, anchors lie ten times closer.
 _WARY_INTERVALS = 20
@@ -43,54 +37,57 @@ class SourcePosition:
         self.source.load_state_dict(lossless.decode(saved))
 
 
-class AnchoringIterator(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
-    """grain's reader, made with `arguments`. Each of its elements has `batch_size` records."""
+class Indices(Protocol):
+    """A reader of a `MapDataset`. `position` is the index after the last that it has passed."""
 
-    _due: int
-    _anchor: Anchor
+    position: int
+    length: int
+
+    def elements(self) -> Iterator[Any]: ...
+
+    def jump(self, index: int) -> None:
+        """Move the index, and leave the sources where they are."""
+
+    def between_reads(self, function: Callable[..., Any], *arguments: Any) -> "Future[Any]":
+        """Run `function` where records are read, after the reads that were asked for so far."""
+
+
+class Anchors:
+    """Those of one reader, each of whose elements has `batch_size` records.
+
+    The reader calls `drop` before it reads index `due` or a later one, and says how each read went.
+    """
 
     def __init__(
-        self, arguments: Any, positions: list[SourcePosition], batch_size: int, marks: Bookmarks
+        self, reader: Indices, positions: list[SourcePosition], batch_size: int, marks: Bookmarks
     ) -> None:
-        super().__init__(*arguments)
-        self._positions, self._marks, self._wary_until = positions, marks, 0
-        self._interval = max(1, places.INTERVAL_RECORDS // batch_size)
+        self._reader, self._positions, self._marks = reader, positions, marks
+        self._interval, self._wary_until = max(1, places.INTERVAL_RECORDS // batch_size), 0
         for position in positions:
             position.install()
         self._begin(Anchor())
 
-    def __next__(self) -> Any:
-        if (index := self._next_buffered_index) >= self._due:
-            self._due = self._after(index)
-            self._ahead_anchors.append((index, self._between_reads(self._save, index)))
-        try:
-            element = _next(self)
-        except BaseException:
-            self._stopped = True
-            self._anchor = self._newest()._replace(stops=self._anchor.stops + 1)
-            raise
-        if self._stopped:  # grain does not count a read that raised, so its index is now wrong
-            self._marks.give_up("The source was read on after it had raised an exception.")
-        return element
-
     def _begin(self, anchor: Anchor) -> None:
-        # Anchors that reading ahead has reached, and this iterator has not passed yet.
-        self._ahead_anchors: collections.deque[tuple[int, Future[Anchor]]] = collections.deque()
+        # Anchors that reading ahead has reached, and the reader has not passed yet.
+        self._ahead: collections.deque[tuple[int, Future[Anchor]]] = collections.deque()
         # The first one comes early, so that a position that cannot be saved shows at once.
-        self._due = self._after(anchor.start) if anchor.entry else anchor.start + 1
-        self._anchor, self._stopped = anchor, False
+        self.due = self._after(anchor.start) if anchor.entry else anchor.start + 1
+        self._anchor, self.has_stopped = anchor, False
 
     def _after(self, index: int) -> int:
         return index + (-(-self._interval // 10) if index < self._wary_until else self._interval)
 
-    def _between_reads(self, function: Callable[..., Any], *arguments: Any) -> "Future[Any]":
-        """Run `function` where records are read, after the reads that were asked for so far."""
-        future: Future[Any] = Future()
-        if thread_count(self._read_options):
-            future = self._executor.submit(function, *arguments)
-        else:
-            future.set_result(function(*arguments))
-        return future
+    def drop(self, index: int) -> None:
+        self.due = self._after(index)
+        self._ahead.append((index, self._reader.between_reads(self._save, index)))
+
+    def note_stop(self) -> None:
+        self.has_stopped = True
+        self._anchor = self._newest()._replace(stops=self._anchor.stops + 1)
+
+    def note_read(self) -> None:
+        if self.has_stopped:  # grain does not count a read that raised, so its index is now wrong
+            self._marks.give_up("The source was read on after it had raised an exception.")
 
     def _save(self, index: int) -> Anchor:
         entry = []
@@ -106,38 +103,39 @@ class AnchoringIterator(prefetch.PrefetchDatasetIterator):  # type: ignore[misc]
 
     def _newest(self) -> Anchor:
         # Strictly before the next record, so that a packer can go back by one.
-        while self._ahead_anchors and self._ahead_anchors[0][0] < self._next_returned_index:
-            self._anchor = self._ahead_anchors.popleft()[1].result()
+        while self._ahead and self._ahead[0][0] < self._reader.position:
+            self._anchor = self._ahead.popleft()[1].result()
         return self._anchor
 
-    def get_state(self) -> dict[str, Any]:
-        return {"next_index": places.place(self._next_returned_index, self._newest())}
+    def place(self) -> Place:
+        return places.place(self._reader.position, self._newest())
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        target = state["next_index"]
+    def enter(self, target: int) -> None:
         if isinstance(target, Place) and target.progress:
-            self._enter(int(target), target.anchor, target.progress)
-        else:  # grain moves its index, and leaves the source where it is.
-            super().set_state({"next_index": int(target)})
-            self._begin(self._between_reads(self._save, int(target)).result())
+            self._resume(int(target), target.anchor, target.progress)
+        else:
+            self._reader.jump(int(target))
+            self._begin(self._reader.between_reads(self._save, int(target)).result())
 
-    def _enter(self, target: int, anchor: Anchor, progress: Progress) -> None:
-        if target > self._dataset_length:
-            raise CutShort(f"The stream ends at record {self._dataset_length}, before {target}.")
-        super().set_state({"next_index": anchor.start})
-        if anchor.entry is not None:
-            if not isinstance(anchor.entry, list) or len(anchor.entry) != len(self._positions):
+    def _resume(self, target: int, anchor: Anchor, progress: Progress) -> None:
+        reader, entry = self._reader, anchor.entry
+        if target > reader.length:
+            raise CutShort(f"The stream ends at record {reader.length}, before {target}.")
+        reader.jump(anchor.start)
+        if entry is not None:
+            if not isinstance(entry, list) or len(entry) != len(self._positions):
                 raise Mismatch("The bookmark is of a pipeline with other sources.")
-            for position, saved in zip(self._positions, anchor.entry, strict=True):
-                self._between_reads(position.load, saved, progress).result()
+            for position, saved in zip(self._positions, entry, strict=True):
+                reader.between_reads(position.load, saved, progress).result()
         self._wary_until = target + _WARY_INTERVALS * self._interval
-        self._begin(Anchor(anchor.start, anchor.entry))
-        while self._next_returned_index < target and not self._stopped:
-            next(self, None)
+        self._begin(Anchor(anchor.start, entry))
+        elements = reader.elements()
+        while reader.position < target and not self.has_stopped:
+            next(elements, None)
             progress()
-        if (index := self._next_returned_index) < target:
-            raise CutShort(f"The stream ended at record {index}, before record {target}.")
+        if reader.position < target:
+            raise CutShort(f"The stream ended at record {reader.position}, before record {target}.")
         for _ in range(anchor.stops - self._anchor.stops):
-            next(self, None)
-        if self._next_returned_index != target:
+            next(reader.elements(), None)
+        if reader.position != target:
             raise Mismatch(f"The stream no longer pauses or ends at record {target}.")
