@@ -187,20 +187,15 @@ def test_an_outage_of_real_files_is_waited_out(warm, tmp_path, make, when):
     assert not warm.seen(FastForward)
 
 
-def test_the_trainer_waits_too_if_it_opens_a_file_to_check_a_state(warm, tmp_path, monkeypatch):
+def test_a_state_is_restored_while_its_files_are_away(warm, tmp_path):
     paths, pipeline = parquet(tmp_path)
     expected, states = plain_stream(pipeline)
     os.rename(paths[0], tmp_path / "away")
-    iterator, waits = warm(pipeline), []
-    with monkeypatch.context() as patch:
-        clock = types.SimpleNamespace(
-            monotonic=lambda: 0,
-            sleep=lambda _: waits.append(os.rename(tmp_path / "away", paths[0])),
-        )
-        patch.setattr("resilient_loader.core.outages.time", clock)
-        iterator.set_state(states[5])
+    (iterator := warm(pipeline)).set_state(states[5])
+    iterator.start_prefetch()
+    wait_for(lambda: warm.seen(Fault))
+    os.rename(tmp_path / "away", paths[0])
     assert_same(take(iterator), expected[5:])
-    assert waits
 
 
 def test_a_factory_waits_at_a_later_pass(warm):

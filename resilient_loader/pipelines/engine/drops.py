@@ -1,6 +1,7 @@
 """Drops a record that raises where it stands, and drops it there again in a replay."""
 
 import collections
+from bdb import BdbQuit
 from typing import Any
 
 from resilient_loader.core.outages import is_retried
@@ -55,7 +56,7 @@ class Drops:
         recovery, text = self._scope.reading.recovery, record.text
         if not (text and recovery.max_skipped_records) or self._scope.observer.is_replaying:
             return False
-        if isinstance(error, LoaderError | MemoryError) or is_retried(error, recovery):
+        if isinstance(error, LoaderError | MemoryError | BdbQuit) or is_retried(error, recovery):
             return False
         origin: dict[str, Any] = vars(error)[ORIGIN]
         if origin.get("is_unreadable") and not origin.get("has_readable_rows"):

@@ -242,7 +242,7 @@ class BaseAdapter:
         """As `open_feed`, from this host's own part of the state."""
         if state is None:
             return run(self.start(), skip)
-        # To check a state's shape, grain's own iterator is made, and that may open a file.
+        # To check a state's shape, grain's own iterator is made, and that asks sources for lengths.
         return run(patiently(lambda: self.read(state, options), options.recovery), skip)
 
 
