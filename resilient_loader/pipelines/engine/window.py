@@ -83,7 +83,9 @@ class Window(Node):
         return order if self._reverses else order[::-1]
 
     def _end_window(self) -> None:
-        self._start, self._index, self._filled = self.inputs[0].state(), self._index + 1, 0
+        self._index += 1
+        if self._fixed:  # grain 0.2.18 stays at the end of a window, though with the next index
+            self._start, self._filled = self.inputs[0].state(), 0
 
     def state(self, back: int = 0) -> State:
         return {
@@ -107,6 +109,7 @@ class Window(Node):
         if given and self._fill(iter(node)):
             del self._left[-given:], self._records[-given:]
             if not self._left:
+                self._index -= "reverse" not in state
                 self._end_window()
 
     def record(self) -> Made:
