@@ -1,5 +1,7 @@
 """Where a lane is, and where all the lanes of a pipeline are."""
 
+import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -246,7 +248,8 @@ class PipelinePosition(NamedTuple):
 
 def distinct_skips(lanes: tuple[LanePosition, ...]) -> tuple[Skip, ...]:
     """A record counts once, however many lanes meet it."""
-    return tuple({skip.key: skip for lane in lanes for skip in lane.skipped}.values())
+    skips = list(itertools.chain.from_iterable(lane.skipped for lane in lanes))
+    return tuple(dict(zip(map(operator.attrgetter("key"), skips), skips, strict=True)).values())
 
 
 def skips_of_shards(shards: Iterable[Iterable[Skip]]) -> list[Skip]:

@@ -1,5 +1,6 @@
 """What the user is told about a fault: what happened, where, and what to do."""
 
+import operator
 import os
 import re
 import sysconfig
@@ -135,6 +136,9 @@ def too_many_skips(
     if all(a.skips is b.skips for a, b in zip(before.pipelines, after.pipelines, strict=False)):
         return None
     limits = {"record": recovery.max_skipped_records, "file": recovery.max_skipped_files}
+    files = sum(map(operator.attrgetter("is_file"), skips := after.skips))
+    if files <= limits["file"] and len(skips) - files <= limits["record"]:
+        return None
     for kind, limit in limits.items():
         old, new = (
             [s for s in at.skips if s.is_file == (kind == "file")] for at in (before, after)

@@ -38,8 +38,12 @@ def _travels(value: Any) -> bool:
     return True
 
 
+def summary_of(error: BaseException) -> str:
+    return traceback.format_exception_only(error)[0].strip()
+
+
 def pack(error: BaseException) -> ErrorReport:
-    summary = traceback.format_exception_only(error)[0].strip()
+    summary = summary_of(error)
     trace = "".join(traceback.format_exception(error))
     # None, and not left out: urllib's errors raise KeyError for an attribute that is missing.
     names = {name: value if _travels(value) else None for name, value in vars(error).items()}

@@ -157,7 +157,7 @@ class _StreamObserver(RecordObserver):
         self._lane, self._stream = lane, stream
 
     def skip(self, place: int, key: str, error: Exception, *, lasting: bool) -> None:
-        cause = f"raised {exceptions.pack(error).summary}"
+        cause = f"raised {exceptions.summary_of(error)}"
         self._lane.add(Skip(place, key, cause, lasting, self._stream))
         self.skipped.add(place - self.base)
         if lasting and not key.startswith("index "):
