@@ -20,12 +20,15 @@ class Drops:
 
     Attributes:
         places: For the text of each, its places. A stage of a source has these in its observer.
-        in_a_row: How many it has left out since the stage last gave one. The stage resets it.
+        streak: Shared by that stage of all the datasets of an interleave.
     """
 
     def __init__(self, stage: Stage, scope: Scope, observer: RecordObserver | None = None) -> None:
-        self._stage, self._scope, self.in_a_row, self._failures = stage, scope, 0, 0
-        self._observer = observer or scope.observer.of(scope.naming.stream(stage)[0])
+        self._stage, self._scope, name = stage, scope, scope.naming.stream(stage)[0]
+        self._observer, self.streak = (
+            observer or scope.observer.of(name),
+            scope.engine.streaks[name],
+        )
         self.places: dict[str, set[int]] = collections.defaultdict(set)
         for skip in () if observer else self._observer.skips:
             self.places[skip.key].add(skip.place)
@@ -33,7 +36,7 @@ class Drops:
     def has(self, record: Made) -> bool:
         if not isinstance(record, Record) or (text := record.text) not in self.places:
             return False
-        place = record.source.base + record.place
+        place = record.unique_place
         if place in self.places[text] or place >= self._observer.skipped_keys.get(text, place + 1):
             self.passed()
             return True
@@ -41,8 +44,8 @@ class Drops:
 
     def passed(self) -> None:
         """Note a record that is left out since it failed before. Endless data may have no other."""
-        self.in_a_row += 1
-        if self.in_a_row > _MOST_PASSED:
+        self.streak.left_out += 1
+        if self.streak.left_out > _MOST_PASSED:
             raise WorkerFailedError(
                 "a source has no record left but those that were skipped, which looks like a bug; "
                 "leave max_skipped_records out to see the error"
@@ -61,15 +64,18 @@ class Drops:
         origin: dict[str, Any] = vars(error)[ORIGIN]
         if origin.get("is_unreadable") and not origin.get("has_readable_rows"):
             return False  # the fault is its file's
-        self._failures = self._failures + 1 if self.in_a_row else 1
-        self.in_a_row += 1
+        streak = self.streak
+        streak.failed, streak.left_out = (
+            streak.failed + 1 if streak.left_out else 1,
+            streak.left_out + 1,
+        )
         # One too many is let through, so that the trainer can list them all.
         if self._scope.observer.count_skips(but=text) > recovery.max_skipped_records:
             why = f"max_skipped_records is {recovery.max_skipped_records}, and all are used up"
-        elif self._failures > _MOST_IN_A_ROW:
+        elif streak.failed > _MOST_IN_A_ROW:
             why = f"{_MOST_IN_A_ROW} records before it have failed too, which looks like a bug"
         else:
-            place = record.source.base + record.place
+            place = record.unique_place
             self._observer.skip(place, text, error, lasting=self._fails_in_each_epoch(origin))
             self.places[text].add(place)
             return True

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from resilient_loader.pipelines.engine.node import Node, State
+from resilient_loader.pipelines.engine.node import Made, Node, Record, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.plan.stages import Stage
 
@@ -17,6 +17,7 @@ class Repeat(Node):
     def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
         self.inputs = [scope.build(stage.inputs[0], looks_back)]
         self._epochs, self._epoch, self._looks_back = stage.node._num_epochs, 0, looks_back
+        self._inner_bits = 32 * sum(one.kind == stage.kind for one in stage.inputs[0].below())
         self._start: list[State] = []
         self._before: State = None  # if an epoch has ended since an element was asked for
 
@@ -43,6 +44,12 @@ class Repeat(Node):
     def enter(self, state: State) -> None:
         self._start, self._epoch = self._start or [super().state()], state["epoch"]
         super().enter(state["parent"])
+
+    def record(self) -> Made:
+        made = super().record()
+        if isinstance(made, Record):
+            return made._replace(epoch=(self._epoch << self._inner_bits) + made.epoch)
+        return made
 
 
 class Limit(Node):

@@ -63,7 +63,7 @@ class GrainsReader(Reader):
             return None
         self._source_error = None
         if element is not None:
-            self._drops.in_a_row = 0
+            self._drops.streak.left_out = 0
         return element
 
     def _pass_over(self, index: int) -> None:

@@ -174,7 +174,7 @@ class Indexed(Reader):
         self._submit()
         read = self._ahead.popleft() if self._ahead else None
         if (element := self._pool.result(read) if read else self._read_inline(index)) is not None:
-            self._drops.in_a_row = 0
+            self._drops.streak.left_out = 0
         if anchors:
             anchors.note_read()
             self._plain_until = min(self._plain_until, anchors.due)
@@ -194,7 +194,7 @@ class Indexed(Reader):
         if self._threading and self._threading.studying:
             return self._threading.study(self._read, ticket)
         is_inline = not self._ahead and (self._threading or not self._is_threaded)
-        if is_inline and not self._observer.is_active:
+        if is_inline and not (self._observer.is_active or self._drops.streak.left_out):
             self._plain_until = self._tickets.stop
         began = time.perf_counter()
         element = self._read(ticket)

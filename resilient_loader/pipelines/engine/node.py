@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import grain
 
+from resilient_loader.core.positions import PLACE_BITS
 from resilient_loader.pipelines.engine import timing
 from resilient_loader.stats import OVERHEAD
 
@@ -89,11 +90,19 @@ class SourceNode(Node):
 
 
 class Record(NamedTuple):
-    """One record of a source. `piece` says which of its parts, after each flat map."""
+    """One record of a source. `piece` says which of its parts, after each flat map.
+
+    `epoch` is that of any repeat that it has come through, which gives each place again.
+    """
 
     source: SourceNode
     place: int
     piece: tuple[int, ...] = ()
+    epoch: int = 0
+
+    @property
+    def unique_place(self) -> int:
+        return (self.epoch << 4 * PLACE_BITS) + self.source.base + self.place
 
     @property
     def text(self) -> str:

@@ -1,5 +1,6 @@
 """Builds the nodes of a lane, and of each dataset that it interleaves."""
 
+import collections
 import dataclasses
 import functools
 import importlib
@@ -35,6 +36,14 @@ def maker(node: str) -> Any:
     return getattr(importlib.import_module(f"{__package__}.{module}"), name)
 
 
+@dataclasses.dataclass
+class Streak:
+    """The records that a stage has left out since it last gave one, and those that `failed` anew."""
+
+    left_out: int = 0
+    failed: int = 0
+
+
 class Engine:
     """What the nodes of one lane share. Its plan is sliced and guarded.
 
@@ -60,6 +69,7 @@ class Engine:
         self.mixtures: dict[str, Any] = {}
         self.random_stages: Collection[Stage] = ()
         self.sources: list[tuple[SourceNode, int]] = []
+        self.streaks: dict[str, Streak] = collections.defaultdict(Streak)
         self.counts = [0] * len(plan.leaves)
         self._streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._read_by: dict[int, tuple[str, int]] = {}

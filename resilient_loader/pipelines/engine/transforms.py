@@ -34,7 +34,7 @@ class Transform(Node):
             self._check = g.filter_check(
                 f"Filter({getattr(self._function, '__name__', '')})", scope.options
             )
-        self._before: list[State] = []  # the input's, if an element has been left out since
+        self._before: list[State] = []  # its state before, if an element has been left out since
 
     def elements(self) -> Iterator[Any]:
         source, function, check, takes_none = (
@@ -44,6 +44,7 @@ class Transform(Node):
             self._takes_none,
         )
         drops, dropped, before = self._drops, self._drops.places, self._before
+        streak = drops.streak
         before.clear()
         for element in source:
             try:
@@ -62,13 +63,17 @@ class Transform(Node):
             if check:
                 check(passes)
             if passes:
-                if dropped:
-                    drops.in_a_row = 0
+                if streak.left_out:
+                    streak.left_out = 0
                 yield element
                 if before:
                     before.clear()
-            elif self._looks_back and not before:
-                before.append(source.state_before())
+            else:
+                self._leave_out()
+
+    def _leave_out(self) -> None:
+        if self._looks_back and not self._before:
+            self._before.append(self.state_before())
 
     def state_before(self) -> State:
         return self._before[0] if self._before else self.inputs[0].state_before()
@@ -95,6 +100,11 @@ class CountingMap(Transform):
         self._count += 1
         return element
 
+    def _leave_out(self) -> None:
+        """A record that is dropped uses its number up, or the next one might fail by it too."""
+        self._count += 1
+        super()._leave_out()
+
     def elements(self) -> Iterator[Any]:
         self._has_ended = False
         yield from super().elements()
@@ -104,6 +114,8 @@ class CountingMap(Transform):
         return {"parent": super().state(), self._key: self._count}
 
     def state_before(self) -> State:
+        if self._before:
+            return self._before[0]
         return {"parent": super().state_before(), self._key: self._count - (not self._has_ended)}
 
     def enter(self, state: State) -> None:
@@ -140,7 +152,7 @@ class FlatMap(Node):
             self._next, self._pieces = 0, ()
             try:
                 if not (drops.places and drops.has(node.record())):
-                    self._pieces, drops.in_a_row = self._function(element), 0
+                    self._pieces, drops.streak.left_out = self._function(element), 0
             except Exception as error:
                 if not drops.drop(error, node.record()):
                     raise

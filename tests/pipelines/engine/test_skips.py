@@ -48,16 +48,12 @@ def numbers():
     return grain.MapDataset.range(400).shuffle(seed=0).repeat(2)
 
 
-def jitter(number, rng):
-    return 100 * decode(number) + int(rng.integers(100))
-
-
 # Each is given a function that puts a filter in front of the stage that fails, or does not.
 PLACES = {
     "in the reader": lambda keep: window(keep(numbers()).map(decode).to_iter_dataset()),
     "in a map": lambda keep: window(keep(numbers().to_iter_dataset()).map(decode)),
     "after a window": lambda keep: keep(window(numbers().to_iter_dataset())).map(decode),
-    "in a random map": lambda keep: keep(numbers().to_iter_dataset()).random_map(jitter, seed=1),
+    "in a random map": lambda keep: keep(numbers().to_iter_dataset()).random_map(decode, seed=1),
     "in a flat map": lambda keep: x.FlatMapIterDataset(
         keep(numbers().to_iter_dataset()), Pieces(decode)
     ),
@@ -142,6 +138,30 @@ def test_a_generator_that_dies_of_its_error_does_not_look_like_the_end_of_the_da
     assert take(batches, 7) == list(range(7))
     with pytest.raises(WorkerFailedError, match="ended right after it had raised"):
         next(batches)
+
+
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_a_failure_by_its_index_costs_one_record_in_one_epoch(warm, is_repeated):
+    rows = grain.MapDataset.range(10).repeat(1 if is_repeated else 4).to_iter_dataset()
+    rows = x.RepeatIterDataset(rows, 4) if is_repeated else rows
+    rows = rows.map_with_index(lambda index, n: n + 0 // (index - 14)).batch(3)
+    batches = warm(rows, recovery=Recovery(max_skipped_records=9, replay="from_start"))
+    seen = take(batches, 7)
+    batches.set_state(batches.get_state())
+    assert flat(seen + take(batches)) == [index % 10 for index in range(40) if index != 14]
+    assert batches.stats().inexact_recoveries == 0
+
+
+def test_a_bug_in_the_map_of_each_short_file_stops_the_run(warm, tmp_path):
+    paths = grain.MapDataset.source(tables.write(tmp_path, [30] * 6, "lines"))
+    files = paths.map(lambda path: tables.Lines(path).map(lambda line: 1 // (int(line) < 1000)))
+    with pytest.raises(ZeroDivisionError, match="looks like a bug"):
+        take(
+            warm(
+                x.InterleaveIterDataset(files, cycle_length=1),
+                recovery=Recovery(max_skipped_records=999),
+            )
+        )
 
 
 def test_an_outage_of_some_records_is_waited_out(warm, tmp_path):
