@@ -164,6 +164,8 @@ class Interleaver(SourceNode):
 
     def close(self) -> None:
         self._close(self._slots)
+        if self._opener:
+            self._opener.shutdown(wait=False)
 
     def _close(self, slots: list[Node]) -> None:
         while self._opening:

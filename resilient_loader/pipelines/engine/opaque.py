@@ -1,6 +1,7 @@
 """A stage with no node of its own. It runs its own iterator, with our nodes as its inputs."""
 
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import grain
@@ -17,7 +18,7 @@ def of_stage(stage: Stage, scope: Scope, looks_back: bool) -> Node:
     if stage.is_stream:
         return OwnIterator(stage, scope, looks_back)
     inputs = () if stage.is_indexed else stage.inputs
-    stand_ins = {id(s.node): InputDataset(s, scope, _Copying) for s in inputs if not s.is_indexed}
+    stand_ins = {id(s.node): InputDataset(s, scope) for s in inputs if not s.is_indexed}
     replace_inputs(stage.node, stand_ins)  # in place: the user's stage may count in its attributes
     if stage.kind == "PackAndBatchOperation" and scope.covered:
         return Opaque(
@@ -57,12 +58,17 @@ class Opaque(Node):
 class InputDataset(grain.IterDataset):  # type: ignore[misc]
     """Stands in for the input of an opaque stage, which may iterate it any number of times."""
 
-    def __init__(self, stage: Stage, scope: Scope, wrap: Callable[[Node], Any]) -> None:
+    def __init__(self, stage: Stage, scope: Scope) -> None:
         super().__init__(stage.node.parents)
-        self._stage, self._scope, self._wrap = stage, scope, wrap
+        self._stage, self._scope = stage, scope
 
     def __iter__(self) -> Any:
-        return self._scope.adopt(self._wrap(self._scope.build(self._stage)))
+        engine = self._scope.engine
+        earlier = set(engine.sources)
+        iterator = _Copying(self._scope.build(self._stage))
+        if not self._scope.naming.outer:
+            weakref.finalize(iterator, engine.forget, set(engine.sources) - earlier)
+        return self._scope.adopt(iterator)
 
     def __getattr__(self, name: str) -> Any:
         if "_stage" not in vars(self):  # it is being copied

@@ -38,7 +38,7 @@ def maker(node: str) -> Any:
 
 @dataclasses.dataclass
 class Streak:
-    """The records that a stage has left out since it last gave one, and those that `failed` anew."""
+    """The records that a stage has left out since it last gave one. Some have `failed` anew."""
 
     left_out: int = 0
     failed: int = 0
@@ -70,6 +70,7 @@ class Engine:
         self.random_stages: Collection[Stage] = ()
         self.sources: list[tuple[SourceNode, int]] = []
         self.streaks: dict[str, Streak] = collections.defaultdict(Streak)
+        self._unused: list[set[tuple[SourceNode, int]]] = []
         self.counts = [0] * len(plan.leaves)
         self._streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._read_by: dict[int, tuple[str, int]] = {}
@@ -80,11 +81,18 @@ class Engine:
         options = options or g.base.DatasetOptions()
         return Scope(self, Naming(self.plan, share), self._cover_lane(), options)
 
+    def forget(self, sources: set[tuple[SourceNode, int]]) -> None:
+        """Let go of them, and so of their files, once they have been counted."""
+        self._unused.append(sources)
+
     def new_counts(self) -> list[int]:
         """What each source has given since the last call."""
         for source, number in self.sources:
             if source.position != source.counted:
                 source.count(self.counts, number)
+        while self._unused:
+            unused = self._unused.pop()
+            self.sources = [one for one in self.sources if one not in unused]
         taken = self.counts[:]
         self.counts[:] = [0] * len(taken)
         return taken

@@ -1,15 +1,18 @@
 """Each node, and each pair of nodes, against grain's own stages. No process is started."""
 
 import copy
+import gc
 import itertools
 import json
 import pickle
 import random
+import threading
 
 import grain
 import pytest
 from grain._src.python.dataset.transformations import rebatch
 from support import tables
+from support.helpers import wait_for
 from support.quick import Assembled
 from support.stages import INLINE, STAGES, ex
 
@@ -124,6 +127,21 @@ def test_an_error_comes_after_the_same_elements_as_in_grain(name):
         return UPPER[name](rows.map(lambda n: abs(12 // n)))
 
     assert until_the_error(ours(build, True)) == until_the_error(iter(build()))
+
+
+def test_an_iterator_that_a_stage_of_the_users_lets_go_leaves_no_thread(tmp_path):
+    class Heads(grain.IterDataset):
+        def __iter__(self):
+            firsts = grain.MapDataset.range(40).map(lambda _: next(iter(self._parent)))
+            return iter(firsts.to_iter_dataset(INLINE))
+
+    paths = grain.MapDataset.source(tables.write(tmp_path, [50] * 3, "lines"))
+    before, iterator = (
+        threading.active_count(),
+        ours(lambda: Heads(tables.interleaved(paths, "lines")), True),
+    )
+    assert list(iterator) == [0] * 40
+    wait_for(lambda: gc.collect() >= 0 and threading.active_count() <= before + 2)
 
 
 def test_a_source_that_fills_one_buffer_again_meets_each_map_in_grains_order():
