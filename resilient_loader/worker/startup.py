@@ -1,5 +1,6 @@
 """A worker's start: loading the user's code, and probing its sources where that is needed."""
 
+import collections
 import importlib
 import pickle
 import sys
@@ -68,7 +69,9 @@ class Startup:
             return probed
         verdicts = probed.verdicts if probed else position.verdicts
         found = p.Probed(source, verdicts=verdicts)
-        for stage in probe.representatives(recipe.unknown_stages()):
+        stages = probe.representatives(recipe.unknown_stages())
+        untried = collections.Counter(map(type, stages))
+        for stage in stages:
             try:
                 trial = Trial(stage, saved=_copied, before_read=lambda: link.send(p.Probing()))
                 if reason := trial.why_not_exact():
@@ -77,6 +80,9 @@ class Startup:
                         source="unrepeatable" if is_lost else source, trial=reason
                     )
             except Exception as error:
+                untried[type(stage)] -= 1
+                if untried[type(stage)] and self.options.recovery.max_skipped_files:
+                    continue  # its file may be skipped, and another of its class is tried
                 if is_retried(error, self.options.recovery):
                     raise
                 name = type(stage).__name__

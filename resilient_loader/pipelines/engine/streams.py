@@ -9,6 +9,7 @@ from typing import Any
 from resilient_loader.core.adapter import CutShort
 from resilient_loader.core.feed import END
 from resilient_loader.core.reading import note_origin
+from resilient_loader.errors import ConfigError
 from resilient_loader.pipelines.engine.node import Made, Record, SourceNode, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.plan.stages import Stage
@@ -149,8 +150,9 @@ class OwnIterator(Stream):
         # It takes one of each group of rows, so the division holds even if the count is lost.
         self._group, self._share = self._share, WHOLE
         self._rereading, self._given = Rereading(stage, scope, TALLY), 0
-        # A stage of the user's may look into the state that it is given.
+        # A stage of the user's may look into the state that it is given. But skips need the count.
         self._is_seen = any(stage in s.below() for s in scope.plan.own if s.inputs and not s.kind)
+        self._is_seen &= not (scope.observer.alone or self._observer.skipped)
         self._iterator: Any = None
         if not self.path:
             self._open()
@@ -187,6 +189,11 @@ class OwnIterator(Stream):
             state = snapshot(iterator.get_state())
         if type(state) is dict and not self._is_seen:
             state[TALLY] = self._given
+        elif self._scope.observer.alone:
+            raise ConfigError(
+                f"the state of {self.name} is no dict, so its records cannot be counted, and a "
+                "skip could hit another after a restore; have its get_state return a dict"
+            )
         return state
 
     def enter(self, state: State) -> None:

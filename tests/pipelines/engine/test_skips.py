@@ -164,6 +164,38 @@ def test_a_bug_in_the_map_of_each_short_file_stops_the_run(warm, tmp_path):
         )
 
 
+class Passing(grain.IterDataset):
+    def __iter__(self):
+        return PassingIterator(self._parent.__iter__())
+
+
+class PassingIterator(grain.DatasetIterator):
+    def __next__(self):
+        return next(self._parent)
+
+    def get_state(self):
+        return self._parent.get_state()
+
+    def set_state(self, state):
+        self._parent.set_state(state)
+
+
+def test_a_skip_beneath_a_stage_of_the_users_hits_no_other_record_after_a_restore(warm, tmp_path):
+    (path,) = tables.write(tmp_path, [60], "lines")
+    rows = Passing(tables.Lines(path).map(lambda line: int(line) + 0 // (int(line) - 5))).batch(4)
+    batches = warm(rows, recovery=Recovery(max_skipped_records=1))
+    seen = take(batches, 6)
+    batches.set_state(batches.get_state())
+    assert flat(seen + take(batches)) == [n for n in range(60) if n != 5]
+
+
+def test_a_missing_file_is_skipped_though_the_trial_would_read_it(warm, tmp_path):
+    paths = tables.write(tmp_path, [20] * 5, "lines")
+    os.remove(paths[4])
+    rows = tables.interleaved(grain.MapDataset.source(paths).repeat(2), "lines").batch(5)
+    assert len(flat(warm(rows, recovery=Recovery(max_skipped_files=1, **QUICK)))) == 160
+
+
 def test_an_outage_of_some_records_is_waited_out(warm, tmp_path):
     def fetch(number):
         if number % 16 == 3 and not os.path.exists(tmp_path / "up"):
