@@ -30,6 +30,18 @@ class _WithoutInit:
         return _rebuild, self._parts
 
 
+def _noted(error: BaseException, notes: list[str]) -> BaseException:
+    error.__notes__ = notes
+    return error
+
+
+class _WithNotes(_WithoutInit):
+    """Unpickles as an exception with its notes, which some lose, as `JSONDecodeError` does."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _noted, self._parts
+
+
 def _travels(value: Any) -> bool:
     try:
         pickle.loads(dumps_reply(value))
@@ -48,7 +60,7 @@ def pack(error: BaseException) -> ErrorReport:
     # None, and not left out: urllib's errors raise KeyError for an attribute that is missing.
     names = {name: value if _travels(value) else None for name, value in vars(error).items()}
     for stand_in in (
-        lambda: error,
+        lambda: _WithNotes(error, notes) if (notes := names.get("__notes__")) else error,
         lambda: _WithoutInit(type(error), error.args, names),
         lambda: _WithoutInit(type(error), (str(error),), names),
     ):

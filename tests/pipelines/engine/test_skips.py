@@ -189,6 +189,15 @@ def test_a_skip_beneath_a_stage_of_the_users_hits_no_other_record_after_a_restor
     assert flat(seen + take(batches)) == [n for n in range(60) if n != 5]
 
 
+def test_an_error_that_pickles_without_its_notes_still_names_its_row(warm, tmp_path):
+    Path(path := tables.write(tmp_path, [9], "lines")[0]).write_text("1\n{\n")
+    rows = x.InterleaveIterDataset(
+        grain.MapDataset.source([path]).map(tables.Lines), cycle_length=1
+    )
+    with pytest.raises(json.JSONDecodeError, match=f"file {path}, row 1"):
+        take(warm(rows.map(json.loads)))
+
+
 def test_a_missing_file_is_skipped_though_the_trial_would_read_it(warm, tmp_path):
     paths = tables.write(tmp_path, [20] * 5, "lines")
     os.remove(paths[4])
