@@ -395,6 +395,11 @@ class Plan:
                     f"the operation {stage.name} may hold records back; catch the error in your "
                     "own code instead"
                 )
+            if stage.kind == "ZipIterDataset":
+                return (
+                    "a ZipIterDataset would pair all later records wrongly if one were dropped; "
+                    "zip MapDatasets instead"
+                )
             if stage.row is table.READER and (reason := _why_not_one_record(stage)):
                 return reason
             if stage.is_indexed or stage.is_stream:

@@ -673,6 +673,7 @@ def test_a_record_can_be_singled_out_beneath_any_later_stage():
         (lambda ds: ds.batch(2).map(abs).to_iter_dataset(), "batch() comes before"),
         (lambda ds: one_epoch(ds.batch(2)), "batch() comes before"),
         (lambda ds: experimental.FlatMapMapDataset(ds, Split()).to_iter_dataset(), "flat map"),
+        (lambda ds: experimental.ZipIterDataset([one_epoch(ds)] * 2), "pair all later records"),
         (lambda ds: make_loader(ds, lambda records: records), "may hold records back"),
     ],
 )
