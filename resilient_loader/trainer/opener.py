@@ -88,7 +88,7 @@ class HostOpener:
                 "record_keys needs a last batch; call it after next or skip, and before the data "
                 "ends"
             )
-        if lane.replays_from_start or lane.before == UNKNOWN_STATE:
+        if (lane.replays_from_start and lane.before) or lane.before == UNKNOWN_STATE:
             raise LoaderError(
                 "record_keys needs stages whose state says all that they hold, and this pipeline "
                 "has to be replayed from its start"

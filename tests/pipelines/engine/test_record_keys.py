@@ -130,3 +130,13 @@ def test_sources_keep_their_numbers_in_every_worker(warm, sequential):
     for _ in range(4):
         batch = next(iterator)
         assert iterator.record_keys() == [divmod(row, 100) for row in batch.tolist()]
+
+
+@pytest.mark.hugging_face
+@pytest.mark.keeps_sockets
+def test_the_first_batch_of_a_hugging_face_stream_has_keys(warm):
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"id": range(9)}).to_iterable_dataset()
+    iterator = warm(ex.HFIterDataset(stream).batch(3))
+    assert next(iterator)["id"].tolist() == iterator.record_keys()
