@@ -97,8 +97,9 @@ class Concat(Packer):
             elements, lengths, room = [left_over.features], [stop - first], room - stop + first
         for element in source:
             if not (length := length_of(element)):
-                # Those before it have fitted, so grain keeps none of their states.
-                self.reader.again.extend((None, one) for one in elements[left_over is not None :])
+                # Those before it have fitted, so of their states grain keeps at most the first.
+                fitted = elements[left_over is not None :]
+                self.reader.again.extend((start.parent_state, one) for one in fitted)
                 self.reader.again.append((node.state_before(), element))
                 return None
             if length > room:

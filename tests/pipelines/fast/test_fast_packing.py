@@ -143,6 +143,13 @@ def test_documents_are_concatenated_and_split_as_by_grain(
     assert_packs_as_grain(build, restore_at, through_json)
 
 
+def test_a_row_that_grain_takes_over_has_the_state_of_its_start():
+    rows = [(1, None)] * 3 + [(1, "empty")] + [(2, None)] * 9
+    assert_packs_as_grain(
+        lambda: x.ConcatThenSplitIterDataset(rows_of(rows, "a"), length_struct={"a": SIZE}), 0, True
+    )
+
+
 def packers():
     shapes, lengths = [(1 + index % SIZE, None) for index in range(50)], {"a": SIZE, "b": SIZE}
     for packer in BIN_PACKERS:
