@@ -29,7 +29,8 @@ class BadRecordSearch(Retries):
         self._strikes = 0  # failures at that record since another was blamed
         self._changes_of_blame = 0
         self._trial_stalls = 0
-        self._has_waited = False
+        # The wait for a record has its own limits, so that a stray error after it is no last straw.
+        self._wait, self._has_waited = Retries(options, proven=True), False
         self._convictable = False  # it has stood trial, and its neighbours could be read
 
     def failed(self, failure: Failure, now: float) -> Retry | None:
@@ -41,8 +42,7 @@ class BadRecordSearch(Retries):
             return Retry(skip=record)
         self._note(failure)
         if record is not None and failure.retryable and not self._has_waited:
-            self.proven = True
-            if retry := self._within_limits(failure, now):
+            if retry := self._wait.failed(failure, now):
                 return retry
             self._has_waited = True
         if record is not None:
@@ -52,6 +52,10 @@ class BadRecordSearch(Retries):
             self._strikes = 1
             return Retry()
         return self._within_limits(failure, now)
+
+    def replayed(self, seconds: float) -> None:
+        super().replayed(seconds)
+        self._wait.replayed(seconds)
 
     def trial_ended(self, *, readable: bool, now: float) -> Retry | None:
         self.suspects, self._trial_stalls, self._convictable = (), 0, readable
@@ -91,6 +95,8 @@ class BadRecordSearch(Retries):
         """No one record is to blame, so the failures count after all."""
         *earlier, last = self._held
         self._held = []
+        if self._has_waited:
+            self._first_error_at = self._wait._first_error_at
         for failure in earlier:
             self._count(failure)
         return self._within_limits(last, now)
