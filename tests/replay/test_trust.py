@@ -154,11 +154,12 @@ def test_good_code_restores_at_once(warm, make, is_random):
 
 def test_a_random_filter_above_a_bookmark_repeats_no_record(warm):
     def make():
-        return read(k.Positioned(stop=900)).filter(lambda _: np.random.random() < 0.5).batch(4)
+        # A replay draws the same batch of n records once in 3**n times.
+        return read(k.Positioned(stop=3600)).filter(lambda _: np.random.random() < 0.5).batch(16)
 
     batches, inexact = through_a_kill_and_a_restore(warm, make)
     rows = np.concatenate(batches)
-    assert np.diff(rows).min() > 0 and np.diff(rows).max() < 40 and rows[-1] > 860
+    assert np.diff(rows).min() > 0 and np.diff(rows).max() < 40 and rows[-1] > 3560
     assert inexact == 2
 
 
