@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import itertools
 import multiprocessing
 import os
@@ -59,7 +60,15 @@ def assert_same(ours, theirs):
 def plain_stream(pipeline, count=None, state=None):
     """Run plain grain, and return its batches and its state before each and after the last."""
     with _forked_workers():
-        return _plain_stream(pipeline, count, state)
+        found = _plain_stream(pipeline, count, state)
+    collect_grains_iterators()
+    return found
+
+
+def collect_grains_iterators():
+    """Their finalizers wait for their own threads, so no later collection on those may run them."""
+    if multiprocessing.active_children():
+        gc.collect()
 
 
 def _forked_workers():

@@ -1,16 +1,16 @@
 """Finds what a loader has left behind."""
 
-import faulthandler
 import gc
 import os
 import sys
 import threading
+import traceback
 
 import grain
 import psutil
 
 from resilient_loader import ResilientLoader
-from support.helpers import is_alive, template_pid, wait_for
+from support.helpers import collect_grains_iterators, is_alive, template_pid, wait_for
 
 
 def our_processes():
@@ -57,6 +57,18 @@ def idle_family(neighbours):
     return {supervisor, template_pid(batches)}
 
 
+def grain_blocks_the_collector():
+    """Whether another thread is within a finalizer of plain grain's, and in no code of ours."""
+    for frame in sys._current_frames().values():
+        stack = traceback.extract_stack(frame)
+        is_ours = any("/resilient_loader/" in one.filename for one in stack)
+        if not is_ours and any(
+            one.name == "__del__" and "/grain/" in one.filename for one in stack
+        ):
+            return True
+    return False
+
+
 def nothing_is_left(request, neighbours):
     """Fails a test that leaves a process, a descriptor or a thread of a loader behind."""
     keeps_sockets = request.node.get_closest_marker("keeps_sockets")
@@ -65,6 +77,7 @@ def nothing_is_left(request, neighbours):
     before = held(keeps_sockets=keeps_sockets)
     failures = request.session.testsfailed
     yield
+    collect_grains_iterators()
     if request.session.testsfailed > failures:  # its traceback holds what it had made
         return
 
@@ -77,10 +90,11 @@ def nothing_is_left(request, neighbours):
         if not left():
             return True
         gc.collect()
-        return not left()
+        is_stuck = grain_blocks_the_collector()  # so a loader in a cycle keeps its pipeline's file
+        return not [one for one in left() if not (is_stuck and "loader-pipeline" in str(one))]
 
     def explain():
-        faulthandler.dump_traceback(sys.__stderr__)  # a thread may be stuck in a finalizer
-        return f"left behind: {left()}"
+        stacks = map(traceback.format_stack, sys._current_frames().values())
+        return f"left behind: {left()}; threads: {[stack[-6:] for stack in stacks]}"
 
     wait_for(is_clean, explain, seconds=20)
