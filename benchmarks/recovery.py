@@ -65,7 +65,6 @@ def main() -> int:
     targets += [
         record.target(f"{row['module']}: slowest {name}", row[f"{name}, s"], "under", 1, " s")
         for row in figures["imports"]
-        if row["module"] != "tensorflow"  # it cannot be forked, so each worker imports it
         for name in ("recovery", "later pass")
     ]
     return record.finish("recovery", args.output, figures, targets)
