@@ -159,19 +159,17 @@ class Reader(SourceNode):
             )
         return self._drops.drop(error, Record(self, index))
 
-    def count(self, counts: list[int], number: int) -> None:
+    def count(self, counts: list[int], number: int, sample_size: int | None = None) -> None:
         position = self.position
         indices, self.counted = range(self.counted, position), position
         if self._is_one_for_one:
             counts[number] += len(indices)
             return
-        sample = indices[:_SAMPLE] if self._has_jumped else indices
+        sample = indices[:sample_size]
         found = keys.flat(list(map(self._key_at, sample)))
         numbers = collections.Counter(key[0] if type(key) is tuple else number for key in found)
         for own, records in numbers.items():
             counts[own] += records * len(indices) // len(sample)
-
-    _has_jumped = False
 
     def jump(self, index: int) -> None:
         """What a jump ahead passes over is counted from a sample."""
@@ -180,6 +178,6 @@ class Reader(SourceNode):
         if not self._scope.naming.outer:
             counts, number = self._scope.engine.counts, self._plan.first_source_of[self._stage]
             self.count(counts, number)
-            self.position, self._has_jumped = max(index, self.position), True
-            self.count(counts, number)
-        self.position, self.counted, self._has_jumped = index, index, False
+            self.position = max(index, self.position)
+            self.count(counts, number, _SAMPLE)
+        self.position = self.counted = index
