@@ -24,7 +24,7 @@ def build(loader: Any, scope: Scope) -> Node:
     """Its plan is a reader, a stage for each operation, and a map that takes the data out."""
     reader, *stages, _ = (s for s in scope.plan.own if s.row is READER or not s.is_indexed)
     operations = loader._operations
-    kinds = [next((k for k in g.OPERATION_KINDS if isinstance(op, k)), None) for op in operations]
+    kinds = list(map(g.kind_of, operations))
     scope.engine.random_stages = [
         s for s, k in zip(stages, kinds, strict=True) if k is _t.RandomMap
     ]

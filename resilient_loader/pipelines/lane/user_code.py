@@ -65,7 +65,7 @@ def guard_stage(stage: Stage, findings: Findings) -> None:
 
 def guard_operation(operation: Any, findings: Findings) -> Any:
     """One of a `DataLoader`'s. Its legacy operations are generators, which Python guards."""
-    kind = next((kind for kind in g.OPERATION_KINDS if isinstance(operation, kind)), None)
+    kind = g.kind_of(operation)
     if kind in _METHODS:
         return _stand_in(operation, kind, findings)
     if kind is not None and operation.batch_fn is not None:

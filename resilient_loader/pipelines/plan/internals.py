@@ -29,6 +29,7 @@ __all__ = [
     "grain_logging",
     "index_shuffle",
     "interleave",
+    "kind_of",
     "mix",
     "operations",
     "parquet_dataset",
@@ -51,6 +52,11 @@ OPERATION_KINDS = (
     data_loader.transforms.Filter,
     data_loader.transforms.Batch,
 )
+
+
+def kind_of(operation: Any) -> Any:
+    """Which of grain's transforms a `DataLoader` takes it for; None for a legacy operation."""
+    return next((kind for kind in OPERATION_KINDS if isinstance(operation, kind)), None)
 
 
 def thread_count(options: Any) -> int:
