@@ -186,7 +186,7 @@ class ResilientIterator:
         """The source's keys of the records in the last batch, in row order.
 
         With several sources, each is a pair of the source's number and the key. After packing,
-        each row has a list. A worker makes the batch again to find them.
+        each row has a list.
 
         Raises:
             LoaderError: There is no last batch, or its records cannot be known.

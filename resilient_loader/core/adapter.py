@@ -82,6 +82,9 @@ class LaneIterator(Protocol):
 
     def __next__(self) -> Any: ...
 
+    def keys(self) -> bytes:
+        """The pickled key of the last batch."""
+
     def set_state(self, state: Any) -> None: ...
 
     def take(self) -> tuple[Any, str]:

@@ -69,14 +69,14 @@ class Assignment(NamedTuple):
 
     Attributes:
         skip_to: Batches up to this count are passed, and not delivered.
-        traced: The lane is to deliver the keys of each batch's records, in its place.
+        names_keys: The lane is first to report its last batch's keys, whatever their size.
     """
 
     spec: LaneSpec
     number: int
     span: tuple[int, int] = (0, 0)
     skip_to: int = 0
-    traced: bool = False
+    names_keys: bool = False
 
 
 # From the trainer to the supervisor.

@@ -79,6 +79,7 @@ class LanePosition(NamedTuple):
         origin_bookmark: What takes the lane's streams to such an origin.
         lengths: Those of the data from which the batches were made, wherever it has an end.
         first_records: A digest of how each source began that ignores its key, by its name.
+        keys: The pickled key of the last batch. It is not saved.
         tallies: In a saved lane only, what `state.tallies` has taken out of grain's state.
         unchecked_shape: Whether `state` is still to be compared with the lane's stages.
         skips_told: In a message only, how many skips are left out, since earlier ones had them.
@@ -110,6 +111,7 @@ class LanePosition(NamedTuple):
     origin_bookmark: str = ""
     lengths: dict[str, int] = {}  # noqa: RUF012
     first_records: dict[str, str] = {}  # noqa: RUF012
+    keys: bytes = b""
     tallies: tuple[tuple[int, int], ...] = ()
     unchecked_shape: bool = False
     skips_told: int = 0

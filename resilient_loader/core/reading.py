@@ -141,7 +141,7 @@ class ReaderOptions:
         fast: Whether the fast path is on.
         indexed: Whether every source is known to give the same record for a key at any time.
         observer: The lane's observer.
-        traced: Whether the lane is to yield the keys of each batch's records, in its place.
+        lookup_bytes: The most that a source may add to each batch, for `record_keys`.
         verdicts: The probe's, for each class of source that was in doubt.
         source: The lane's verdict, which stands for any other class.
         trial: Why an iterator of the user's does not restore exactly, if one does not.
@@ -156,7 +156,7 @@ class ReaderOptions:
     fast: bool
     indexed: bool
     observer: RecordObserver
-    traced: bool = False
+    lookup_bytes: float = 4096
     verdicts: Mapping[str, SourceKind] = dataclasses.field(default_factory=dict)
     source: SourceKind = ""
     trial: str = ""

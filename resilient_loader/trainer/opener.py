@@ -1,18 +1,17 @@
 """Opens feeds of NumPy batches on one ready pipeline, on this host."""
 
 import collections
-import pickle
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import Adapter
 from resilient_loader.core.feed import Feed, Position
-from resilient_loader.core.positions import UNKNOWN_STATE, PipelinePosition
+from resilient_loader.core.positions import PipelinePosition
 from resilient_loader.errors import LoaderError
-from resilient_loader.state.equality import same
+from resilient_loader.state import keys
 from resilient_loader.state.parsing import parse
-from resilient_loader.state.shapes import comparable
 from resilient_loader.trainer.lane_buffer import History, LaneBuffer, ReceivedBatch
 from resilient_loader.trainer.round_robin import RoundRobin
 from resilient_loader.trainer.run import Run
@@ -59,54 +58,49 @@ class HostOpener:
         skip_to: int,
         step_of: Callable[[int], int],
         *,
-        traced: bool = False,
+        names_keys: bool = False,
     ) -> LaneBuffer:
         label = self._adapter.label
         return LaneBuffer(
             self._pickled.file,
-            p.Assignment(position.spec, number, self._pickled.span, skip_to, traced),
+            p.Assignment(position.spec, number, self._pickled.span, skip_to, names_keys),
             position.lanes[number],
             history=self._histories[number],
             tally=self._run.tally,
             reporter=self._run.reporter,
-            window=1 if traced else max(self._adapter.buffer_size, 1) + _EXTRA_BATCHES,
+            window=max(self._adapter.buffer_size, 1) + _EXTRA_BATCHES,
             name=f"worker {number} ({label})" if label else f"worker {number}",
             could_skip=self._could_skip,
             step_of=step_of,
         )
 
     def record_keys(self, position: Position) -> list[Any]:
-        """Have a worker make the last batch again, with keys in place of records."""
         if not isinstance(position, PipelinePosition):
             raise LoaderError(
                 "record_keys cannot see through the stages after mp_prefetch; make it the last"
             )
         number = (position.turn - 1) % len(position.lanes)
-        lane, step = position.lanes[number], position.step - 1
-        if not lane.batches or lane.ended:
+        if not (lane := position.lanes[number]).fingerprint or lane.ended:
             raise LoaderError(
                 "record_keys needs a last batch; call it after next or skip, and before the data "
                 "ends"
             )
-        if (lane.replays_from_start and lane.before) or lane.before == UNKNOWN_STATE:
-            raise LoaderError(
-                "record_keys needs stages whose state says all that they hold, and this pipeline "
-                "has to be replayed from its start"
-            )
-        before = lane._replace(
-            batches=0, state=lane.before, fingerprint="", milestones=(), inexact=False
-        )._replace(before=b"", bookmark="", state_bookmark=lane.bookmark, origin=lane.before)
-        before = before._replace(is_changed=False, origin_bookmark="")
-        start = position._replace(lanes=(before,) * len(position.lanes))
-        buffer = self._buffer(start, number, 0, lambda _: step, traced=True)
+        found = None
+        with contextlib.suppress(keys.TooLarge):
+            found = keys.for_users(lane.keys) if lane.keys else None
+        if found is None:
+            found = keys.for_users(self._keys_from_a_worker(position, number))
+        return found if isinstance(found, list) else [found]
+
+    def _keys_from_a_worker(self, position: PipelinePosition, number: int) -> bytes:
+        """A saved state has none, but a worker that restores it makes the last batch again."""
+        buffer = self._buffer(position, number, 0, lambda _: position.step - 1, names_keys=True)
         try:
             self._run.open(buffer)
             if not isinstance(first := buffer.first(), ReceivedBatch):
                 raise first()
         finally:
             self._run.release(buffer)
-        if first.position.ended or not same(
-            *(comparable(pickle.loads(one.state)) for one in (first.position, lane))
-        ):
+        if not first.position.keys:
             raise LoaderError("record_keys could not make the last batch again; seed every filter")
-        return first.batch if isinstance(first.batch, list) else [first.batch]
+        return first.position.keys

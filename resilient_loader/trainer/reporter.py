@@ -77,7 +77,7 @@ class Reporter:
         )
 
     def replayed(self, report: p.Replayed, buffer: LaneBuffer) -> None:
-        if buffer.assignment.traced:
+        if buffer.assignment.names_keys:
             return
         step = buffer.step_of(report.batches)
         if report.exact:

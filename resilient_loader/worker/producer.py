@@ -211,6 +211,7 @@ class Producer:
             origin_bookmark=old.origin_bookmark,
             lengths=old.lengths,
             first_records=self._lane.first_records() | old.first_records,
+            keys=self._lane.keys(),
         )
         self._bookmark, self._has_made = bookmark, True
         self._observer.batch_made()

@@ -52,7 +52,7 @@ class Replay:
         self._has_hidden_state = bool(position.doubt and not position.doubt.is_generator)
         self._began = self._reported = time.monotonic()
         self._waypoint: p.Waypoint | None = None
-        self.has_replayed_all = False
+        self.has_replayed_all = self.has_remade_the_batch = False
 
     def run(self) -> table.Arrived | p.Rerouted:
         position, mode = self._position, self._recovery.replay
@@ -62,6 +62,9 @@ class Replay:
             position, mode, has_bookmarks=self._lane.has_bookmarks
         )
         outcome = self._carry_out(strategy)
+        self.has_remade_the_batch = (
+            strategy is not Strategy.RESTORE and outcome is not Outcome.ASTRAY
+        )
         has_no_weights = position.batches and not position.read_to and self._lane.read_to()
         if outcome is Outcome.ASTRAY and has_no_weights and mode == "auto" and not position.inexact:
             raise StateError(

@@ -108,7 +108,7 @@ class Startup:
         # A probe uses up the records of a queue, so one is not read unless it has to be.
         may_read = not recipe.traits.has_keyless_source
         matters = bool(position.state or job.assignment.spec.base)
-        matters |= job.options.skipping or job.assignment.traced or recipe.traits.divides_sources
+        matters |= job.options.skipping or recipe.traits.divides_sources
         matters |= self.options.always_probe or (may_read and job.assignment.skip_to > 0)
         helps = may_read and (job.careful or recipe.traits.gains_from_probe)
         # If one class of source streams, the others need not be read again with it.
@@ -155,10 +155,10 @@ class Startup:
                 f"{lanes} workers delivers the same records."
             )
             link.send(p.Notice("divided source", text))
-        if source == "unrepeatable" and (job.options.skipping or job.assignment.traced):
+        if source == "unrepeatable" and job.options.skipping:
             raise ConfigError(
-                "a record of this source cannot be singled out, to skip it or to name it, since "
-                "the source gives other records each time that it is read from its start"
+                "a record of this source cannot be singled out to skip it, since the source gives "
+                "other records each time that it is read from its start"
             )
         if self._wants_trial(recipe, source):
             trial = "Its stages could not be tried."

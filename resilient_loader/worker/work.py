@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import math
 import os
 import signal
 import sys
@@ -77,7 +78,7 @@ def _run(link: Link, job: p.Job, startup: Startup, observer: BadRecordObserver) 
         fast=startup.options.fast_path,
         indexed=job.position.source == "indexed",
         observer=observer,
-        traced=job.assignment.traced,
+        lookup_bytes=math.inf if job.assignment.names_keys else ReaderOptions.lookup_bytes,
         verdicts=position.verdicts or {},
         source=position.source or ("unknown" if position.state else ""),
         trial=position.trial or "",
@@ -95,6 +96,9 @@ def _run(link: Link, job: p.Job, startup: Startup, observer: BadRecordObserver) 
     job = job._replace(position=arrived.position)
     observer.resumed()
     link.send(p.Resumed(arrived.exact, arrived.unchecked))
+    if job.assignment.names_keys:
+        keys = lane.keys() if replay.has_remade_the_batch else b""
+        return p.Ended(job.position._replace(keys=keys, ended=True))
     if job.suspects:
         made = next(lane, END) is not END
         replay_has_read = bool(job.position.fingerprint) and not job.position.inexact

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from resilient_loader.core.feed import END
-from resilient_loader.pipelines.engine.node import Made, Node, State
+from resilient_loader.pipelines.engine.node import Last, Node, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.plan.stages import Stage
 
 # Waking a thread costs more than a quick element does, so it is asked for several at once.
 _QUICK_SECONDS, _LONGEST_STEP = 0.001, 64
 
-_Read = tuple[Any, State, Made, BaseException | None]
+_Read = tuple[Any, State, Any, BaseException | None]
 
 
 def of_stage(stage: Stage, scope: Scope, looks_back: bool) -> Node:
@@ -36,7 +36,7 @@ class Ahead(Node):
         self._thread: threading.Thread | None = None
         self._state: list[State] = []
         self._before: State = None
-        self._record: Made = None
+        self.last = Last()
 
     def elements(self) -> Iterator[Any]:
         source = iter(self.inputs[0])
@@ -44,19 +44,19 @@ class Ahead(Node):
             self._before = self.state()
             if self._thread is None:
                 self.start()
-            element, state, record, error = self._take() if self._thread else self._read(source)
+            element, state, key, error = self._take() if self._thread else self._read(source)
             if element is END:
                 self._stop()
                 if error:
                     raise error
                 return
-            self._state[0], self._record = state, record
+            self._state[0], self.last.key = state, key
             yield element
 
     def _read(self, source: Iterator[Any]) -> _Read:
         try:
             if (element := next(source, END)) is not END:
-                return element, self.inputs[0].state(), self.inputs[0].record(), None
+                return element, self.inputs[0].state(), self.inputs[0].last.key, None
         except BaseException as error:
             return END, None, None, error
         return END, None, None, None
@@ -114,9 +114,6 @@ class Ahead(Node):
         self._stop()
         super().enter(state)
         self._state = []
-
-    def record(self) -> Made:
-        return self._record
 
     def close(self) -> None:
         self._stop(waits=False)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from resilient_loader.pipelines.engine.concat import Concat
-from resilient_loader.pipelines.engine.node import Made, Node
+from resilient_loader.pipelines.engine.node import Last, Node
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.fast.batching import deferred_batch
 from resilient_loader.pipelines.plan import internals as g
 from resilient_loader.pipelines.plan.stages import Stage
+from resilient_loader.state.keys import JOINED
 
 
 class Batch(Node):
@@ -29,7 +30,7 @@ class Batch(Node):
         self.inputs = [source := source or scope.build(stage.inputs[0])]
         self._join, self._observer = function or stage.function, scope.observer
         self._size, self._drops_remainder = stage.batching
-        self._records: list[Made] | None = [] if scope.reading.traced else None
+        self.last = Last()
         if self._join is g.batch.make_batch and scope.reading.fast:
             if stage is scope.last:
                 self._join = deferred_batch
@@ -37,27 +38,18 @@ class Batch(Node):
                 self._join = source.join_rows_for(self._join)
 
     def elements(self) -> Iterator[Any]:
-        source = self._source()
+        source, theirs = iter(self.inputs[0]), self.inputs[0].last
         while True:
-            values = list(itertools.islice(source, self._size))
+            values, keys = [], []
+            for element in itertools.islice(source, self._size):
+                values.append(element)
+                keys.append(theirs.key)
             if len(values) < self._size:
                 if self._drops_remainder or not values:
                     return
-                source = self._source()  # a stream may go on after an end
+                source = iter(self.inputs[0])  # a stream may go on after an end
             self._observer.blame_none()
             batch = [self._join(values)]
-            del values  # neither is held while the next batch is read
+            self.last.key = JOINED, tuple(keys)
+            del values, element  # neither is held while the next batch is read
             yield batch.pop()
-
-    def _source(self) -> Iterator[Any]:
-        return iter(self.inputs[0]) if self._records is None else self._noting(self._records)
-
-    def _noting(self, records: list[Made]) -> Iterator[Any]:
-        for number, element in enumerate(self.inputs[0]):
-            if number % self._size == 0:
-                records.clear()
-            records.append(self.inputs[0].record())
-            yield element
-
-    def record(self) -> Made:
-        return self._records and self._records[:]

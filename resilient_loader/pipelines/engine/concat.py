@@ -6,6 +6,7 @@ it. Both keep their state in that iterator's attributes.
 """
 
 import collections
+import copy
 import functools
 import itertools
 import operator
@@ -17,11 +18,12 @@ from grain._src.python.dataset.transformations import packing_concat_then_split 
 
 from resilient_loader.core.feed import END
 from resilient_loader.pipelines.engine import timing
-from resilient_loader.pipelines.engine.node import NodeIterator, State
+from resilient_loader.pipelines.engine.node import Node, NodeIterator, State
 from resilient_loader.pipelines.engine.packers import Packer
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.fast.bins import are_sizes
 from resilient_loader.pipelines.plan.stages import Stage
+from resilient_loader.state.keys import FIRST_TOKEN, JOINED, PAST_TOKENS, TOKENS, Key, part
 
 
 class _Cut(NamedTuple):
@@ -33,17 +35,26 @@ class _Cut(NamedTuple):
 
 
 class _GivingAgain(NodeIterator):
-    """First gives the elements of `again`, each with the state before it."""
+    """First gives the elements of `again`, each with the state before it and its key.
 
-    @functools.cached_property
-    def again(self) -> collections.deque[tuple[State, Any]]:
-        return collections.deque()
+    `keys` has those of the elements that it has given, by the identity of a copy.
+    """
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.again: collections.deque[tuple[State, Any, Key]] = collections.deque()
+        self.keys: dict[int, Key] = {}
 
     def get_state(self) -> State:
         return self.again[0][0] if self.again else super().get_state()
 
     def __next__(self) -> Any:
-        return self.again.popleft()[1] if self.again else super().__next__()
+        if self.again:
+            _, element, key = self.again.popleft()
+        else:
+            element, key = super().__next__(), self.node.last.key
+        self.keys[id(element := copy.copy(element))] = key
+        return element
 
     def forget(self) -> None:
         """Another generator has read from its node."""
@@ -51,73 +62,89 @@ class _GivingAgain(NodeIterator):
 
 
 class Concat(Packer):
-    reader: _GivingAgain
+    name = "ConcatThenSplit"
 
     def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
         self._config = config = stage.node._config
-        lengths, reading = config.length_struct, scope.reading
-        is_even = (
-            are_sizes(lengths) and len(set(lengths.values())) == 1 and not config.meta_features
-        )
-        self._cuts = is_even and reading.fast and not reading.traced
-        super().__init__(stage, scope, scope.build(stage.inputs[0], self._cuts), _GivingAgain)
-        self._steps, self._gives_cuts = self.iterator._arange, False
+        lengths = config.length_struct
+        is_even = are_sizes(lengths) and len(set(lengths.values())) == 1
+        self._cuts = is_even and scope.reading.fast and not config.meta_features
+        self._reader = _GivingAgain(scope.build(stage.inputs[0], self._cuts))
+        super().__init__(copy.copy(stage.node), scope, self._reader)
+        self._steps, self._gives_cuts = self._iterator._arange, False
+        self._iterator._pack_elements = self._pack
+
+    def _pack(self, parts: list[Any]) -> tuple[Any, Key]:
+        """For grain's iterator, which hands each row on as it is, and so with its key."""
+        row = type(self._iterator)._pack_elements(self._iterator, parts)
+        return row, _key_of_row(parts, self._reader.keys)
 
     def elements(self) -> Iterator[Any]:
-        return self._cut_rows() if self._cuts else super().elements()
-
-    def _cut_rows(self) -> Iterator[Any]:
-        own, source = self.iterator, iter(self.inputs[0])
+        own, source = self._iterator, iter(self.inputs[0])
         while True:
-            row: Any = None if own._packed_elements or own._stop_iteration else self._cut(source)
+            is_grains = not self._cuts or own._packed_elements or own._stop_iteration
+            row: Any = None if is_grains else self._cut(source)
             if row is None:
-                self.reader.forget()
-                row, source = next(own, END), iter(self.inputs[0])
+                self._reader.forget()
+                row, self.last.key = next(own, (END, self.last.key))
+                source, rest = iter(self.inputs[0]), own._remainder_element
+                self._keep_key(rest, rest and self._reader.keys[id(rest.features)])
             elif row is not END and not self._gives_cuts:
                 row = self._write([row])
             if row is END:
                 return
-            if self._observer:
-                self._observer.blame_none()
+            self._observer.blame_none()
             yield row
+
+    def _keep_key(self, rest: Any, key: Any) -> None:
+        """Only that of the element which is left over."""
+        self._reader.keys.clear()
+        if rest is not None:
+            self._reader.keys[id(rest.features)] = key
 
     def _cut(self, source: Iterator[Any]) -> Any:
         """The next row; END; or None, if grain's iterator is to make it."""
-        own, node, room = self.iterator, self.inputs[0], len(self._steps)
-        left_over, length_of = own._remainder_element, self._length_of
-        start, first, elements, lengths = own._checkpoint(), 0, [], []
+        own, node, room = self._iterator, self.inputs[0], len(self._steps)
+        left_over, length_of, theirs = own._remainder_element, self._length_of, node.last
+        start, first, elements, lengths, keys = own._checkpoint(), 0, [], [], []
         if left_over is not None:
             first, stop = self._span_of(left_over)
             if stop <= first:
                 return None
+            key, begin = self._reader.keys[id(left_over.features)], (first,) * bool(first)
             if stop - first > room:
-                return self._leaving(
-                    start, _Cut([left_over.features], [room], first), left_over, stop
-                )
+                self.last.key = JOINED, (part(key, TOKENS, begin, (first + room,)),)
+                cut = _Cut([left_over.features], [room], first)
+                return self._leaving(start, cut, left_over, stop)
             elements, lengths, room = [left_over.features], [stop - first], room - stop + first
+            keys = [part(key, TOKENS, begin, PAST_TOKENS) if first else key]
         for element in source:
             if not (length := length_of(element)):
                 # Those before it have fitted, so of their states grain keeps at most the first.
-                fitted = elements[left_over is not None :]
-                self.reader.again.extend((start.parent_state, one) for one in fitted)
-                self.reader.again.append((node.state_before(), element))
+                fitted = list(zip(elements, keys, strict=True))[left_over is not None :]
+                self._reader.again.extend((start.parent_state, *one) for one in fitted)
+                self._reader.again.append((node.state_before(), element, theirs.key))
                 return None
             if length > room:
                 break
             elements.append(element)
             lengths.append(length)
+            keys.append(theirs.key)
             room -= length
         else:
             own._stop_iteration, own._remainder_element = True, None
             own._state = start if elements else own._checkpoint()
             own._state.elements_from_buffer_after_checkpoint = int(bool(elements))
+            self.last.key = JOINED, tuple(keys)
             return _Cut(elements, lengths, first) if elements else END
         rest = grains._CtsElement(parent_state=node.state_before(), features=element, slices={})
-        if not room:
-            return self._leaving(start, _Cut(elements, lengths, first), rest, 0)
-        return self._leaving(
-            start, _Cut([*elements, element], [*lengths, room], first), rest, length
-        )
+        self._keep_key(rest, theirs.key)
+        if room:
+            elements.append(element)
+            lengths.append(room)
+            keys.append(part(theirs.key, TOKENS, FIRST_TOKEN, (room,)))
+        self.last.key = JOINED, tuple(keys)
+        return self._leaving(start, _Cut(elements, lengths, first), rest, length if room else 0)
 
     def _leaving(self, start: Any, cut: _Cut, rest: Any, stop: int) -> _Cut:
         """Note that the element `rest` is left over up to `stop`, or all of it if that is zero."""
@@ -125,7 +152,7 @@ class Concat(Packer):
         slices = dict.fromkeys(
             self._config.length_struct, (used, stop) if stop else grains._EMPTY_SLICE
         )
-        own, start.elements_from_buffer_after_checkpoint = self.iterator, 1
+        own, start.elements_from_buffer_after_checkpoint = self._iterator, 1
         own._state = start
         own._remainder_element = grains._CtsElement(
             parent_state=rest.parent_state, features=rest.features, slices=slices
@@ -206,17 +233,17 @@ class Concat(Packer):
         return functools.partial(timing.maybe_call, self.name, join_rows)
 
     def state(self) -> State:
-        return dict(vars(self.iterator._state))
+        return dict(vars(self._iterator._state))
 
     def enter(self, state: State) -> None:
         """grain's iterator would keep the state that it is given, whose bookmark may be stale."""
-        own, node = self.iterator, self.inputs[0]
+        own, node = self._iterator, self.inputs[0]
         own._packed_elements.clear()
         own._remainder_element, own._stop_iteration = None, False
-        self.reader.set_state(state["parent_state"])
+        self._reader.set_state(state["parent_state"])
         start = grains._CtsState(**{**state, "parent_state": node.state()})
         if start.has_remainder:
-            if (element := next(self.reader, END)) is END:
+            if (element := next(self._reader, END)) is END:
                 raise ValueError("the data ends before the document that the state has a part of")
             own._remainder_element = grains._CtsElement(
                 parent_state=start.parent_state, features=element, slices=start.remainder_slices
@@ -224,3 +251,18 @@ class Concat(Packer):
         own._state, rows = own._checkpoint(), self.elements()
         for _ in range(start.elements_from_buffer_after_checkpoint):
             next(rows)
+
+
+def _key_of_row(parts: list[Any], keys: dict[int, Key]) -> Key:
+    """For a row that grain's iterator has made of these."""
+    found = []
+    for one in parts:
+        key, names = keys[id(one.features)], sorted(one.slices)
+        if any(span != grains._EMPTY_SLICE for span in one.slices.values()):
+            starts, stops = zip(*map(one.slices.get, names), strict=True)
+            lengths = tuple((np.shape(one.features[name]) or (1,))[0] for name in names)
+            start, stop = (ends[: 1 if len(set(ends)) == 1 else None] for ends in (starts, stops))
+            stop = PAST_TOKENS if stops == lengths else stop
+            key = part(key, TOKENS, start if any(start) else FIRST_TOKEN, stop)
+        found.append(key)
+    return JOINED, tuple(found)

@@ -7,10 +7,11 @@ from typing import Any
 from resilient_loader.core.outages import is_retried
 from resilient_loader.core.reading import ORIGIN, RecordObserver, note_origin
 from resilient_loader.errors import LoaderError, WorkerFailedError
-from resilient_loader.pipelines.engine.node import Made, Record
+from resilient_loader.pipelines.engine.node import Record
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.pipelines.plan.table import READER
+from resilient_loader.state.keys import Key
 
 _MOST_IN_A_ROW, _MOST_PASSED = 100, 100_000
 
@@ -33,8 +34,8 @@ class Drops:
         for skip in () if observer else self._observer.skips:
             self.places[skip.key].add(skip.place)
 
-    def has(self, record: Made) -> bool:
-        if not isinstance(record, Record) or (text := record.text) not in self.places:
+    def has(self, key: Key) -> bool:
+        if not (record := Record.of(key)) or (text := record.text) not in self.places:
             return False
         place = record.unique_place
         if place in self.places[text] or place >= self._observer.skipped_keys.get(text, place + 1):
@@ -51,9 +52,9 @@ class Drops:
                 "leave max_skipped_records out to see the error"
             )
 
-    def drop(self, error: Exception, record: Made) -> bool:
+    def drop(self, error: Exception, key: Key) -> bool:
         """Whether the record is dropped. If it is not, the error now says where it came from."""
-        if not isinstance(record, Record):
+        if not (record := Record.of(key)):
             return False
         note_origin(error, **record.source.origin(record.place))
         recovery, text = self._scope.reading.recovery, record.text

@@ -52,6 +52,7 @@ class Parquet(Stream):
         return self.rows() if self.can_look_back else super().elements()
 
     def rows(self) -> Iterator[Any]:
+        label, last = self.label, self.last
         while True:
             self._before = self.state()
             if not self._ready and not self._make_rows():
@@ -59,9 +60,12 @@ class Parquet(Stream):
             ready = self._ready
             if len(ready) == 1 and self._group and self._made == self._group.length:
                 self._read_ahead()
+            first = self.next_row() or 0
+            last.key = label, first
             yield ready.pop()
             self._before = None
-            for _ in range(len(ready) - 1):
+            for row in range(first + 1, first + len(ready)):
+                last.key = label, row
                 yield ready.pop()
 
     def _make_rows(self) -> bool:

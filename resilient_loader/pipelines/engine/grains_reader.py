@@ -80,7 +80,7 @@ class GrainsReader(Reader):
                 self._source_error = error
 
     def elements(self) -> Iterator[Any]:
-        iterator, anchors = self._iterator, self._anchors
+        iterator, anchors, label = self._iterator, self._anchors, self.label
         while True:
             if anchors and iterator._next_buffered_index >= anchors.due:
                 anchors.drop(iterator._next_buffered_index)
@@ -93,6 +93,7 @@ class GrainsReader(Reader):
                 anchors.note_stop() if element is END else anchors.note_read()
             if element is END:
                 return
+            self.last.key = label, self.position - 1
             yield element
 
     def each_index(self) -> Iterator[Any]:
@@ -112,6 +113,7 @@ class GrainsReader(Reader):
         self._iterator.set_state({"next_index": self.position})
 
     def close(self) -> None:
+        super().close()
         self._iterator.close()
 
 

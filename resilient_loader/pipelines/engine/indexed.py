@@ -119,6 +119,7 @@ class Indexed(Reader):
     def elements(self) -> Iterator[Any]:
         read, tickets, check, clock = self._read, self._tickets, self._check, time.perf_counter
         unproven, self._before = self._handles.unproven, self.position - self._uncounted
+        label, last = self.label, self.last
         while (index := self.position) < self.length:
             try:
                 if index < self._plain_until and not unproven:
@@ -146,6 +147,7 @@ class Indexed(Reader):
                 check(element is not None)
                 if element is None:
                     continue
+            last.key = label, index
             yield element
             self._before = index + 1 - self._uncounted
         else:
@@ -240,5 +242,6 @@ class Indexed(Reader):
         self._uncounted = 0
 
     def close(self) -> None:
+        super().close()
         self._drop_ahead()
         self._pool.close()

@@ -12,7 +12,7 @@ from resilient_loader.core.reading import note_origin
 from resilient_loader.errors import LoaderError
 from resilient_loader.pipelines.engine import files
 from resilient_loader.pipelines.engine.ahead import Ahead
-from resilient_loader.pipelines.engine.node import Made, Node, SourceNode, State
+from resilient_loader.pipelines.engine.node import Node, SourceNode, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.pipelines.sources.interleaving import Listing
@@ -28,7 +28,8 @@ class Interleaver(SourceNode):
     can_look_back = True
 
     def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
-        self._stage, self._scope, self._looks_back = stage, scope, looks_back
+        super().__init__(stage, scope)
+        self._looks_back = looks_back
         own, self._source = vars(stage.as_interleave()), scope.naming.source(stage)
         self._listing = Listing(own["_datasets"], self._source)
         self._ahead, self._depth = own["_iter_buffer_size"], own["_make_iter_buffer_size"]
@@ -46,7 +47,7 @@ class Interleaver(SourceNode):
     def elements(self) -> Iterator[Any]:
         self.start()
         slots, ended, size = self._slots, self._ended, len(self._slots)
-        sources = list(map(iter, slots))
+        sources, last = list(map(iter, slots)), self.last
         try:
             while True:
                 self._before = None
@@ -55,6 +56,7 @@ class Interleaver(SourceNode):
                         return
                 self._turn = turn + 1 if turn + 1 < size else 0
                 self.position += 1
+                last.key = slots[turn].last.key
                 yield element
         except Exception as error:
             note_origin(error, source=self._source)
@@ -88,7 +90,7 @@ class Interleaver(SourceNode):
             if not path or isinstance(error, LoaderError):
                 raise
             dataset = files.Unmade(error)
-        scope = self._scope.within(self._stage, dataset, number, path)
+        scope = self._scope.under(count).within(self._stage, dataset, number, path)
         top = scope.plan.top
         is_one_table = top.kind == "ParquetIterDataset" and len(top.paths) == 1
         if isinstance(dataset, grain.MapDataset) or is_one_table:  # these have their own threads
@@ -158,9 +160,6 @@ class Interleaver(SourceNode):
         if state:
             slot.enter(state)
         return slot
-
-    def record(self) -> Made:
-        return self._slots[self._turn - 1].record()
 
     def close(self) -> None:
         self._close(self._slots)

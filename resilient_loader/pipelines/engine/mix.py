@@ -15,7 +15,7 @@ from resilient_loader.core.feed import END
 from resilient_loader.core.positions import LanePhase, phases_in_lane
 from resilient_loader.errors import DivergenceError
 from resilient_loader.pipelines.engine import opaque
-from resilient_loader.pipelines.engine.node import Made, Node, State
+from resilient_loader.pipelines.engine.node import Last, Node, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.plan.stages import Stage
 
@@ -33,10 +33,12 @@ class Mix(Node):
     can_look_back = True
 
     def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
-        self.inputs = [scope.build(one, looks_back) for one in stage.inputs]
         given, self._engine = stage.node._parents_structure, scope.engine
         self._kind = type(given)
         self._keys = sorted(given) if self._kind is dict else list(range(len(given)))
+        branches = zip(map(str, self._keys), stage.inputs, strict=True)
+        self.inputs = [scope.under(name).build(one, looks_back) for name, one in branches]
+        self.last, self._lasts = Last(), [one.last for one in self.inputs]
         weights = dict(zip(map(str, self._keys), stage.node._proportions, strict=True))
         self._phases = [LanePhase(0, weights, {})]
         if (path := scope.engine.paths.get(stage)) is not None:
@@ -51,22 +53,23 @@ class Mix(Node):
         self._coming: Iterator[int] = iter(())
         self._run = _FIRST_RUN
         self.index, self._has_stopped = 0, False
-        self._last: int | None = None  # the input that was asked for the last element
+        self._asked: int | None = None  # the input that was asked for the last element
 
     def elements(self) -> Iterator[Any]:
-        moved, self._last = self._moved, None
+        moved, last, lasts, self._asked = self._moved, self.last, self._lasts, None
         while not self._has_stopped:
             # Anew, since the start of a phase may have read from them.
             sources: list[Iterator[Any] | None] = [None] * len(self.inputs)
             for number in self._coming:
                 self.index += 1
-                self._last = number
+                self._asked = number
                 moved.add(number)
                 if (source := sources[number]) is None:
                     source = sources[number] = iter(self.inputs[number])
                 if (element := next(source, END)) is END:
                     self._has_stopped = True
                     return
+                last.key = lasts[number].key
                 yield element
             self._choose()
 
@@ -95,10 +98,10 @@ class Mix(Node):
         return self._state(self._parents(), self.index, self._has_stopped)
 
     def state_before(self) -> State:
-        if (last := self._last) is None:
+        if (asked := self._asked) is None:
             return self.state()
-        parents = self._parents(but=last)
-        parents[self._keys[last]] = self.inputs[last].state_before()
+        parents = self._parents(but=asked)
+        parents[self._keys[asked]] = self.inputs[asked].state_before()
         return self._state(parents, self.index - 1, False)
 
     def _parents(self, but: int | None = None) -> dict[Any, State]:
@@ -123,9 +126,6 @@ class Mix(Node):
         self._moved.update(range(len(self.inputs)))
         self.index, self._has_stopped = state["index"], state["stop"]
         self._coming, self._run = iter(()), _FIRST_RUN
-
-    def record(self) -> Made:
-        return None if self._last is None else self.inputs[self._last].record()
 
 
 def _choices(weights: list[int], start: int, length: int) -> list[int]:

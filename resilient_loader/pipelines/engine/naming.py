@@ -6,6 +6,28 @@ from typing import Any
 from resilient_loader.core.positions import PLACE_BITS
 from resilient_loader.pipelines.plan import files, keys
 from resilient_loader.pipelines.plan.stages import Plan, Stage
+from resilient_loader.state.keys import Name
+
+
+class Epoch:
+    """The epoch that a repeat is in."""
+
+    number = 0
+
+
+class Route:
+    """The way from the top of a lane down to a node: each branch, repeat and dataset on it."""
+
+    def __init__(self, *steps: str | int | Epoch) -> None:
+        self.steps = steps
+        self._epochs = [step for step in steps if isinstance(step, Epoch)]
+
+    def now(self) -> tuple[Name, int]:
+        """The name of the pass that such a node is in, and one number for all its epochs."""
+        if not self._epochs:
+            return self.steps, 0  # type: ignore[return-value]
+        name = tuple(step.number if isinstance(step, Epoch) else step for step in self.steps)
+        return name, sum(epoch.number << 32 * n for n, epoch in enumerate(self._epochs[::-1]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,17 +75,18 @@ class Naming:
         around, base = self.outer[0].stream(self.outer[1])
         return f"{around}/{name}", (base + self.outer[2]) << PLACE_BITS
 
-    def key(self, key: Any, *, names_a_file: bool = False) -> Any:
-        """As `record_keys` gives it, from a key within this pipeline."""
+    def prefixes(self, *, names_a_file: bool) -> tuple[Any, ...]:
+        """What `record_keys` pairs a key of this pipeline with, from the inside out."""
         if not self.outer:
-            return key
+            return ()
         around, interleave, _ = self.outer
-        key = key if names_a_file else (self._dataset, key)
-        return around.key(around.numbered(interleave, key), names_a_file=names_a_file)
+        own = () if names_a_file else (self._dataset,)
+        return *own, *around.number(interleave), *around.prefixes(names_a_file=names_a_file)
 
-    def numbered(self, leaf: Stage, key: Any) -> Any:
+    def number(self, leaf: Stage) -> tuple[int, ...]:
+        """That of a source, if the pipeline has several."""
         number = self.plan.number_of(leaf)
-        return key if number is None else (number, key)
+        return () if number is None else (number,)
 
     def text(self, key: Any, *, is_the_lanes: bool = False) -> str:
         """As messages and skips have it. A number that `is_the_lanes` holds in one lane alone."""

@@ -3,19 +3,35 @@
 A node takes an element from its input only when grain's stage would, so user code runs in grain's
 order. It keeps its place in attributes, which are up to date at each `yield`. So its state is
 worked out only when it is asked for, and a new generator goes on where the last one stopped.
+Beside each element goes its key, which `state/keys.py` describes.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import grain
 
 from resilient_loader.core.positions import PLACE_BITS
 from resilient_loader.pipelines.engine import timing
+from resilient_loader.pipelines.plan.stages import Stage
+from resilient_loader.state.keys import JOINED, NO_KEYS, TOKENS, Key, Label, Lookup
 from resilient_loader.stats import OVERHEAD
+
+if TYPE_CHECKING:
+    from resilient_loader.pipelines.engine.scope import Scope
 
 State = Any
 """grain's state of a stage. Nobody changes one, so nodes may keep them and share them."""
+
+
+class Last:
+    """Holds the key of the element that a node gave last. Nodes that keep keys share one."""
+
+    __slots__ = ("key",)
+
+    def __init__(self) -> None:
+        self.key: Key = JOINED, ()
 
 
 class Node:
@@ -48,9 +64,10 @@ class Node:
         """Go to a state. Generators from before are not used again."""
         self.inputs[0].enter(state)
 
-    def record(self) -> "Made":
-        """What the last element was made from."""
-        return self.inputs[0].record()
+    @functools.cached_property
+    def last(self) -> Last:
+        """A node that has several inputs, holds elements or joins them sets one of its own."""
+        return self.inputs[0].last
 
     def start(self) -> None:
         """Begin to read ahead, since elements will soon be wanted."""
@@ -69,10 +86,30 @@ class SourceNode(Node):
     """
 
     position = counted = base = 0
+    is_of_records = True
 
-    def key(self, place: int) -> Any:
-        """As `record_keys` gives it."""
-        raise NotImplementedError
+    def __init__(self, stage: Stage, scope: "Scope") -> None:
+        self._stage, self._scope, self.last = stage, scope, Last()
+        self._label: Label | None = None
+
+    @property
+    def label(self) -> Label:
+        """That of the pass that it is in."""
+        name, epoch = self._scope.route.now()
+        if self._label is None or self._label.name != name:
+            self._label = Label.of(name)
+            self._label.source, self._label.epoch = self, epoch
+        return self._label
+
+    @functools.cached_property
+    def lookup(self) -> tuple[Any, ...]:
+        return tuple(self.make_lookup())  # a plain tuple is quicker to pickle
+
+    def make_lookup(self) -> Lookup:
+        return Lookup(problem=NO_KEYS.format(self._stage.name))
+
+    def close(self) -> None:
+        self._label, self.last.key = None, (JOINED, ())  # they refer to it
 
     def text(self, place: int) -> str:
         """As messages and skips have it; "" if the place is not that of one record."""
@@ -100,6 +137,17 @@ class Record(NamedTuple):
     piece: tuple[int, ...] = ()
     epoch: int = 0
 
+    @classmethod
+    def of(cls, key: Key) -> "Record | None":
+        """None unless the element is one record, or a piece of one."""
+        (first, place), piece = key, []
+        while type(first) is tuple and first[1] != TOKENS:
+            first, _, number, _ = first
+            piece.append(number)
+        if not (isinstance(first, Label) and first.source.is_of_records):
+            return None
+        return cls(first.source, place, tuple(piece), first.epoch)
+
     @property
     def unique_place(self) -> int:
         return (self.epoch << 4 * PLACE_BITS) + self.source.base + self.place
@@ -108,10 +156,6 @@ class Record(NamedTuple):
     def text(self) -> str:
         text = self.source.text(self.place)
         return text and "".join(f"piece {number} of " for number in self.piece) + text
-
-
-Made = Record | list[Any] | None
-"""One record; a list of these, where elements are joined; or None if that is not known."""
 
 
 class LookingBack(Node):

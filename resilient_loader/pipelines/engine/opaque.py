@@ -7,7 +7,7 @@ from typing import Any
 import grain
 
 from resilient_loader.core.feed import END
-from resilient_loader.pipelines.engine.node import Made, Node, NodeIterator, State
+from resilient_loader.pipelines.engine.node import Node, NodeIterator, SourceNode, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.engine.streams import OwnIterator, snapshot
 from resilient_loader.pipelines.plan.stages import Stage, replace_inputs
@@ -18,7 +18,11 @@ def of_stage(stage: Stage, scope: Scope, looks_back: bool) -> Node:
     if stage.is_stream:
         return OwnIterator(stage, scope, looks_back)
     inputs = () if stage.is_indexed else stage.inputs
-    stand_ins = {id(s.node): InputDataset(s, scope) for s in inputs if not s.is_indexed}
+    stand_ins = {
+        id(one.node): InputDataset(one, scope.under(f"input {number}"))
+        for number, one in enumerate(inputs)
+        if not one.is_indexed
+    }
     replace_inputs(stage.node, stand_ins)  # in place: the user's stage may count in its attributes
     if stage.kind == "PackAndBatchOperation" and scope.covered:
         return Opaque(
@@ -27,8 +31,13 @@ def of_stage(stage: Stage, scope: Scope, looks_back: bool) -> Node:
     return Opaque(stage.node.__iter__(), stage, scope)
 
 
-class Opaque(Node):
+class Opaque(SourceNode):
+    """Nothing says what its elements are made from, so it numbers them as a source does."""
+
+    is_of_records = False
+
     def __init__(self, iterator: Any, stage: Stage, scope: Scope) -> None:
+        super().__init__(stage, scope)
         self.iterator = scope.adopt(iterator)
         self._observer = None if stage.row.is_stateless else scope.observer
         if stage.is_operation or stage.kind:
@@ -37,7 +46,10 @@ class Opaque(Node):
             self.name = type(iterator).__name__.lstrip("_")
 
     def elements(self) -> Iterator[Any]:
+        label = self.label
         while (element := next(self.iterator, END)) is not END:
+            self.last.key = label, self.position
+            self.position += 1
             if self._observer:
                 self._observer.blame_none()
             yield element
@@ -48,10 +60,8 @@ class Opaque(Node):
     def enter(self, state: State) -> None:
         self.iterator.set_state(snapshot(state))
 
-    def record(self) -> Made:
-        return None
-
     def close(self) -> None:
+        super().close()
         self.iterator.close()
 
 

@@ -5,60 +5,28 @@ few. So it is given a blank each time, and one that it has kept is filled in aft
 """
 
 import copy
-import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from resilient_loader.pipelines.engine.node import Made, Node, NodeIterator, State
-from resilient_loader.pipelines.engine.opaque import Opaque
+from resilient_loader.core.feed import END
+from resilient_loader.pipelines.engine.node import Last, Node, NodeIterator, State
 from resilient_loader.pipelines.engine.scope import Scope
-from resilient_loader.pipelines.fast.bins import use_quicker_bins
+from resilient_loader.pipelines.fast.bins import bins_for
 from resilient_loader.pipelines.plan.stages import Stage
-
-_FEATURE = "resilient_loader_record"
-_MOST_IN_A_ROW = 1 << 16
+from resilient_loader.state.keys import JOINED, Key
 
 
-class Packer(Opaque):
-    """To name a row's records, it packs the number of each as a meta feature, which has no say."""
+class Packer(Node):
+    """`packer` is a copy of grain's stage, which is to read from `reader`."""
 
-    def __init__(self, stage: Stage, scope: Scope, source: Node, kind: type[NodeIterator]) -> None:
-        self.inputs, self._row = [source], []  # type: ignore[var-annotated]
-        self._records: list[Made] | None = [] if scope.reading.traced else None
-        packer = copy.copy(stage.node)
-        if self._records is not None:
-            source = _Numbering(source, self._records)
-            if config := vars(packer).get("_config"):
-                lengths = {**config.length_struct}
-                lengths[_FEATURE] = max(_MOST_IN_A_ROW, sum(lengths.values()))
-                meta = (*config.meta_features, _FEATURE)
-                packer._config = dataclasses.replace(
-                    config, length_struct=lengths, meta_features=meta
-                )
-            else:
-                packer._meta_features = (*packer._meta_features, _FEATURE)
-        self.reader = kind(source)
-        packer._parents = (Given(self.reader),)
-        super().__init__(packer.__iter__(), stage, scope)
-
-    def elements(self) -> Iterator[Any]:
-        for row in super().elements():
-            self.settle()
-            if self._records is not None:
-                numbers = np.trim_zeros(np.asarray(row.pop(_FEATURE)))
-                self._row = [self._records[number - 1] for number in numbers]
-            yield row
-
-    def settle(self) -> None:
-        """Called when grain's iterator has given a row."""
-
-    def record(self) -> Made:
-        return None if self._records is None else self._row
+    def __init__(self, packer: Any, scope: Scope, reader: NodeIterator) -> None:
+        self.inputs, self.last, self._observer = [reader.node], Last(), scope.observer
+        packer._parents = (_Given(reader),)
+        self._iterator = scope.adopt(packer.__iter__())
 
 
-class Given:
+class _Given:
     """A dataset whose iterator has been made already."""
 
     def __init__(self, iterator: Any) -> None:
@@ -66,16 +34,6 @@ class Given:
 
     def __iter__(self) -> Any:
         return self._iterator
-
-
-class _Numbering(Node):
-    def __init__(self, source: Node, records: list[Made]) -> None:
-        self.inputs, self._records = [source], records
-
-    def elements(self) -> Iterator[Any]:
-        for element in self.inputs[0]:
-            self._records.append(self.inputs[0].record())
-            yield {**element, _FEATURE: len(self._records)}
 
 
 class _Blanks(NodeIterator):
@@ -87,23 +45,43 @@ class _Blanks(NodeIterator):
 
 
 class BinPacker(Packer):
-    reader: _Blanks
+    name = "Packing"
 
     def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
-        if scope.reading.fast and not scope.reading.traced:
-            use_quicker_bins(stage.node)
-        super().__init__(stage, scope, scope.build(stage.inputs[0], looks_back=True), _Blanks)
-        self.name = "Packing"
-        self.reader.blank.append(self.inputs[0].state())
+        source, packer = scope.build(stage.inputs[0], looks_back=True), copy.copy(stage.node)
+        bins = bins_for(packer, is_quick=scope.reading.fast)
+        packer._packer_cls = functools.partial(bins, source.last, self._note_rows)
+        self._reader = _Blanks(source)
+        super().__init__(packer, scope, self._reader)
+        self._reader.blank.append(source.state())
 
-    def settle(self) -> None:
-        if not self.reader.blank:
-            self.reader.blank.append(self.inputs[0].state_before())
+    def _note_rows(self, keys: list[list[Key]]) -> None:
+        """The bins are full, and these are in each."""
+        self._rows = [(JOINED, tuple(own)) for own in keys]
+        self._order: Sequence[int] = range(len(keys))
+
+    def elements(self) -> Iterator[Any]:
+        own = self._iterator
+        while True:
+            number = own._next_row
+            if (row := next(own, END)) is END:
+                return
+            if not self._reader.blank:
+                self._reader.blank.append(self.inputs[0].state_before())
+            if own._shuffled_rows is not None:  # it forgets them as it gives the last
+                self._order = own._shuffled_rows
+            self.last.key = self._rows[self._order[number]]
+            self._observer.blame_none()
+            yield row
 
     def state(self) -> State:
-        state = self.iterator.get_state()
+        state = self._iterator.get_state()
         return {**state, "parent": state["parent"][0]}
 
     def enter(self, state: State) -> None:
-        self.iterator.set_state(state)
-        self.reader.blank.append(self.inputs[0].state())
+        """It gives its last row again, since grain's would fill its bins only for the next."""
+        back = int(state["next_row"] > 0)
+        self._iterator.set_state(state | {n: state[n] - back for n in ("next_row", "counter")})
+        self._reader.blank.append(self.inputs[0].state())
+        if back:
+            next(self.elements(), None)

@@ -12,14 +12,15 @@ from resilient_loader.core.reading import ORIGIN, note_origin
 from resilient_loader.errors import ConfigError
 from resilient_loader.pipelines.engine.drops import Drops
 from resilient_loader.pipelines.engine.hugging_face import watch_shards
-from resilient_loader.pipelines.engine.node import Made, Record, SourceNode, State
+from resilient_loader.pipelines.engine.node import SourceNode, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.engine.streams import Rereading
 from resilient_loader.pipelines.fast.compiled import compile_dataset
 from resilient_loader.pipelines.plan import hugging_face, keys
-from resilient_loader.pipelines.plan.stages import Stage, sources_of
+from resilient_loader.pipelines.plan.stages import Plan, Stage, sources_of
 from resilient_loader.pipelines.sources import coverage
 from resilient_loader.pipelines.sources.keyed import Anchors
+from resilient_loader.state.keys import NO_KEYS, Lookup
 
 _NAMED_AT_ONCE = 256
 _SAMPLE = 4096
@@ -29,7 +30,8 @@ class Reader(SourceNode):
     """Reads a `MapDataset` in order. Its `position` is the next index, and a place is an index."""
 
     def __init__(self, stage: Stage, scope: Scope) -> None:
-        self._stage, self._scope, self._plan = stage, scope, scope.plan
+        super().__init__(stage, scope)
+        self._plan = scope.plan
         self._dataset, self._observer = stage.node.parents[0], scope.observer_of(stage)
         self._drops, self.base = Drops(stage, scope, self._observer), self._observer.base
         self._streaming = [s for s in sources_of(stage) if coverage.streams(s, scope.reading)]
@@ -111,13 +113,14 @@ class Reader(SourceNode):
         if not self._observer.skipped_files:  # those have a limit of their own
             self._drops.passed()
 
-    def record(self) -> Made:
-        return Record(self, self.position - 1)
-
-    def key(self, place: int) -> Any:
-        key, naming = self._key_at(place), self._scope.naming
-        return naming.key(
-            (naming.path, key) if naming.path else key, names_a_file=bool(naming.path)
+    def make_lookup(self) -> Lookup:
+        naming, plan = self._scope.naming, Plan(self._dataset)
+        for stage in (one for one in plan.stages if one.inputs and not one.row.keys):
+            return Lookup(problem=NO_KEYS.format(stage.name))
+        file, limit = (naming.path,) * bool(naming.path), self._scope.reading.lookup_bytes
+        return Lookup(
+            keys.pickled(keys.of_elements(self._dataset, self._plan), limit),
+            (*file, *naming.prefixes(names_a_file=bool(file))),
         )
 
     def text(self, place: int) -> str:
@@ -157,7 +160,7 @@ class Reader(SourceNode):
             note_origin(
                 error, is_from_a_source=True, **self._origin(key, is_unreadable=is_the_sources)
             )
-        return self._drops.drop(error, Record(self, index))
+        return self._drops.drop(error, (self.label, index))
 
     def count(self, counts: list[int], number: int, sample_size: int | None = None) -> None:
         position = self.position

@@ -1,6 +1,7 @@
 """Builds the nodes of a lane, and of each dataset that it interleaves."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import importlib
@@ -14,7 +15,7 @@ from resilient_loader.core.positions import Doubt, MixturePhase
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.errors import ConfigError
 from resilient_loader.pipelines.engine.endings import Endings
-from resilient_loader.pipelines.engine.naming import Naming
+from resilient_loader.pipelines.engine.naming import Epoch, Naming, Route
 from resilient_loader.pipelines.engine.node import LookingBack, Node, SourceNode
 from resilient_loader.pipelines.fast.handles import HandleWatch
 from resilient_loader.pipelines.plan import hugging_face, mixtures
@@ -51,6 +52,7 @@ class Engine:
         by_rows: The sources whose rows the lanes divide, and not their files.
         random_stages: Those that draw from a sampler's generator, which their class does not show.
         mixtures: The nodes of the mixtures that can change, by their paths.
+        waiting: While the lane is built, grain's iterators that are still to learn which it is.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class Engine:
         self.streaks: dict[str, Streak] = collections.defaultdict(Streak)
         self._unused: list[set[tuple[SourceNode, int]]] = []
         self.counts = [0] * len(plan.leaves)
+        self.waiting: list[Any] | None = []
         self._streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._read_by: dict[int, tuple[str, int]] = {}
 
@@ -173,7 +176,13 @@ class Scope:
             if stage.kind == "WithOptionsIterDataset":
                 options = options.merge(stage.node.options)
         self.options = options
-        self._contexts: list[Any] | None = None if naming.outer else []
+        self.route = Route()
+
+    def under(self, step: str | int | Epoch) -> "Scope":
+        """The same, for the input of a node whose elements need that step in their names."""
+        scope = copy.copy(self)
+        scope.route = Route(*self.route.steps, step)
+        return scope
 
     def build(self, stage: Stage, looks_back: bool = False) -> Node:
         """A new node. If it `looks_back`, it will be asked for its `state_before`."""
@@ -196,26 +205,21 @@ class Scope:
         """The rows of a source that this lane takes."""
         return self.naming.share if stage in self.engine.by_rows else self._rows
 
-    @property
-    def keeps_records(self) -> bool:
-        """Whether buffers must know what each element was made from."""
-        return self.reading.traced or self.observer.is_active or self.observer.alone
-
     def adopt(self, iterator: Any) -> Any:
         """Tell one of grain's iterators its options, and which lane it is in."""
         context = iterator._ctx
         context.dataset_options = self.options.merge(context.dataset_options)
-        if self._contexts is None:
+        if self.naming.outer or self.engine.waiting is None:
             context.mp_context = g.base.MultiprocessingContext(
                 process_index=self.naming.share[0], process_count=self.naming.share[1]
             )
         else:
-            self._contexts.append(iterator)
+            self.engine.waiting.append(iterator)
         return iterator
 
     def finish(self) -> None:
         """As in grain, iterators learn their lane only once all are made. Some shard by that."""
-        waiting, self._contexts = self._contexts or [], None
+        waiting, self.engine.waiting = self.engine.waiting or [], None
         for iterator in waiting:
             self.adopt(iterator)
 
@@ -239,4 +243,6 @@ class Scope:
         if (share := ((rows[0] - number) % rows[1], rows[1])) != WHOLE:
             division.slice_dataset(plan, share)
         covered = self.engine.cover_dataset(naming, self.covered, interleave)
-        return Scope(self.engine, naming, covered, self.options, share)
+        scope = Scope(self.engine, naming, covered, self.options, share)
+        scope.route = self.route
+        return scope

@@ -10,11 +10,12 @@ from resilient_loader.core.adapter import CutShort
 from resilient_loader.core.feed import END
 from resilient_loader.core.reading import note_origin
 from resilient_loader.errors import ConfigError
-from resilient_loader.pipelines.engine.node import Made, Record, SourceNode, State
+from resilient_loader.pipelines.engine.node import SourceNode, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.pipelines.sources.division import WHOLE
 from resilient_loader.pipelines.sources.places import Mismatch, Place
+from resilient_loader.state.keys import Lookup
 from resilient_loader.state.tallies import TALLY
 
 _PLAIN = frozenset({int, str, bool, float, bytes, type(None), Place})
@@ -33,7 +34,8 @@ class Stream(SourceNode):
     """
 
     def __init__(self, stage: Stage, scope: Scope, path: str = "") -> None:
-        self._stage, self._scope, self.path = stage, scope, path
+        super().__init__(stage, scope)
+        self.path = path
         self._observer, self._share = scope.observer_of(stage), scope.share_of(stage)
         self._cut, self.base = self._observer.skipped_files.get(path, math.inf), self._observer.base
         scope.count(self, stage)
@@ -55,6 +57,7 @@ class Stream(SourceNode):
 
     def elements(self) -> Iterator[Any]:
         rows, observer, (index, count) = self.rows(), self._observer, self._share
+        label, last = self.label, self.last
         while True:
             if self.path and (observer.report or self._cut < math.inf):
                 if (offset := self.offset()) >= self._cut:
@@ -69,14 +72,16 @@ class Stream(SourceNode):
             except Exception as error:
                 self.blame(error)
                 raise
-            if count > 1 and self.last_row() % count != index:
+            row = self.last_row()
+            if count > 1 and row % count != index:
                 continue
             if observer.report or observer.skipped:
-                if observer.drops(row := self.last_row(), self.text):
+                if observer.drops(row, self.text):
                     continue
                 if observer.report:
                     observer.report(row, self.text(row))
             self.position += 1
+            last.key = label, row
             yield element
 
     def blame(self, error: Exception) -> None:
@@ -85,19 +90,17 @@ class Stream(SourceNode):
         if self.path:
             note_origin(error, path=self.path, row=self.next_row(), is_unreadable=True)
 
-    def record(self) -> Made:
-        return Record(self, self.last_row())
-
-    def key(self, place: int) -> Any:
-        naming = self._scope.naming
-        key = naming.numbered(self._stage, (self.path, place) if self.path else place)
-        return naming.key(key, names_a_file=bool(self.path))
+    def make_lookup(self) -> Lookup:
+        naming, file = self._scope.naming, (self.path,) * bool(self.path)
+        around = naming.prefixes(names_a_file=bool(file))
+        return Lookup(prefixes=(*file, *naming.number(self._stage), *around))
 
     def text(self, place: int) -> str:
         naming = self._scope.naming
         if self.path:
             return f"{place} of {self.path}"
-        return naming.text(naming.numbered(self._stage, place), is_the_lanes=True)
+        number = naming.number(self._stage)
+        return naming.text((*number, place) if number else place, is_the_lanes=True)
 
     def origin(self, place: int) -> dict[str, Any]:
         where = {"path": self.path, "row": place} if self.path else {}
@@ -203,11 +206,15 @@ class OwnIterator(Stream):
         state = snapshot(state)
         self._given = state.pop(TALLY, 0) if isinstance(state, dict) else 0
         if self.path and (state == {} or not self._cut):
-            self.close()
+            self._close_iterator()
             self._iterator = None
         else:
             self._open().set_state(state)
 
     def close(self) -> None:
+        super().close()
+        self._close_iterator()
+
+    def _close_iterator(self) -> None:
         if self._iterator is not None:
             self._iterator.close()

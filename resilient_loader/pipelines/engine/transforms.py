@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from resilient_loader.pipelines.engine.drops import Drops
-from resilient_loader.pipelines.engine.node import Made, Node, Record, State
+from resilient_loader.pipelines.engine.node import Last, Node, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.fast.generators import Resettable
 from resilient_loader.pipelines.plan import internals as g
 from resilient_loader.pipelines.plan.stages import Stage
+from resilient_loader.state.keys import Key, part
 
 
 class Transform(Node):
@@ -48,7 +49,7 @@ class Transform(Node):
         before.clear()
         for element in source:
             try:
-                if dropped and drops.has(source.record()):
+                if dropped and drops.has(source.last.key):
                     passes = False
                 elif check:
                     passes = function(element)
@@ -57,7 +58,7 @@ class Transform(Node):
                     if element is not None or takes_none:
                         element = function(element)
             except Exception as error:
-                if not drops.drop(error, source.record()):
+                if not drops.drop(error, source.last.key):
                     raise
                 passes = False
             if check:
@@ -132,6 +133,8 @@ class FlatMap(Node):
         self._observer = None if is_alone else scope.observer
         self._start, self._next = self.inputs[0].state(), 0
         self._pieces: Sequence[Any] = ()
+        self.last = Last()
+        self._key = self.last.key  # of the element that was taken apart
 
     def elements(self) -> Iterator[Any]:
         source, observer = iter(self.inputs[0]), self._observer
@@ -139,6 +142,7 @@ class FlatMap(Node):
             while self._next >= len(self._pieces):
                 if not self._split(source):
                     return
+            self.last.key = self._key_of(self._next)
             self._next += 1
             if observer:
                 observer.blame_none()
@@ -149,12 +153,12 @@ class FlatMap(Node):
         node, drops = self.inputs[0], self._drops
         self._start = node.state()
         for element in source:
-            self._next, self._pieces = 0, ()
+            self._next, self._pieces, self._key = 0, (), node.last.key
             try:
-                if not (drops.places and drops.has(node.record())):
+                if not (drops.places and drops.has(self._key)):
                     self._pieces, drops.streak.left_out = self._function(element), 0
             except Exception as error:
-                if not drops.drop(error, node.record()):
+                if not drops.drop(error, self._key):
                     raise
             return True
         return False
@@ -169,7 +173,6 @@ class FlatMap(Node):
         if given and self._split(iter(node)):
             self._next = given
 
-    def record(self) -> Made:
-        made = super().record()
-        is_one = isinstance(made, Record)
-        return made._replace(piece=(self._next - 1, *made.piece)) if is_one else made  # type: ignore[union-attr]
+    def _key_of(self, number: int) -> Key:
+        pieces = len(self._pieces)
+        return part(self._key, pieces, number, number + 1) if pieces > 1 else self._key

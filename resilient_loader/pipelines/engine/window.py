@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from resilient_loader.pipelines.engine.node import Made, Node, Record, State
+from resilient_loader.pipelines.engine.node import Last, Node, Record, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.fast.shuffle import Shuffle
 from resilient_loader.pipelines.plan import internals as g
 from resilient_loader.pipelines.plan.stages import Stage
+from resilient_loader.state.keys import Key
 
 
 class Window(Node):
@@ -22,56 +23,47 @@ class Window(Node):
         self._size, self._seed, self._is_fast = own["_window_size"], stage.seed, scope.reading.fast
         self._reverses = own.get("_reverse") is None or bool(own["_reverse"])
         self._fixed = {"reverse": self._reverses} if "_reverse" in own else {}  # since grain 0.2.19
-        self._observer, self._keeps_records = scope.observer_of(stage), scope.keeps_records
+        self._observer, self.last = scope.observer_of(stage), Last()
         self._observer.expect(self._size)
         self._left: list[Any] = []  # what is still to come, the next one last
-        self._records: list[Made] = []
+        self._keys: list[Key] = []
         self._start, self._index, self._filled = self.inputs[0].state(), 0, 0
         self._is_exhausted = False
         self._before: State = None
-        self._record: Made = None
 
     def elements(self) -> Iterator[Any]:
-        source, observer = iter(self.inputs[0]), self._observer
+        source, observer, last = iter(self.inputs[0]), self._observer, self.last
         while True:
             self._before = self.state()
             while True:
                 if not self._left and (self._is_exhausted or not self._fill(source)):
                     return
                 place = self._index * self._size + self._filled - len(self._left)
-                element = self._left.pop()
-                self._record = self._records.pop() if self._records else None
+                element, last.key = self._left.pop(), self._keys.pop()
                 if not self._left:
                     self._end_window()
                 if place not in observer.skipped:
                     break
             if observer.report:
-                observer.report(
-                    place, self._record.text if isinstance(self._record, Record) else ""
-                )
+                observer.report(place, record.text if (record := Record.of(last.key)) else "")
                 observer.before_varying_stage()
             yield element
             if not observer.is_active:  # all but the last of a window need no more than this
-                left, records, self._before = self._left, self._records, None
+                left, keys, self._before = self._left, self._keys, None
                 for _ in range(len(left) - 1):
-                    if records:
-                        self._record = records.pop()
+                    last.key = keys.pop()
                     yield left.pop()
 
     def _fill(self, source: Iterator[Any]) -> bool:
-        (node,), taken = self.inputs, itertools.islice(source, self._size)
-        self._start, records = node.state(), []
-        if self._keeps_records:
-            window = []
-            for element in taken:
-                window.append(element)
-                records.append(node.record())
-        else:
-            window = list(taken)
+        theirs, window, keys = self.inputs[0].last, [], []
+        self._start = self.inputs[0].state()
+        for element in itertools.islice(source, self._size):
+            window.append(element)
+            keys.append(theirs.key)
         self._filled, self._is_exhausted = len(window), len(window) < self._size
         order = self._order(len(window))
         self._left = list(map(window.__getitem__, order))
-        self._records = list(map(records.__getitem__, order)) if records else []
+        self._keys = list(map(keys.__getitem__, order))
         return bool(window)
 
     def _order(self, count: int) -> list[int]:
@@ -104,13 +96,10 @@ class Window(Node):
         (node,), given = self.inputs, state["pos_in_window"]
         node.enter(state["parent_window_start_state"])
         self._start, self._index, self._filled = node.state(), state["window_index"], 0
-        self._left, self._records, self._is_exhausted = [], [], False
+        self._left, self._keys, self._is_exhausted = [], [], False
         # Between windows it waits, since no record can be skipped during a restore.
         if given and self._fill(iter(node)):
-            del self._left[-given:], self._records[-given:]
+            del self._left[-given:], self._keys[-given:]
             if not self._left:
                 self._index -= "reverse" not in state
                 self._end_window()
-
-    def record(self) -> Made:
-        return self._record

@@ -5,6 +5,8 @@ place any element that is not covered here, and raises its own errors. The itera
 the state, stays grain's.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,26 @@ from grain._src.python.dataset.transformations import packing_packed_batch as gr
 from resilient_loader.transport.stack import Array
 
 
-class _Bins(grains.PackedBatch):  # type: ignore[misc]
+class _KeyedBins(grains.PackedBatch):  # type: ignore[misc]
+    """Notes `last.key` for each element, and gives `on_packed` those of each bin at the end."""
+
+    def __init__(
+        self, last: Any, on_packed: Callable[[Any], None], *arguments: Any, **options: Any
+    ) -> None:
+        super().__init__(*arguments, **options)
+        self._last, self._on_packed = last, on_packed
+        self._keys: list[list[Any]] = [[] for _ in range(self._num_packing_bins)]
+
+    def add_element_to_batch(self, element: Any, row: int) -> None:
+        super().add_element_to_batch(element, row)
+        self._keys[row].append(self._last.key)
+
+    def get_packed_batch(self) -> Any:
+        self._on_packed(self._keys)
+        return super().get_packed_batch()
+
+
+class _Bins(_KeyedBins):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         names = [grains.get_key_name(path[0]) for path in self._feature_paths]
@@ -49,6 +70,7 @@ class _Bins(grains.PackedBatch):  # type: ignore[misc]
             positions[place] = self._steps[:length]
             used[row] = end + -end % alignment
         self._counts[row] = segment
+        self._keys[row].append(self._last.key)
         for name in self._non_sequence_meta_features:
             self._non_sequence_meta_values[name][row].append(element[name])
         return None
@@ -89,13 +111,20 @@ class _BestFit(_Bins, grains.BestFitPackedBatch):  # type: ignore[misc]
 _QUICKER = {grains.FirstFitPackedBatch: _FirstFit, grains.BestFitPackedBatch: _BestFit}
 
 
-def use_quicker_bins(stage: Any) -> None:
-    """Change a first-fit or best-fit stage in place, if its options are covered."""
+@functools.cache
+def _keyed(bins: type) -> type:
+    return type(bins.__name__, (_KeyedBins, bins), {})
+
+
+def bins_for(stage: Any, *, is_quick: bool) -> type:
+    """The class for a first-fit or best-fit stage. It is a quicker one only if that covers it."""
     lengths, alignments = stage._length_struct, stage._pack_alignment_struct
-    if are_sizes(lengths) and (
+    is_covered = are_sizes(lengths) and (
         alignments is None or (are_sizes(alignments) and alignments.keys() == lengths.keys())
-    ):
-        stage._packer_cls = _QUICKER.get(stage._packer_cls, stage._packer_cls)
+    )
+    return (is_quick and is_covered and _QUICKER.get(stage._packer_cls)) or _keyed(
+        stage._packer_cls
+    )
 
 
 def are_sizes(struct: Any) -> bool:

@@ -1,11 +1,12 @@
 """One lane's iterator, as a worker uses it."""
 
 import functools
+import pickle
 from collections.abc import Callable
 from typing import Any
 
 from resilient_loader.core.positions import Doubt
-from resilient_loader.pipelines.engine.node import Made, Node, NodeIterator, Record
+from resilient_loader.pipelines.engine.node import Node, NodeIterator
 from resilient_loader.pipelines.engine.scope import Engine
 from resilient_loader.pipelines.engine.timing import StageTimer
 from resilient_loader.pipelines.lane import user_code
@@ -22,7 +23,6 @@ class LaneReader:
         self._iterator, self._bookmarks = NodeIterator(top), engine.marks
         self._findings, self._first_records = engine.findings, first_records
         self._regular, self._timer = Regular.of(engine.plan), StageTimer(engine.plan)
-        self._gives_keys = engine.reading.traced
 
     @property
     def has_bookmarks(self) -> bool:
@@ -83,10 +83,10 @@ class LaneReader:
         return self._bookmarks.why_not
 
     def __next__(self) -> Any:
-        batch = next(self._iterator)
-        return (
-            _keys(self._iterator.node.record()) if self._gives_keys and batch is not None else batch
-        )
+        return next(self._iterator)
+
+    def keys(self) -> bytes:
+        return pickle.dumps(self._iterator.node.last.key, pickle.HIGHEST_PROTOCOL)
 
     def set_state(self, state: Any) -> None:
         self._iterator.set_state(reopened(state))
@@ -114,9 +114,3 @@ class LaneReader:
 
     def end_batch(self) -> None:
         self._timer.end_batch()
-
-
-def _keys(made: Made) -> Any:
-    return (
-        made.source.key(made.place) if isinstance(made, Record) else made and list(map(_keys, made))
-    )

@@ -11,7 +11,6 @@ import numpy as np
 from resilient_loader.core.adapter import Traits
 from resilient_loader.core.positions import LaneSpec, SourceKind
 from resilient_loader.core.reading import ReaderOptions
-from resilient_loader.errors import LoaderError
 from resilient_loader.pipelines.engine.node import Node
 from resilient_loader.pipelines.engine.scope import Engine, Scope, maker
 from resilient_loader.pipelines.lane import user_code
@@ -128,8 +127,6 @@ class Recipe:
         if reading.count > 1:
             share = reading.index, reading.count
             by_rows = division.slice_lane(plan, share, spec.divided, spec.sequential)
-        if reading.traced and (reason := plan.why_no_keys):
-            raise LoaderError(reason)
         engine = Engine(plan, reading, findings, spec.phases, by_rows)
         scope = engine.scope(self.options)
         first_records = FirstRecords(plan, reading)

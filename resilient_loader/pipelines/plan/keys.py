@@ -6,12 +6,16 @@ the lane, or a path and a row. A stage that joins elements has a list of their k
 """
 
 import copy
+import io
+import operator
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
 import grain
 
-from resilient_loader.pipelines.plan.stages import Plan, Stage
+from resilient_loader.pipelines.plan.stages import Plan, Stage, length
+from resilient_loader.transport.classes import ReplyPickler
 
 
 def of_elements(dataset: Any, plan: Plan) -> Any:
@@ -35,7 +39,7 @@ def of_elements(dataset: Any, plan: Plan) -> Any:
         if rule == "batch":
             twin._batch_fn = list
         elif rule == "sample":
-            return twin.map(lambda record: record.data)
+            return twin.map(operator.attrgetter("data"))
         elif rule == "zip":
             return twin.map(list)
         elif rule == "flat map":
@@ -68,23 +72,48 @@ def flat(key: Any) -> Iterator[Any]:
         yield key
 
 
+def pickled(dataset: Any, limit: float) -> bytes | None:
+    """What `of_elements` gave, unless it takes more bytes. A sampler may hold a whole order."""
+    file = _Limited(limit)
+    try:
+        ReplyPickler(file, pickle.HIGHEST_PROTOCOL).dump(dataset)
+    except Exception:
+        return None
+    return file.getvalue()
+
+
+class _Limited(io.BytesIO):
+    def __init__(self, limit: float) -> None:
+        super().__init__()
+        self._limit = limit
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self._limit:
+            raise OverflowError
+        return super().write(data)
+
+
 class _SourceKeys(grain.MapDataset):  # type: ignore[misc]
+    """It holds nothing of the source."""
+
     def __init__(self, stage: Stage, number: int | None) -> None:
         super().__init__()
-        self._stage, self._number = stage, number
+        leaf, self._number = stage.node, number
+        self._length, self._is_known = length(leaf), not stage.inputs
+        is_range = stage.kind == "RangeMapDataset"
+        self._first: int = leaf.start if is_range else 0
+        self._step: int = leaf.step if is_range else 1
 
     def __len__(self) -> int:
-        return len(self._stage.node)
+        if self._length is None:
+            raise TypeError("the source has no length")
+        return self._length
 
     def __getitem__(self, index: int) -> int | tuple[int, int] | None:
-        leaf = self._stage.node
-        if self._stage.inputs:  # a stage of the user's, which may read any of them
+        if not self._is_known:  # a stage of the user's, which may read any of its inputs' records
             return None
-        if self._stage.kind == "RangeMapDataset":
-            key = leaf[index]
-        else:
-            key = leaf._index_mod_len(index) if hasattr(leaf, "_source") else index % len(leaf)
-        return int(key) if self._number is None else (self._number, int(key))
+        key = int(self._first + self._step * (index % self._length if self._length else index))
+        return key if self._number is None else (self._number, key)
 
 
 class _Copies:

@@ -374,19 +374,6 @@ class Plan:
         return ""
 
     @property
-    def why_no_keys(self) -> str:
-        for stage in self.own:
-            if stage.is_stream or stage.is_leaf:
-                continue
-            reads_its_kind = all(one.is_indexed == stage.is_indexed for one in stage.inputs)
-            is_unnamed = stage.row.keys == "pack" and not isinstance(
-                stage.node._length_struct, dict
-            )
-            if is_unnamed or not (stage.row.keys and reads_its_kind):
-                return f"record_keys cannot tell which records the stage {stage.name} reads"
-        return ""
-
-    @property
     def why_not_skippable(self) -> str:
         """Why a failure cannot be pinned on one record."""
         for stage in self.stages:

@@ -33,9 +33,7 @@ class Row(NamedTuple):
     restores: bool = True
     passes_bookmarks: bool = True
     is_stateless: bool = False
-    keys: Literal[
-        "", "pass", "map", "filter", "flat map", "batch", "pack", "split", "zip", "sample"
-    ] = ""
+    keys: Literal["", "pass", "map", "filter", "flat map", "batch", "zip", "sample"] = ""
     function: str = ""
     varies: bool = False
     node: str = "opaque.of_stage"
@@ -51,7 +49,7 @@ _VARIES = _MAPS._replace(varies=True)
 _FILTERS = _PASSES._replace(gives="fewer", keys="filter", function="_filter_fn")
 _SPLITS = Row("more", keeps_order=True, keys="flat map", function="_transform", node="")
 _BATCHES = _PASSES._replace(gives="batches", keys="batch", function="_batch_fn")
-_PACKS = Row(keeps_order=True, keys="pack", node="packers.BinPacker")
+_PACKS = Row(keeps_order=True, node="packers.BinPacker")
 _CHOOSES = Row("same", keys="pass", node="")
 _OPERATES = Row("same", keeps_order=True, holds_back=False, is_stateless=True)
 
@@ -93,7 +91,7 @@ ROWS: dict[str, Row] = {
     "RebatchIterDataset": Row(passes_bookmarks=False),
     "FirstFitPackIterDataset": _PACKS,
     "BestFitPackIterDataset": _PACKS,
-    "ConcatThenSplitIterDataset": Row(keeps_order=True, keys="split", node="concat.Concat"),
+    "ConcatThenSplitIterDataset": Row(keeps_order=True, node="concat.Concat"),
     "LimitIterDataset": Row(keeps_order=True, keys="pass", node="epochs.Limit"),
     "RepeatIterDataset": Row(keys="pass", node="epochs.Repeat"),
     "WindowShuffleIterDataset": Row(keys="pass", varies=True, node="window.Window"),

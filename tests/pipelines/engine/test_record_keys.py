@@ -3,6 +3,7 @@
 import grain
 import numpy as np
 import pytest
+from grain._src.python.dataset.transformations import slice as slicing
 from support.helpers import take
 from support.parts import (
     INLINE,
@@ -140,3 +141,29 @@ def test_the_first_batch_of_a_hugging_face_stream_has_keys(warm):
     stream = datasets.Dataset.from_dict({"id": range(9)}).to_iterable_dataset()
     iterator = warm(ex.HFIterDataset(stream).batch(3))
     assert next(iterator)["id"].tolist() == iterator.record_keys()
+
+
+def test_keys_come_with_the_batch_so_no_record_is_read_again(warm, tmp_path):
+    def keep(number):
+        (tmp_path / str(number)).touch(exist_ok=False)
+        return np.random.default_rng().random() < 0.5
+
+    numbers = grain.MapDataset.range(9000).shuffle(seed=0).to_iter_dataset(INLINE).filter(keep)
+    iterator = warm(ex.WindowShuffleIterDataset(numbers, window_size=50, seed=0).batch(8))
+    for _ in range(20):
+        assert next(iterator).tolist() == iterator.record_keys()
+
+
+def test_an_order_that_is_too_large_to_go_with_each_batch_still_gives_keys(warm):
+    order = np.random.default_rng(0).permutation(5000).tolist()
+    iterator = warm(slicing.ReindexMapDataset(grain.MapDataset.range(5000), order).batch(4))
+    assert take(iterator, 3)[-1].tolist() == iterator.record_keys() == order[8:12]
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_a_split_document_is_named_in_each_of_its_rows(warm, fast_path):
+    documents = grain.MapDataset.range(1, 99).map(lambda n: {"x": np.full(n * 7 % 23 + 1, n)})
+    packed = ex.ConcatThenSplitIterDataset(documents.to_iter_dataset(), length_struct={"x": 8})
+    iterator = warm(packed.batch(3), fast_path=fast_path)
+    for batch in iterator:
+        assert iterator.record_keys() == [sorted(set(row.tolist()) - {0}) for row in batch["x"]]

@@ -1,0 +1,98 @@
+"""The keys that say what each element of a lane was made from.
+
+Every element has one, so a key is a plain pair, which is cheap to make, hash and pickle:
+
+    (label, place)                            One record of a source.
+    ((first, pieces, start, stop), second)    A part of the element whose key is (first, second).
+    (JOINED, keys)                            Several elements, as in a packed row or a batch.
+
+A flat map's parts have the count of its `pieces`, and run from one number to the next. A packer's
+have `TOKENS` there, and run between two offsets: one for all features, or one for each.
+"""
+
+import pickle
+from typing import Any, NamedTuple
+
+import xxhash
+
+from resilient_loader.errors import LoaderError
+
+Key = tuple[Any, Any]
+Name = tuple[str | int, ...]
+"""The way down to a source: a mixture's branch is text, and an epoch or a file is its number."""
+
+JOINED = TOKENS = 0
+FIRST_TOKEN, PAST_TOKENS = (), (1 << 60,)
+NO_KEYS = "record_keys cannot tell which records the stage {} reads"
+
+
+class Lookup(NamedTuple):
+    """How the places of a source become the keys that users see.
+
+    Attributes:
+        dataset: A pickled `MapDataset` of them, unless they are the same. None if it is too large.
+        prefixes: Each is paired with the key so far.
+        problem: Why there are no such keys, or "".
+    """
+
+    dataset: bytes | None = b""
+    prefixes: tuple[Any, ...] = ()
+    problem: str = ""
+
+
+class TooLarge(LoaderError):
+    """A `Lookup` was left out of a batch's keys."""
+
+    def __init__(self) -> None:
+        super().__init__("record_keys cannot pickle the sampler, or the order of a MapDataset")
+
+
+class Label(int):
+    """One pass over one source or file. As a number it is a digest of its name, and never zero.
+
+    Attributes:
+        source: In a worker, the node that reads it.
+        epoch: One number for the epochs of all the repeats above it.
+    """
+
+    name: Name
+    source: Any = None
+    epoch = 0
+    lookup: tuple[Any, ...] = ()
+
+    @classmethod
+    def of(cls, name: Name) -> "Label":
+        label = cls(xxhash.xxh3_64_intdigest(ascii(name).encode()) >> 4 | 1)
+        label.name = name
+        return label
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"name": self.name, "lookup": self.source.lookup if self.source else self.lookup}
+
+
+def part(key: Key, pieces: int, start: Any, stop: Any) -> Key:
+    return (key[0], pieces, start, stop), key[1]
+
+
+def for_users(pickled: bytes) -> Any:
+    """A batch's key as `record_keys` gives it."""
+    datasets: dict[bytes, Any] = {}
+
+    def named(first: Any, place: Any) -> Any:
+        if type(first) is tuple:
+            return named(first[0], place)
+        if first == JOINED:
+            return [named(*key) for key in place]
+        dataset, prefixes, problem = first.lookup
+        if problem:
+            raise LoaderError(problem)
+        if dataset is None:
+            raise TooLarge
+        if dataset and dataset not in datasets:
+            datasets[dataset] = pickle.loads(dataset)
+        key = datasets[dataset][place] if dataset else place
+        for prefix in prefixes:
+            key = prefix, key
+        return key
+
+    return named(*pickle.loads(pickled))
