@@ -180,7 +180,7 @@ def _pipeline(state: State) -> _Pipeline:
         return _plain(state)
     check_seal(node)
     saved = SavedPipeline.read(node)
-    begun = [lane for lane in saved.lanes if not lane.ended and (lane.origin or lane.batches)]
+    begun = [lane for lane in saved.lanes if not lane.ended and (lane.start.state or lane.batches)]
     without_bookmark = [
         lane for lane in begun if not (lane.bookmark or lane.state_bookmark or lane.rereads)
     ]

@@ -4,7 +4,7 @@
 opens a `LaneIterator` with it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from resilient_loader.core.feed import Feed
@@ -18,6 +18,10 @@ RunLanes = Callable[[PipelinePosition, int], Feed]
 
 class CutShort(Exception):
     """The data ended before the position, as a connection that closes cleanly makes it seem to."""
+
+
+class OtherRecords(Exception):
+    """The buffers of a state have filled with other records than it says."""
 
 
 class LaneIterator(Protocol):
@@ -44,23 +48,14 @@ class LaneIterator(Protocol):
     def new_counts(self) -> list[int]:
         """What each source has given since the last call. What a restore passed is estimated."""
 
-    @property
-    def lengths(self) -> dict[str, int]:
-        """Of its data, wherever that has an end."""
+    def counted(self) -> dict[str, int]:
+        """Up to where each source has been counted, if a buffer may read it again."""
 
-    @property
-    def is_cut(self) -> bool:
-        """Whether it has more data now, and runs with the `lengths` of its position."""
+    def count_from(self, counted: Mapping[str, int]) -> None:
+        """Leave out of the counts what an earlier worker had counted."""
 
-    @property
-    def has_met_the_end(self) -> bool:
-        """Whether a stage has read up to where the data is cut."""
-
-    def pass_the_end(self) -> dict[str, int] | None:
-        """Once it has ended, have `take` give a state from which the longer data goes on.
-
-        Returns the lengths that must still be kept to, or None if it cannot go on.
-        """
+    def delivered(self, chunks: tuple[Any, ...], keys: bytes, state: Any) -> tuple[Any, ...]:
+        """The chunks of a position: those of the one before and `keys`, or a new whole."""
 
     def first_records(self) -> dict[str, str]:
         """A digest of how each stream began, by its name, if this process has seen that."""
@@ -85,12 +80,15 @@ class LaneIterator(Protocol):
     def keys(self) -> bytes:
         """The pickled key of the last batch."""
 
-    def set_state(self, state: Any) -> None: ...
+    def set_state(self, state: Any, *, carries: bool = False) -> None:
+        """Raises `OtherRecords`. If it `carries`, the stages above the sources may be others."""
 
     def take(self) -> tuple[Any, str]:
         """grain's state, and the bookmark that goes with it, or ""."""
 
-    def resume(self, state: Any, bookmark: str, progress: Callable[..., None]) -> None:
+    def resume(
+        self, state: Any, bookmark: str, progress: Callable[..., None], *, carries: bool = False
+    ) -> None:
         """Go to where `take` gave these. Raises `CutShort` if the data ends first."""
 
     def is_regular(self, batches: int, origin: Any, state: Any) -> bool:

@@ -22,6 +22,7 @@ class Strategy(enum.Enum):
 
     START = "stay at the start"
     RESTORE = "restore grain's state and its bookmark, with nothing to check them against"
+    CARRY = "go to the places of the sources, and leave out what has been delivered"
     REMAKE = "restore grain's state before the last batch, and make that again"
     BOOKMARK = "enter the stream at its bookmark, and make the last batch again"
     TRY_FORWARD = "make every batch again, and give up at the first that differs"

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 SourceKind = Literal["", "indexed", "streams", "unrepeatable", "random", "unknown", "opaque"]
@@ -47,17 +47,38 @@ class Doubt(NamedTuple):
     is_generator: bool = False
 
 
+class Start(NamedTuple):
+    """Where a lane's batches can be made again from. By default, the start of its data.
+
+    Attributes:
+        batches: How many it had made by then.
+        state, bookmark: Pickled grain's state, and what takes the streams to it.
+        is_ours: Whether a change or an inexact replay led to it, and not a state of plain grain's.
+        empties_buffers: Whether the state is still to be carried over.
+        left_out: The text of a `KeySet`: what had been delivered, and its sources give again.
+        phases: For a lane that could not be carried over to new weights, each mixture's earlier
+            ones: the index at which they began, and the weights.
+    """
+
+    batches: int = 0
+    state: bytes = b""
+    bookmark: str = ""
+    is_ours: bool = False
+    empties_buffers: bool = False
+    left_out: str = ""
+    phases: Mapping[str, Sequence[tuple[int, dict[str, int]]]] = {}
+
+
 class LanePosition(NamedTuple):
     """All that it takes to bring a fresh worker to where a lane is. States are pickled.
 
     Attributes:
-        batches: Batches made since `origin`.
+        batches: How many it has made.
         state: grain's state after the last of them; empty at the lane's start.
         before: grain's state before the last of them; empty if that is the start.
-        origin: The state from which `batches` counts: plain grain's, or that at which the pipeline
-            was changed. It is empty for the start.
         fingerprint: Of the last batch; empty if there is none to check a replay against.
-        milestones: The fingerprints of batches 1, 2, 4, 8 and so on.
+        history: A digest of the fingerprints of all batches since `start`, if all were made.
+        milestones: Both, with a slash between, for batches 1, 2, 4, 8 and so on since `start`.
         source: The probe's verdict.
         forward: Whether its sources or stages are such that grain's state alone is not enough.
         inexact: Whether a replay has failed to reproduce a batch.
@@ -74,22 +95,25 @@ class LanePosition(NamedTuple):
         can_reread: Whether each stream can go to its place by itself, with no bookmark.
         rereads: The names of the sources that have to be read from their start for that.
         counts: The records that each source has given; empty if that was never counted.
+        counted: Up to where each source has been counted, if a buffer may read it again.
         read_to: The index up to which each mixture that can change has been read, by its path.
-        is_changed: Whether `origin` is ours, and other stages made the batches before it.
-        origin_bookmark: What takes the lane's streams to such an origin.
-        lengths: Those of the data from which the batches were made, wherever it has an end.
         first_records: A digest of how each source began that ignores its key, by its name.
         keys: The pickled key of the last batch. It is not saved.
-        tallies: In a saved lane only, what `state.tallies` has taken out of grain's state.
+        delivered: The chunks of a `KeySet`: what has been delivered, and `state` would read again.
+        marks: In a saved lane only, what `state.marks` has taken out of grain's state.
         unchecked_shape: Whether `state` is still to be compared with the lane's stages.
-        skips_told: In a message only, how many skips are left out, since earlier ones had them.
+        is_astray: Whether a replay has found that the stages now take other records.
+        is_read_again: Whether a stage after the loader needs the same batches as it had before.
+        told: In a message only: it lacks `start`, and that many skips and chunks, since earlier
+            ones had them.
     """
 
     batches: int = 0
     state: bytes = b""
     before: bytes = b""
-    origin: bytes = b""
+    start: Start = Start()
     fingerprint: str = ""
+    history: str = ""
     milestones: tuple[str, ...] = ()
     source: SourceKind = ""
     forward: bool = False
@@ -106,20 +130,30 @@ class LanePosition(NamedTuple):
     can_reread: bool = False
     rereads: str = ""
     counts: tuple[int, ...] = ()
-    read_to: dict[str, int] = {}  # noqa: RUF012
-    is_changed: bool = False
-    origin_bookmark: str = ""
-    lengths: dict[str, int] = {}  # noqa: RUF012
-    first_records: dict[str, str] = {}  # noqa: RUF012
+    counted: Mapping[str, int] = {}
+    read_to: Mapping[str, int] = {}
+    first_records: Mapping[str, str] = {}
     keys: bytes = b""
-    tallies: tuple[tuple[int, int], ...] = ()
+    delivered: tuple[bytes | str, ...] = ()
+    marks: tuple[tuple[int, Any], ...] = ()
     unchecked_shape: bool = False
-    skips_told: int = 0
+    is_astray: bool = False
+    is_read_again: bool = False
+    told: tuple[int, int] | None = None
+
+    @property
+    def made(self) -> int:
+        """The batches since `start`."""
+        return self.batches - self.start.batches
+
+    @property
+    def has_hidden_state(self) -> bool:
+        return bool(self.doubt and not self.doubt.is_generator)
 
     @property
     def is_in_doubt(self) -> bool:
         """A generator is no reason to fast-forward a lane that could not be reproduced anyway."""
-        return bool(self.doubt and not (self.doubt.is_generator and self.inexact))
+        return self.has_hidden_state or bool(self.doubt and not self.inexact)
 
     @property
     def needs_forward(self) -> bool:
@@ -127,18 +161,42 @@ class LanePosition(NamedTuple):
         return self.forward or self.is_in_doubt
 
     @property
+    def can_be_entered(self) -> bool:
+        """Whether its sources can go to their places without every batch being made again."""
+        bookmark = self.bookmark if self.made else self.state_bookmark
+        return not self.forward or bool((bookmark or self.rereads) and not self.bookmarks_failed)
+
+    @property
     def replays_from_start(self) -> bool:
         """Whether a resume is known to make every batch again."""
-        bookmark = self.bookmark if self.batches else self.state_bookmark
-        has_way_in = (bookmark or self.rereads) and not self.bookmarks_failed
-        return not self.ended and (self.is_in_doubt or (self.forward and not has_way_in))
+        return not self.ended and (self.is_in_doubt or not self.can_be_entered)
 
-    def with_skips_of(self, earlier: "LanePosition") -> "LanePosition":
+    def started_anew(self) -> "LanePosition":
+        """No replay goes back beyond here, since the pipeline would now make other batches."""
+        if not self.state:
+            return self
+        start = self.start._replace(
+            batches=self.batches, state=self.state, bookmark=self.state_bookmark, is_ours=True
+        )
+        return self._replace(
+            start=start,
+            before=b"",
+            fingerprint="",
+            history="",
+            milestones=(),
+            bookmark="",
+            keys=b"",
+        )
+
+    def following(self, earlier: "LanePosition") -> "LanePosition":
         """The whole position, from one in a message and the one before that."""
-        if not self.skips_told:
+        if self.told is None:
             return self
         return self._replace(
-            skipped=earlier.skipped[: self.skips_told] + self.skipped, skips_told=0
+            start=earlier.start,
+            skipped=earlier.skipped[: self.told[0]] + self.skipped,
+            delivered=earlier.delivered[: self.told[1]] + self.delivered,
+            told=None,
         )
 
 
@@ -152,39 +210,14 @@ class MixturePhase(NamedTuple):
     Attributes:
         step: At which it was restored.
         weights: For each mixture's path, grain's whole numbers by the names of the sources.
-        starts: For each lane, the index of each mixture at which the phase begins.
-        passes: For each lane, the elements that each source of the outermost mixture passes over
-            there. Buffers held them when a source was removed, and some had been delivered.
         records: What each source had given by then.
         facts: What identifies the sources that have been removed.
     """
 
     step: int = 0
     weights: dict[str, dict[str, int]] = {}  # noqa: RUF012
-    starts: Sequence[dict[str, int]] = ()
-    passes: Sequence[dict[str, int]] = ()
     records: dict[str, int] = {}  # noqa: RUF012
     facts: dict[str, str] = {}  # noqa: RUF012
-
-
-class LanePhase(NamedTuple):
-    """A phase, for one mixture in one lane."""
-
-    start: int
-    weights: dict[str, int]
-    passes: dict[str, int]
-
-
-def phases_in_lane(phases: Sequence[MixturePhase], path: str, lane: int) -> list[LanePhase]:
-    return [
-        LanePhase(
-            phase.starts[lane].get(path, 0) if phase.starts else 0,
-            phase.weights[path],
-            phase.passes[lane] if phase.passes and not path else {},
-        )
-        for phase in phases
-        if path in phase.weights
-    ]
 
 
 class LaneSpec(NamedTuple):

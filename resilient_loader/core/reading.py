@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from resilient_loader.core.positions import Skip, SourceKind
+from resilient_loader.core.positions import Skip, SourceKind, Start
 from resilient_loader.options import Recovery
 
 ORIGIN = "_resilient_loader_origin"
@@ -147,7 +147,7 @@ class ReaderOptions:
         trial: Why an iterator of the user's does not restore exactly, if one does not.
         recovery: Which errors are retried, and so must not be taken for anything else.
         counts: What each source has given, as far as that is known; None at the start.
-        lengths: Those that the data had when the position was made.
+        start: That of the position.
         notify: Has a text logged, once for each topic.
     """
 
@@ -162,7 +162,7 @@ class ReaderOptions:
     trial: str = ""
     recovery: Recovery = dataclasses.field(default_factory=Recovery)
     counts: tuple[int, ...] | None = None
-    lengths: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    start: Start = dataclasses.field(default_factory=Start)
     notify: Callable[[str, str], None] = lambda topic, text: None
 
     def verdict_on(self, name: str) -> SourceKind:

@@ -3,7 +3,7 @@
 - A strategy that has read from the pipeline has spoilt its process, so the next gets a fresh one.
 - Every chain of strategies ends: none is tried twice for one position.
 - A state is restored only if the lane is known to restore exactly. One matching batch is no proof.
-- A lane goes on with other batches only from its own place in the sources. Otherwise it is lost.
+- A lane goes on with other batches only if each record still comes once. Otherwise it is lost.
 - Data that ends early is a failure, and never a verdict, if it can mean that a source was cut off.
 """
 
@@ -11,18 +11,24 @@ import enum
 from typing import Literal, NamedTuple
 
 from resilient_loader.core.messages import Rerouted, Strategy
-from resilient_loader.core.positions import LanePosition
+from resilient_loader.core.positions import Doubt, LanePosition
 
 Mode = Literal["auto", "state", "from_start"]
+
+UNSEEN = Doubt("Its last batch could be made again only from its start.", is_generator=True)
+_BEYOND_LUCK = 64
 
 
 class Outcome(enum.Enum):
     EXACT = "the last batch was reproduced, or there is none"
     UNCHECKED = "the last batch matches, but part of it cannot be read"
     DIFFERS = "the last batch was not reproduced"
-    ASTRAY = "the lane did not come back to its place in the sources"
+    ASTRAY = "the stages took other records"
     SHORT = "the data ended before the position"
     REFUSED = "the pipeline did not accept the state or the bookmark"
+
+
+_IN_PLACE = (Outcome.EXACT, Outcome.UNCHECKED, Outcome.DIFFERS)
 
 
 class Arrived(NamedTuple):
@@ -51,61 +57,72 @@ def first_strategy(position: LanePosition, mode: Mode, *, has_bookmarks: bool) -
         return Strategy.START
     if mode == "from_start":
         return Strategy.FORWARD
+    go_on = Strategy.CARRY if position.start.empties_buffers else Strategy.RESTORE
     if mode == "auto":
         streams = position.forward or has_bookmarks or position.bookmark or is_unsure(position)
         if (doubt := position.doubt) and not doubt.is_generator:
             return Strategy.FORWARD
-        if doubt and position.batches and not position.inexact:
+        if doubt and position.made and not position.inexact:
             # It may have no seed, and then no fast-forward can help.
-            can_give_up = not streams or _has_way_back(position)
+            can_give_up = not streams or has_way_back(position)
             return Strategy.TRY_FORWARD if can_give_up else Strategy.FORWARD
         if streams and not position.bookmarks_failed:
             if position.fingerprint and (position.bookmark or position.can_reread):
                 return Strategy.BOOKMARK
             if not position.fingerprint and (position.state_bookmark or position.can_reread):
-                return Strategy.RESTORE
+                return go_on
         if streams:
             return Strategy.FORWARD
-    return Strategy.REMAKE if position.fingerprint else Strategy.RESTORE
+    return Strategy.REMAKE if position.fingerprint else go_on
 
 
-def _has_way_back(position: LanePosition) -> bool:
+def has_way_back(position: LanePosition) -> bool:
     """Whether a stream can try a fast-forward from its start, and be restored if that differs."""
-    has_start = not position.origin or bool(position.origin_bookmark)
+    has_start = not position.start.state or bool(position.start.bookmark)
     return position.can_reread or (bool(position.state_bookmark) and has_start)
 
 
 def after(
     strategy: Strategy, outcome: Outcome, position: LanePosition, mode: Mode
 ) -> Arrived | Rerouted | TryAgain | Lost:
+    if strategy not in (Strategy.TRY_FORWARD, Strategy.FORWARD):
+        position = position._replace(is_astray=outcome not in _IN_PLACE)
     # Not even a fast-forward reproduces the batch, so no bookmark is to blame.
     inexact = position._replace(inexact=True, bookmarks_failed=False)
+    go_on = Rerouted(inexact, Strategy.CARRY if position.is_astray else Strategy.RESTORE)
     match strategy, outcome:
-        case Strategy.RESTORE, Outcome.EXACT:
+        case Strategy.RESTORE | Strategy.CARRY, Outcome.EXACT:
             return Arrived(position, exact=not position.inexact)
+        case Strategy.RESTORE, Outcome.ASTRAY:
+            return Rerouted(position, Strategy.CARRY)
+        case Strategy.CARRY, Outcome.ASTRAY:
+            return Lost()
         case _, Outcome.EXACT | Outcome.UNCHECKED:
-            learnt = strategy is Strategy.TRY_FORWARD and not position.doubt
+            if strategy is Strategy.TRY_FORWARD and position.doubt in (None, UNSEEN):
+                # Over a few batches, unseeded code may have drawn the same by chance.
+                is_sure = position.made >= _BEYOND_LUCK
+                doubt = None if is_sure else UNSEEN
+                position = position._replace(forward=position.forward or is_sure, doubt=doubt)
             unchecked = outcome is Outcome.UNCHECKED
-            position = position._replace(forward=position.forward or learnt)
             return Arrived(position, not unchecked, unchecked)
         case Strategy.REMAKE, _ if mode == "auto" and not position.inexact:
             return Rerouted(position, Strategy.TRY_FORWARD)
         case Strategy.REMAKE, Outcome.SHORT if position.source == "indexed":
-            return Rerouted(inexact, Strategy.RESTORE)  # a random filter has dropped the rest
+            return go_on  # a random filter has dropped the rest
         case Strategy.BOOKMARK, Outcome.SHORT if position.rereads:
             return Rerouted(position, Strategy.FORWARD)  # the stream may pause, and go on
         case _, Outcome.SHORT:
             return TryAgain()
         case Strategy.REMAKE | Strategy.TRY_FORWARD, _:
-            return Rerouted(inexact, Strategy.RESTORE)
+            return go_on
         case Strategy.BOOKMARK, Outcome.REFUSED:
             return Rerouted(position._replace(bookmark="", forward=True), Strategy.FORWARD)
         case Strategy.BOOKMARK, _ if not position.inexact:
             failed = position._replace(bookmarks_failed=True, forward=True)
-            other = Strategy.TRY_FORWARD if _has_way_back(position) else Strategy.FORWARD
+            other = Strategy.TRY_FORWARD if has_way_back(position) else Strategy.FORWARD
             return Rerouted(failed, other)
         case Strategy.BOOKMARK, Outcome.ASTRAY if position.state_bookmark or position.can_reread:
-            return Rerouted(position, Strategy.RESTORE)
+            return go_on
         case _, Outcome.ASTRAY if mode == "auto":
             return Lost()
     return Arrived(inexact, exact=False)

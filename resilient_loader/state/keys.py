@@ -52,11 +52,13 @@ class Label(int):
 
     Attributes:
         source: In a worker, the node that reads it.
+        contents: For a file, as in a `marks.Cursor`.
         epoch: One number for the epochs of all the repeats above it.
     """
 
     name: Name
     source: Any = None
+    contents = ""
     epoch = 0
     lookup: tuple[Any, ...] = ()
 
@@ -67,7 +69,8 @@ class Label(int):
         return label
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"name": self.name, "lookup": self.source.lookup if self.source else self.lookup}
+        known = self.source or self
+        return {"name": self.name, "contents": known.contents, "lookup": known.lookup}
 
 
 def part(key: Key, pieces: int, start: Any, stop: Any) -> Key:

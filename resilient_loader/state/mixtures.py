@@ -1,17 +1,16 @@
-"""Where the states of `IterDataset.mix` lie within a lane's, and what the stages above hold."""
+"""Where the states of `IterDataset.mix` lie within a lane's, and how its sources are named."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
+from resilient_loader.core.positions import MixturePhase
+from resilient_loader.errors import StateError
+from resilient_loader.state.parsing import expect
 from resilient_loader.state.shapes import PARENTS
 
 _WITHIN = " > "  # a name may well have a slash
 _MIXTURE = {"parents", "index", "stop"}
-# How much of what it holds a stage has given.
-_GIVEN = (
-    *("pos_in_window", "next_row", "elements_from_buffer_after_checkpoint"),
-    *("next_index_in_buffer", "batch_idx"),
-)
 
 
 def path_of(mixture: str, source: str) -> str:
@@ -38,22 +37,6 @@ def mixtures_in(state: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any
         yield from mixtures_in(source, path_of(path, str(key)))
 
 
-def empty_buffers(state: dict[str, Any]) -> dict[str, Any]:
-    """Make the stages above the outermost mixture hold nothing. Returns that mixture's state."""
-    while not state.keys() >= _MIXTURE:
-        empty_buffer(state)
-        state = next(state[name] for name in PARENTS if name in state)
-    return state
-
-
-def empty_buffer(state: dict[str, Any]) -> None:
-    if state.get("pos_in_window"):
-        state["window_index"] += 1  # its seed, and the places of its skips, are used up
-    state.update({name: 0 for name in _GIVEN if name in state})
-    if "remainder_slices" in state:
-        state["remainder_slices"] = dict.fromkeys(state["remainder_slices"], (-1, -1))
-
-
 def reopened(state: Any) -> Any:
     """Have each mixture that has stopped ask that source again, which may have more by now."""
     for _, mixture in mixtures_in(state):
@@ -62,15 +45,26 @@ def reopened(state: Any) -> Any:
     return state
 
 
-def turns(weights: dict[str, int], index: int) -> dict[str, int]:
-    """How many of a mixture's first `index` elements grain takes from each source."""
-    found, total = {}, sum(weights.values())
-    for name, weight in weights.items():
-        rest = index * (total - weight) // total
-        found[name], index, total = index - rest, rest, total - weight
-    return found
-
-
 def shares(weights: dict[str, int]) -> str:
     total = sum(weights.values())
     return ", ".join(f"{name} {100 * weight / total:.4g}%" for name, weight in weights.items())
+
+
+def read_phases(text: Any) -> tuple[MixturePhase, ...]:
+    """They are JSON text, which keeps the order of the sources."""
+    try:
+        return tuple(_phase(MixturePhase(**one)) for one in json.loads(expect("it", text, str)))
+    except (TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise StateError(f"'phases' in the state is damaged: {error}") from None
+
+
+def _phase(phase: MixturePhase) -> MixturePhase:
+    weights = {path: numbers(own) for path, own in phase.weights.items()}
+    if "" not in weights or min(min(own.values()) for own in weights.values()) < 1:
+        raise ValueError("a phase lacks a weight")
+    facts = {name: expect("a fact", fact, str) for name, fact in phase.facts.items()}
+    return MixturePhase(expect("a step", phase.step, int), weights, numbers(phase.records), facts)
+
+
+def numbers(value: Any) -> dict[str, int]:
+    return {name: expect("a count", n, int) for name, n in expect("it", value, dict).items()}

@@ -14,7 +14,6 @@ pipeline's keys are the fields of `SavedPipeline`, `LaneSpec` and `LanePosition`
                  A list of over 2,000 characters is a count and a digest. In format 1 they are of
                  when the loader was built, not of when the pass began.
     phases       JSON text, as are `sources` and `divided`, which keeps their order.
-    divided      Format 3 has `divides_a_stream` in its place, for all Hugging Face streams.
     later_doubt  Only with stages after `mp_prefetch`: the hidden state that one has, or "".
     padded       Only with `uneven="pad"`: the fields of `Padding`.
 """
@@ -23,7 +22,7 @@ import dataclasses
 import json
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar, cast, get_args
 
 from resilient_loader.core.positions import (
@@ -31,13 +30,18 @@ from resilient_loader.core.positions import (
     Doubt,
     LanePosition,
     LaneSpec,
+    MixturePhase,
     Skip,
     SourceKind,
+    Start,
 )
 from resilient_loader.errors import StateError
-from resilient_loader.state import lossless
+from resilient_loader.state import lossless, marks, upgrade
 from resilient_loader.state.checksum import check_seal, seal
+from resilient_loader.state.delivered import KeySet
+from resilient_loader.state.mixtures import mixtures_in, numbers, read_phases
 from resilient_loader.state.parsing import (
+    CYCLE_KEY,
     KEY,
     VERSION,
     brief,
@@ -50,17 +54,22 @@ from resilient_loader.state.parsing import (
     parse,
     to_json,
 )
-from resilient_loader.state.phases import make_plain, numbers, read_phases, write_phases
 
 State = dict[str, Any]
 MAX_WORKERS = 4096
 MAX_SHARDS = 1 << 20  # far above any real count, so that a damaged state cannot ask for billions
-_SINCE_FORMAT_1 = (
-    *("bookmark", "bookmarks_failed"),
-    *("state_bookmark", "doubt", "doubt_is_generator", "has_dropped"),
-    *("rereads", "counts", "tallies", "read_to", "is_changed", "origin_bookmark"),
-)
-
+_SCALARS = {
+    **dict.fromkeys(("fingerprint", "history", "source", "bookmark", "rereads"), str),
+    **dict.fromkeys(("ended", "forward", "inexact", "bookmarks_failed", "has_dropped"), bool),
+}
+_AS_JSON: dict[str, Callable[[Any], Any]] = {
+    "skipped": lambda skips: tuple(Skip(*skip) for skip in skips),
+    "counts": lambda counts: tuple(map(int, counts)),
+    "marks": lambda pairs: tuple((int(node), mark) for node, mark in pairs),
+    "counted": numbers,
+    "read_to": numbers,
+    "first_records": lambda digests: {name: field(digests, name, str) for name in digests},
+}
 _T = TypeVar("_T")
 
 
@@ -111,7 +120,7 @@ class SavedPipeline:
     @classmethod
     def read(cls, node: State) -> "SavedPipeline":
         """The caller checks the checksum last, since any other error says more."""
-        ours = field(node, KEY, dict)
+        ours = upgrade.our_key(node)
         if (kind := field(ours, "kind", str)) != "lanes":
             raise StateError(f"the state is of kind {brief(kind)}, and this pipeline's is 'lanes'")
         spec = LaneSpec(
@@ -119,8 +128,9 @@ class SavedPipeline:
             count(ours, "workers", most=MAX_WORKERS),
             field(ours, "sequential", bool),
             count(ours, "base"),
-            _read_division(ours),
-            offset=count(ours, "offset") if "offset" in ours else 0,
+            tuple(_read_names(ours, "divided")),
+            read_phases(field(ours, "phases", str)),
+            count(ours, "offset"),
         )
         lanes, facts = field(ours, "lanes", list), field(ours, "pipeline", dict)
         if len(lanes) != spec.lanes:
@@ -128,7 +138,6 @@ class SavedPipeline:
                 f"the state has {len(lanes)} workers, but its {KEY!r} key gives "
                 f"{spec.lanes} workers"
             )
-        spec = spec._replace(phases=read_phases(ours.get("phases", "[]"), spec.lanes))
         return cls(
             grain={name: value for name, value in node.items() if name != KEY},
             spec=spec,
@@ -136,7 +145,7 @@ class SavedPipeline:
             turn=count(ours, "turn", most=spec.lanes - 1),
             cut=field(ours, "cut", str),
             facts={name: field(facts, name, str) for name in facts},
-            lanes=tuple(_read_lane(lane, count(ours, "version")) for lane in lanes),
+            lanes=tuple(map(_read_lane, lanes)),
             sources=_read_names(ours, "sources"),
             version=count(ours, "version"),
         )
@@ -147,7 +156,7 @@ class SavedPipeline:
             "kind": "lanes",
             **self.spec._asdict(),
             "divided": json.dumps(self.spec.divided),
-            "phases": write_phases(self.spec.phases),
+            "phases": json.dumps([phase._asdict() for phase in self.spec.phases]),
             "step": self.step,
             "turn": self.turn,
             "cut": self.cut,
@@ -160,134 +169,82 @@ class SavedPipeline:
 
 def _read_names(ours: State, key: str) -> list[str]:
     try:
-        names = json.loads(expect(repr(key), ours.get(key, "[]"), str))
+        names = json.loads(field(ours, key, str))
     except (ValueError, RecursionError) as error:
         raise StateError(f"{key!r} in the state is damaged: {error}") from None
     return [expect(f"a name in {key!r}", name, str) for name in expect(repr(key), names, list)]
 
 
-def _read_division(ours: State) -> tuple[str, ...]:
-    all_streams = expect("'divides_a_stream'", ours.get("divides_a_stream", False), bool)
-    return ("stream",) if all_streams else tuple(_read_names(ours, "divided"))
-
-
 def _write_lane(lane: LanePosition) -> State:
     """Only strings and numbers, so that the state has the same structure at every step.
 
-    batches: How many were made since `origin`.
-    ended: Whether the lane has no more.
-    state: For the layouts "counter" and "elastic", grain's state of the lane.
-    before: grain's state before the last batch.
-    origin: The state from which `batches` counts, or "" for the start. These three
-        are JSON text, in which tuples, bytes, arrays and dicts with other keys are objects with the
-        keys "resilient_loader/type" and "value". "?" is a state that cannot be written so.
-    fingerprint, milestones: Digests of the last batch, and of batches 1, 2, 4, 8 and so on. After a
-        "+" comes a digest of leaves that NumPy cannot read, or "?" if nothing can.
-    source: "indexed", "streams", "unrepeatable", "random", "unknown", "opaque", or "" before it is
-        probed.
-    forward: Whether grain's state alone is not enough.
-    inexact: Whether a replay has failed to reproduce a batch.
-    skipped: JSON text. For each dropped record: its place in the lane, its key, the cause,
-        whether the key is dropped in later epochs too, its stream, and whether it is a file.
-    bookmark: JSON text that takes the lane's streams to `before`, or "".
-    bookmarks_failed: Whether a bookmark gave a wrong batch, so that none is used.
-    state_bookmark: The same for grain's state after the last batch; "=" if it is `bookmark`.
-    doubt: What a transform was seen to keep that no state holds, or "".
-    doubt_is_generator: Whether that is only a random generator.
-    has_dropped: Whether the lane is known to drop records, so that `skip` must make each batch.
-    rereads: The names of the sources that a resume reads again from their start.
-    counts: JSON text. The records that each source has given, or [] if they were not counted.
-    tallies: JSON text. The counts of the user's iterators in grain's part of the state.
-    read_to: JSON text. The index up to which each mixture has been read, by its path.
-    is_changed, origin_bookmark: Whether `origin` is where the pipeline changed, and its bookmark.
-    lengths: JSON text. Those of the data, wherever it has an end.
-    first_records: JSON text. A digest of how each source began that ignores its key.
+    The keys are fields of `LanePosition` and of `Start`. Lists and dicts are JSON text. So are
+    grain's states, in which tuples, bytes, arrays and dicts with other keys are objects with the
+    keys "resilient_loader/type" and "value"; "?" is a state that cannot be written so. Besides:
 
-    Format 3 lacks the last two. Format 2 also lacks the ten before them, and the last two values
-    of a skip. Format 1 also lacks the two before those, the part of a digest after the "+", and
-    one more value of a skip.
+    state: It is "" but for the layouts "counter" and "elastic".
+    fingerprint, milestones: After a "+" comes a digest of leaves that NumPy cannot read, or "?" if
+        nothing can.
+    state_bookmark: "=" if it is `bookmark`.
+    delivered, left_out: As `KeySet.text` writes them.
     """
     doubt, shares_bookmark = lane.doubt or Doubt(""), lane.bookmark == lane.state_bookmark != ""
+    start = lane.start._asdict()
     return {
+        **{name: getattr(lane, name) for name in _SCALARS},
+        **{name: json.dumps(getattr(lane, name)) for name in _AS_JSON},
         "batches": lane.batches,
-        "ended": lane.ended,
         "state": _as_text(lane.state),
         "before": _as_text(lane.before),
-        "origin": _as_text(lane.origin),
-        "fingerprint": lane.fingerprint,
+        "start": start | {"state": _as_text(start["state"]), "phases": json.dumps(start["phases"])},
         "milestones": " ".join(lane.milestones),
-        "source": lane.source,
-        "forward": lane.forward,
-        "inexact": lane.inexact,
-        "skipped": json.dumps(lane.skipped),
-        "bookmark": lane.bookmark,
-        "bookmarks_failed": lane.bookmarks_failed,
         "state_bookmark": "=" if shares_bookmark else lane.state_bookmark,
         "doubt": doubt.reason,
         "doubt_is_generator": doubt.is_generator,
-        "has_dropped": lane.has_dropped,
-        "rereads": lane.rereads,
-        "counts": json.dumps(lane.counts),
-        "tallies": json.dumps(lane.tallies),
-        "read_to": json.dumps(lane.read_to),
-        "is_changed": lane.is_changed,
-        "origin_bookmark": lane.origin_bookmark,
-        "lengths": json.dumps(lane.lengths),
-        "first_records": json.dumps(lane.first_records),
+        "delivered": "".join(cast(tuple[str, ...], lane.delivered)),
     }
 
 
-def _read_lane(saved: Any, version: int) -> LanePosition:
+def _read_lane(saved: Any) -> LanePosition:
     saved = expect("a lane", saved, dict)
-    if version < 4:
-        saved = {"lengths": "{}", "first_records": "{}"} | saved
-    if version < 3:
-        blank = _write_lane(LanePosition())
-        saved = {name: blank[name] for name in _SINCE_FORMAT_1} | saved
-        if saved.get("source") == "random":  # it was said of some streams too
-            saved["source"] = ""
-    source: Any = field(saved, "source", str)
-    if source not in get_args(SourceKind):
-        raise StateError(f"'source' in the state is {brief(source)}, which is no kind of source")
-    names = ["state", "before", "origin", "skipped", "counts", "tallies", "read_to"]
-    names += ["lengths", "first_records"]
-    texts = {name: field(saved, name, str) for name in names}
+    known: State = {name: field(saved, name, kind) for name, kind in _SCALARS.items()}
+    if known["source"] not in get_args(SourceKind):
+        raise StateError(
+            f"'source' in the state is {brief(known['source'])}, which is no kind of source"
+        )
     try:
-        state, before, origin = (_from_text(texts[name]) for name in ("state", "before", "origin"))
-        skipped = tuple(Skip(*skip) for skip in json.loads(texts["skipped"]))
-        counts = tuple(map(int, json.loads(texts["counts"])))
-        tallies = tuple((int(node), int(records)) for node, records in json.loads(texts["tallies"]))
-        read_to, lengths = (numbers(json.loads(texts[name])) for name in ("read_to", "lengths"))
-        digests = expect("'first_records'", json.loads(texts["first_records"]), dict)
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        known |= {
+            name: read(json.loads(field(saved, name, str))) for name, read in _AS_JSON.items()
+        }
+        known |= {name: _from_text(field(saved, name, str)) for name in ("state", "before")}
+        start = _read_start(field(saved, "start", dict))
+    except StateError:
+        raise
+    except (TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         raise StateError(f"a lane in the state is damaged: {error}") from None
-    bookmark, state_bookmark = field(saved, "bookmark", str), field(saved, "state_bookmark", str)
+    state_bookmark, delivered = field(saved, "state_bookmark", str), field(saved, "delivered", str)
     doubt = Doubt(field(saved, "doubt", str), field(saved, "doubt_is_generator", bool))
     return LanePosition(
-        batches=count(saved, "batches"),
-        state=state,
-        before=before,
-        origin=origin,
-        fingerprint=field(saved, "fingerprint", str),
+        batches=count(saved, "batches", start.batches),
+        start=start,
         milestones=tuple(field(saved, "milestones", str).split()),
-        source=source,
-        forward=field(saved, "forward", bool),
-        inexact=field(saved, "inexact", bool),
-        skipped=skipped,
-        ended=field(saved, "ended", bool),
-        bookmark=bookmark,
-        bookmarks_failed=field(saved, "bookmarks_failed", bool),
-        state_bookmark=bookmark if state_bookmark == "=" else state_bookmark,
+        state_bookmark=known["bookmark"] if state_bookmark == "=" else state_bookmark,
         doubt=doubt if doubt.reason else None,
-        has_dropped=field(saved, "has_dropped", bool),
-        rereads=field(saved, "rereads", str),
-        counts=counts,
-        tallies=tallies,
-        read_to=read_to,
-        lengths=lengths,
-        is_changed=field(saved, "is_changed", bool),
-        origin_bookmark=field(saved, "origin_bookmark", str),
-        first_records={name: field(digests, name, str) for name in digests},
+        delivered=(delivered,) * bool(delivered),
+        **known,
+    )
+
+
+def _read_start(saved: State) -> Start:
+    phases = json.loads(field(saved, "phases", str)).items()
+    return Start(
+        count(saved, "batches"),
+        _from_text(field(saved, "state", str)),
+        field(saved, "bookmark", str),
+        field(saved, "is_ours", bool),
+        field(saved, "empties_buffers", bool),
+        field(saved, "left_out", str),
+        {path: [(int(index), numbers(weights)) for index, weights in own] for path, own in phases},
     )
 
 
@@ -424,22 +381,52 @@ def plain_state(state: _T) -> _T:
     parsed = parse(state)
     if set(parsed) == {KEY} and parsed[KEY].get("kind") != "lanes":
         raise StateError("this state joins several shards or hosts, so plain grain has no such one")
-    for extra in extras(parsed):
-        if extra.get("offset"):
-            raise StateError(
-                "the pipeline gained epochs after a short batch, so plain grain would repeat some "
-                "records from this state; restore it with ResilientLoader"
-            )
-        if rules := _read_division(extra):
-            raise StateError(
-                f"plain grain divides the data between workers in another way {brief(list(rules))}"
-                ", and would repeat and lose rows from this state; restore it with ResilientLoader"
-            )
     for node in nodes(parsed):
         if KEY in node:
-            make_plain(node)
-            del node[KEY]
+            _make_plain(node)
     if isinstance(state, Mapping):
         return cast(_T, parsed)
     text = to_json(parsed, indent=4)
     return cast(_T, text if isinstance(state, str) else text.encode())
+
+
+def _make_plain(node: State) -> None:
+    ours = upgrade.our_key(node)
+    del node[KEY]
+    if ours.get("offset"):
+        raise StateError(
+            "the pipeline gained epochs after a short batch, so plain grain would repeat some "
+            "records from this state; restore it with ResilientLoader"
+        )
+    if rules := _read_names({"divided": "[]"} | ours, "divided"):
+        raise StateError(
+            f"plain grain divides the data between workers in another way {brief(rules)}, and "
+            "would repeat and lose rows from this state; restore it with ResilientLoader"
+        )
+    states = node[CYCLE_KEY] if ours.get("layout") == "interleave" else [node]
+    *_, phase = MixturePhase(), *read_phases(ours.get("phases", "[]"))
+    for lane, state in zip(map(_read_lane, ours.get("lanes", ())), states, strict=False):
+        if _is_changing(lane.start, marks.put_back(state, lane.marks), phase):
+            raise StateError(
+                "the pipeline has just been changed, and buffers still hold records of the "
+                "old one, so plain grain would repeat and lose some; use a later state"
+            )
+        marks.take_out(state)
+        for path, mixture in mixtures_in(state):
+            if isinstance(sources := mixture["parents"], dict) and path in phase.weights:
+                mixture["parents"] = {n: sources[n] for n in sources if n in phase.weights[path]}
+
+
+def _is_changing(start: Start, state: State, phase: MixturePhase) -> bool:
+    left_out = KeySet([start.left_out])
+    for path, mixture in mixtures_in(state):
+        names, parents = phase.weights.get(path, {}), mixture["parents"]
+        if any(mixture["index"] < index for index, _ in start.phases.get(path, ())):
+            return True
+        if names.keys() & mixture.get(marks.MARK, {}).keys():
+            return True
+        for gone in parents.keys() - names.keys() if names and isinstance(parents, dict) else ():
+            marks.take_out(parents[gone])  # so that its records do not count
+    left_out.forget_before(state)
+    is_shrinking = any(cursor.contents == marks.SHRINKING for cursor in marks.cursors(state))
+    return start.empties_buffers or bool(left_out) or is_shrinking

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from resilient_loader.errors import StateError
+from resilient_loader.state.marks import MARK, cursor_of
 from resilient_loader.state.parsing import CYCLE_KEY, KEY, brief, count, expect, field
-from resilient_loader.state.tallies import TALLY
 
 # What grain's own stages keep in their states. A user's stage may change its keys as it goes.
 _COUNTERS = frozenset(
@@ -18,6 +18,32 @@ _COUNTERS = frozenset(
 )
 _RISING = ("epoch", "next_index_in_datasets", "next_index", "count_elements_read")
 PARENTS = ("parent", "parents", "parent_state", "parent_window_start_state")
+# The keys of the stages that a lane may gain or lose as it is carried over.
+_REPLACEABLE = (
+    {"parent_window_start_state", "window_index", "pos_in_window"},
+    *({"parent", "next_row", "counter"}, {"parent", "index_for_rng"}, {"parent", "counter"}),
+    {"parent_state", "remainder_slices", "elements_from_buffer_after_checkpoint"},
+    {"parent", "next_index_in_buffer"},
+)
+
+
+def _keys(state: Any) -> set[str]:
+    return state.keys() - {MARK, "reverse"} if isinstance(state, dict) else set()
+
+
+def find(state: Any, like: Any) -> Any:
+    """The first state with the keys of `like`, or else the first that is not replaceable."""
+    while not is_like(state, like) and _keys(state) in _REPLACEABLE and not cursor_of(state):
+        state = state[parent_key(state)]
+    return state
+
+
+def is_like(state: Any, other: Any) -> bool:
+    return _keys(state) == _keys(other)
+
+
+def parent_key(state: dict[str, Any]) -> str:
+    return next(name for name in PARENTS if name in state)
 
 
 def check_shape(state: dict[str, Any], model: dict[str, Any], *, sliced: bool = False) -> None:
@@ -28,8 +54,8 @@ def check_shape(state: dict[str, Any], model: dict[str, Any], *, sliced: bool = 
     if KEY in model:  # our own node, which checks its state when it is given it
         field(state, CYCLE_KEY, list)
         return
-    known = {*_COUNTERS, *PARENTS, KEY}
-    if set(state) & known != set(model) & known or (model and not set(state) & set(model)):
+    known, own = {*_COUNTERS, *PARENTS, KEY}, model.keys() - {MARK}
+    if set(state) & known != set(model) & known or (own and not own & set(state)):
         raise StateError(
             f"the state is of another pipeline: it has the keys {brief(list(state))} where this "
             f"pipeline's has {brief(list(model))}. Restore it into the stages that saved it"
@@ -113,6 +139,6 @@ def comparable(state: Any) -> Any:
     its datasets exhausted after a `repeat` has rewound them.
     """
     if isinstance(state, dict):
-        ignored = (TALLY, "hf_state_dict", "exhausted" if CYCLE_KEY in state else "")
+        ignored = (MARK, "hf_state_dict", "exhausted" if CYCLE_KEY in state else "")
         return {name: comparable(child) for name, child in state.items() if name not in ignored}
     return list(map(comparable, state)) if isinstance(state, list | tuple) else state

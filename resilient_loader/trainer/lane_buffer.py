@@ -193,7 +193,7 @@ class LaneBuffer:
         self.wakeup.wake()
 
     def _move_to(self, position: LanePosition) -> None:
-        self.position, self.waypoint = position.with_skips_of(self.position), None
+        self.position, self.waypoint = position.following(self.position), None
         self.tally.has_delivered |= position.batches > self.opened_at
         self._history.source, self._history.trial = position.source, position.trial
         self._history.verdicts = position.verdicts

@@ -165,3 +165,8 @@ def _add_array(digest: _Digest, array: Array, path: tuple[int, ...]) -> None:
             stretches = rows[:, : stretch * _WINDOWS].reshape(len(rows), _WINDOWS, stretch)
             digest.update(stretches[:, :, :_WINDOW_BYTES].tobytes())
             digest.update(rows[:, -_WINDOW_BYTES:].tobytes())
+
+
+def chained(history: str, made: str) -> str:
+    """One digest for the batches of `history` and one more."""
+    return xxhash.xxh3_64_hexdigest((history + made).encode())

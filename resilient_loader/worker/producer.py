@@ -3,20 +3,22 @@
 import operator
 import pickle
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import CutShort, LaneIterator, LaneRecipe
 from resilient_loader.core.feed import END
 from resilient_loader.core.outages import is_retried
-from resilient_loader.core.positions import UNKNOWN_STATE, LanePosition, is_milestone
+from resilient_loader.core.positions import UNKNOWN_STATE, LanePosition, Start, is_milestone
 from resilient_loader.errors import PicklingError, WorkerFailedError
 from resilient_loader.options import Recovery
+from resilient_loader.replay.table import UNSEEN
 from resilient_loader.state.shapes import is_past
 from resilient_loader.system import kernel
 from resilient_loader.transport.classes import dumps_state
 from resilient_loader.transport.encoding import EncodedBatch
-from resilient_loader.transport.fingerprint import fingerprint
+from resilient_loader.transport.fingerprint import chained, fingerprint
 from resilient_loader.worker.link import Link
 from resilient_loader.worker.observer import BadRecordObserver
 from resilient_loader.worker.replay import in_doubt
@@ -49,17 +51,29 @@ class Producer:
         self._inherited_bytes = inherited_bytes
         self._memory_limit = recovery.worker_memory_limit
         self._position, self._bookmark, self._has_made = job.position, "", False
-        self._has_made_all, self._skips_told = has_made_all, 0
-        if job.position.state:
+        self._has_made_all = has_made_all
+        self._last_told: LanePosition | None = None
+        position, start = job.position, job.position.start
+        if position.state:
             state, self._bookmark = lane.take()
             # A state that has been through JSON may have lost detail.
-            if self._bookmark or (job.position.fingerprint and not job.position.inexact):
-                pickled = dumps_state(state)
-                origin = job.position.origin if job.position.batches else pickled
-                self._position = job.position._replace(state=pickled, origin=origin)
+            is_checked = position.fingerprint and not position.inexact
+            if self._bookmark or is_checked or start.empties_buffers:
+                position = position._replace(
+                    state=dumps_state(state), state_bookmark=self._bookmark
+                )
+                if not position.made:
+                    bookmark = self._bookmark * start.is_ours
+                    start = start._replace(
+                        state=position.state, bookmark=bookmark, empties_buffers=False
+                    )
         counts = lane.new_counts()
-        self._position = self._position._replace(
-            counts=job.position.counts or tuple(counts), lengths=lane.lengths
+        lane.count_from(position.counted)
+        self._position = position._replace(
+            start=start,
+            counts=position.counts or tuple(counts),
+            is_astray=False,
+            is_read_again=False,
         )
 
     def run(self) -> LastMessage:
@@ -68,8 +82,6 @@ class Producer:
     def _make_batches(self) -> LastMessage:
         link, lane, encoded = self._link, self._lane, None
         while True:
-            if self._needs_no_cut():
-                return p.Rerouted(self._position._replace(lengths={}), None)
             link.wait_for_grant()
             if seconds := lane.begin_batch():
                 link.send(p.StageTimes(seconds))
@@ -93,9 +105,6 @@ class Producer:
         blanks, due, made = 0, 0.0, 0
         while self._position.batches < goal:
             self._link.check_wanted()
-            if self._needs_no_cut():
-                self._link.send(p.Passed(self._told(), blanks))
-                return p.Rerouted(self._position._replace(lengths={}), None)
             batch = next(self._lane, END)
             if doubted := self._doubted(blanks):
                 return doubted
@@ -127,20 +136,14 @@ class Producer:
             self._link.send(p.Passed(self._told(), blanks))
         return doubted
 
-    def _needs_no_cut(self) -> bool:
-        """Only once a batch has been made are the buffers sure to be filled."""
-        if not self._lane.is_cut or self._lane.has_met_the_end:
-            return False
-        return self._has_made or bool(self._position.fingerprint and not self._position.inexact)
-
     def _may_seek(self) -> bool:
         position, job = self._position, self._job
         if position.source != "indexed" or position.needs_forward or position.has_dropped:
             return False
-        if job.options.skipping or job.position.skipped or position.origin == UNKNOWN_STATE:
+        if job.options.skipping or job.position.skipped or position.start.state == UNKNOWN_STATE:
             return False
-        origin, state = (pickle.loads(s) if s else None for s in (position.origin, position.state))
-        is_regular = self._lane.is_regular(position.batches, origin, state)
+        states = (pickle.loads(s) if s else None for s in (position.start.state, position.state))
+        is_regular = self._lane.is_regular(position.made, *states)
         self._position = position._replace(has_dropped=not is_regular)
         return is_regular
 
@@ -150,7 +153,8 @@ class Producer:
         while self._position.batches < goal:
             self._link.check_wanted()
             self._link.send(p.Alive())
-            self._seek(min(1 << self._position.batches.bit_length(), goal) - 1)
+            milestone = start.start.batches + (1 << self._position.made.bit_length())
+            self._seek(min(milestone, goal) - 1)
             if (batch := next(self._lane, END)) is END:
                 break
             self._advance(batch)
@@ -180,77 +184,62 @@ class Producer:
             passed := self._lane.seek(batches - position.batches, *states)
         ):
             state = dumps_state(self._lane.take()[0])
-            self._position = position._replace(batches=position.batches + passed, state=state)
+            self._position = position._replace(
+                batches=position.batches + passed, state=state, history=""
+            )
 
     def _advance(self, batch: Any) -> None:
-        old, made = self._position, fingerprint(batch)
-        state, bookmark = self._lane.take()
-        batches = old.batches + 1
-        self._position = LanePosition(
-            batches,
-            dumps_state(state),
-            old.state,
-            old.origin,
-            made,
-            (*old.milestones, made) if is_milestone(batches) else old.milestones,
-            old.source,
-            old.forward,
-            old.inexact,
-            old.skipped + self._observer.new_skips(),
+        old, lane, made = self._position, self._lane, fingerprint(batch)
+        (state, bookmark), keys = lane.take(), lane.keys()
+        history = chained(old.history, made) if old.history or not old.made else ""
+        milestone = (f"{made}/{history}",) if is_milestone(old.made + 1) else ()
+        self._position = old._replace(
+            batches=old.batches + 1,
+            state=dumps_state(state),
+            before=old.state,
+            fingerprint=made,
+            history=history,
+            milestones=old.milestones + milestone,
+            skipped=old.skipped + self._observer.new_skips(),
             bookmark="" if old.bookmarks_failed else self._bookmark,
-            bookmarks_failed=old.bookmarks_failed,
             state_bookmark="" if old.bookmarks_failed else bookmark,
-            doubt=self._lane.doubt or (None if self._has_made_all else old.doubt),
-            has_dropped=old.has_dropped or (batch is None and self._lane.can_seek),
-            trial=old.trial,
-            verdicts=old.verdicts,
-            rereads=", ".join(self._lane.rereads),
-            counts=tuple(map(operator.add, old.counts, self._lane.new_counts())),
-            read_to=_furthest(old.read_to, self._lane.read_to()),
-            is_changed=old.is_changed,
-            origin_bookmark=old.origin_bookmark,
-            lengths=old.lengths,
-            first_records=self._lane.first_records() | old.first_records,
-            keys=self._lane.keys(),
+            doubt=lane.doubt or (None if self._has_made_all and old.doubt != UNSEEN else old.doubt),
+            has_dropped=old.has_dropped or (batch is None and lane.can_seek),
+            rereads=", ".join(lane.rereads),
+            counts=tuple(map(operator.add, old.counts, lane.new_counts())),
+            counted={**old.counted, **lane.counted()},
+            read_to=_furthest(old.read_to, lane.read_to()),
+            first_records={**lane.first_records(), **old.first_records},
+            keys=keys,
+            delivered=lane.delivered(old.delivered, keys, state),
+            unchecked_shape=False,
         )
         self._bookmark, self._has_made = bookmark, True
         self._observer.batch_made()
 
     def _told(self) -> LanePosition:
-        """The position for a message. It lists only the skips that no earlier one has."""
-        position, told = self._position, self._skips_told
-        self._skips_told = len(position.skipped)
-        return (
-            position._replace(skipped=position.skipped[told:], skips_told=told)
-            if told
-            else position
+        """The position for a message. It lacks the large parts that an earlier one has."""
+        last, position = self._last_told, self._position
+        self._last_told = position
+        if last is None or not (last.skipped or last.delivered or last.start.state):
+            return position
+        skips = len(last.skipped)
+        chunks = len(last.delivered) * (last.delivered[:1] == position.delivered[:1])
+        return position._replace(
+            start=Start(),
+            skipped=position.skipped[skips:],
+            delivered=position.delivered[chunks:],
+            told=(skips, chunks),
         )
 
-    def _ended(self) -> p.Ended | p.Rerouted:
+    def _ended(self) -> p.Ended:
         if (last := self._observer.new_skips()) and not self._position.state:
             raise WorkerFailedError(f"no batch could be made: record {last[0].key} {last[0].cause}")
         self._position = self._position._replace(skipped=self._position.skipped + last)
         state = self._position.state
         if state and not self._has_made and is_past(pickle.loads(state), self._lane.take()[0]):
             raise CutShort  # within the last batch of the replay
-        if (lengths := self._lane.pass_the_end()) is None:
-            return p.Ended(self._position._replace(ended=True))
-        (beyond, bookmark), old = self._lane.take(), self._position
-        # No replay of the longer data would make the batches so far.
-        position = old._replace(
-            state=dumps_state(beyond),
-            state_bookmark=bookmark,
-            before=b"",
-            bookmark="",
-            fingerprint="",
-            origin=UNKNOWN_STATE,
-            origin_bookmark="",
-            is_changed=False,
-            counts=tuple(map(operator.add, old.counts, self._lane.new_counts())),
-            read_to=_furthest(old.read_to, self._lane.read_to()),
-            lengths=lengths,
-        )
-        return p.Rerouted(position, None)
+        return p.Ended(self._position._replace(ended=True))
 
     def _encode(self, batch: Any) -> EncodedBatch:
         try:
@@ -281,6 +270,6 @@ class Producer:
         return None
 
 
-def _furthest(old: dict[str, int], new: dict[str, int]) -> dict[str, int]:
+def _furthest(old: Mapping[str, int], new: dict[str, int]) -> dict[str, int]:
     """A thread may have read further ahead in an earlier worker."""
-    return old | {path: max(index, old.get(path, 0)) for path, index in new.items()}
+    return {**old} | {path: max(index, old.get(path, 0)) for path, index in new.items()}

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from resilient_loader.core import messages as p
-from resilient_loader.core.adapter import CutShort, LaneIterator, LaneRecipe
+from resilient_loader.core.adapter import CutShort, LaneIterator, LaneRecipe, OtherRecords
 from resilient_loader.core.feed import END
 from resilient_loader.core.messages import Strategy
 from resilient_loader.core.outages import is_retried
@@ -14,16 +14,16 @@ from resilient_loader.errors import DivergenceError, StateError, WorkerFailedErr
 from resilient_loader.options import Recovery
 from resilient_loader.replay import approach, table
 from resilient_loader.replay.table import Outcome
+from resilient_loader.state import marks
+from resilient_loader.state.delivered import UNCHANGED_FIRST, can_carry_over, carried_over
 from resilient_loader.state.equality import same
-from resilient_loader.state.phases import UNCHANGED_FIRST
 from resilient_loader.state.shapes import check_shape, comparable
-from resilient_loader.state.tallies import TALLY
 from resilient_loader.transport.classes import dumps_state
-from resilient_loader.transport.fingerprint import fingerprint
+from resilient_loader.transport.fingerprint import chained, fingerprint
 
 
 class Replay:
-    """`has_replayed_all` says that the lane has made every batch since its origin again."""
+    """`has_replayed_all` says that the lane has made every batch since its start again."""
 
     def __init__(
         self,
@@ -43,13 +43,12 @@ class Replay:
         ):
             # Reading again has failed. A fast-forward notes bookmarks, and goes on after an error.
             position = position._replace(can_reread=False)
-        if position.trial and TALLY.encode() not in (position.before or position.state):
+        if position.trial and marks.MARK.encode() not in (position.before or position.state):
             position = _without_bookmarks(position)._replace(can_reread=False)
         if (position.bookmark or position.state_bookmark) and not lane.takes_bookmarks:
             position = _without_bookmarks(position)._replace(forward=True)
         self._position = position._replace(rereads=", ".join(lane.rereads))
         lane.watch_rereads(self._reread)
-        self._has_hidden_state = bool(position.doubt and not position.doubt.is_generator)
         self._began = self._reported = time.monotonic()
         self._waypoint: p.Waypoint | None = None
         self.has_replayed_all = self.has_remade_the_batch = False
@@ -62,16 +61,7 @@ class Replay:
             position, mode, has_bookmarks=self._lane.has_bookmarks
         )
         outcome = self._carry_out(strategy)
-        self.has_remade_the_batch = (
-            strategy is not Strategy.RESTORE and outcome is not Outcome.ASTRAY
-        )
-        has_no_weights = position.batches and not position.read_to and self._lane.read_to()
-        if outcome is Outcome.ASTRAY and has_no_weights and mode == "auto" and not position.inexact:
-            raise StateError(
-                "the state is of an earlier release, and its last batch now takes other records, "
-                f"as after a change of weights or of a filter. {UNCHANGED_FIRST}. If nothing has "
-                'changed, set Recovery(replay="state")'
-            )
+        self.has_remade_the_batch = bool(position.fingerprint) and outcome is not Outcome.ASTRAY
         if not self.has_replayed_all and (doubted := in_doubt(self._lane, position, mode)):
             return doubted
         if (strategy, outcome) == (Strategy.BOOKMARK, Outcome.REFUSED) and not self._job.strategy:
@@ -82,12 +72,29 @@ class Replay:
         if isinstance(verdict, table.Lost):
             raise DivergenceError(f"{self._why_lost(strategy)} {_GO_ON_REGARDLESS}")
         if isinstance(verdict, p.Rerouted):
-            if strategy is Strategy.BOOKMARK and verdict.strategy is not Strategy.RESTORE:
+            if verdict.strategy in (Strategy.RESTORE, Strategy.CARRY):
+                return self._going_on(verdict)
+            if strategy is Strategy.BOOKMARK:
                 text = f"Its bookmark did not work ({outcome.value}), so it fast-forwards."
                 self._send(p.Notice("bookmark", text))
         elif not verdict.exact and self._recovery.on_divergence == "raise":
             raise DivergenceError(_UNCHECKED if verdict.unchecked else _DIVERGED)
         return verdict
+
+    def _going_on(self, verdict: p.Rerouted) -> p.Rerouted:
+        """From the position's state, with other batches than it had."""
+        position = verdict.position._replace(is_astray=False)
+        if verdict.strategy is Strategy.CARRY:
+            if position.is_read_again:
+                raise StateError(_READ_AGAIN)
+            if can_carry_over(position):
+                return p.Rerouted(carried_over(position), Strategy.CARRY)
+            state = pickle.loads(position.state)
+            was_random = self._position.inexact and marks.lacks_keys(state)  # before it had keys
+            if self._recovery.replay == "auto" and not was_random:
+                raise DivergenceError(_NO_KEYS)
+            position = position._replace(state=dumps_state(marks.only_counts(state)))
+        return p.Rerouted(position.started_anew(), Strategy.RESTORE)
 
     def _carry_out(self, strategy: Strategy) -> Outcome:
         position = self._position
@@ -98,29 +105,29 @@ class Replay:
                     # An index alone cannot say where in its stream a streaming source was.
                     lost = self._job.assignment.spec.base and position.source in STREAMS
                     return Outcome.ASTRAY if lost else Outcome.EXACT
-                case Strategy.RESTORE if position.state_bookmark:
-                    self._resume(position.state, position.state_bookmark)
-                    return Outcome.EXACT
-                case Strategy.RESTORE:
-                    self._lane.set_state(pickle.loads(position.state))
+                case Strategy.RESTORE | Strategy.CARRY:
+                    self.has_replayed_all = position.start.is_ours
+                    carries = position.start.empties_buffers
+                    self._enter(position.state, position.state_bookmark, carries=carries)
                     return Outcome.EXACT
                 case Strategy.REMAKE | Strategy.BOOKMARK:
                     return self._remake_last(by_bookmark=strategy is Strategy.BOOKMARK)
             return self._fast_forward(is_try=strategy is Strategy.TRY_FORWARD)
         except CutShort:
             return Outcome.SHORT
+        except OtherRecords:
+            return Outcome.ASTRAY
 
     def _remake_last(self, *, by_bookmark: bool) -> Outcome:
         position = self._position
         if position.before == UNKNOWN_STATE:
             return Outcome.REFUSED
         try:
-            if by_bookmark and position.bookmark:
-                self._resume(position.before, position.bookmark)
-            elif position.before:
-                self._lane.set_state(pickle.loads(position.before))
+            if position.before:
+                self._enter(position.before, position.bookmark * by_bookmark)
         except Exception as error:
-            if isinstance(error, CutShort | WorkerFailedError) or is_retried(error, self._recovery):
+            is_known = isinstance(error, CutShort | OtherRecords | WorkerFailedError)
+            if is_known or is_retried(error, self._recovery):
                 raise
             return Outcome.REFUSED  # a fast-forward needs no `set_state`
         made = self._next_fingerprint()
@@ -132,10 +139,12 @@ class Replay:
 
     def _judge(self, made: str) -> Outcome:
         """Of the last batch. If it differs, is the lane at least where it was in its sources?"""
-        position = self._position
-        if (outcome := _compare(made, position.fingerprint)) is not Outcome.DIFFERS:
+        saved, state = pickle.loads(self._position.state), self._lane.take()[0]
+        if self._position.made and not marks.hold_the_same(saved, state):
+            return Outcome.ASTRAY
+        if (outcome := _compare(made, self._position.fingerprint)) is not Outcome.DIFFERS:
             return outcome
-        states = map(comparable, (self._lane.take()[0], pickle.loads(position.state)))
+        states = map(comparable, (state, saved))
         return Outcome.DIFFERS if same(*states) and not self._why_order_varies() else Outcome.ASTRAY
 
     def _why_order_varies(self) -> str:
@@ -157,6 +166,8 @@ class Replay:
             "Making its batches again led to another place in the data, as an edited or unseeded "
             f"filter does. {self._why_forward()}"
         )
+        if strategy is Strategy.CARRY:
+            cause = "A buffer beneath a rebatch, a zip or a cache has filled with other records."
         if strategy is Strategy.START:
             cause = "The state is one index, which cannot say where in its stream a source was."
         return f"the lane cannot go on without repeating or losing records. {cause}".strip()
@@ -171,8 +182,11 @@ class Replay:
             return " ".join(dict.fromkeys(self._lane.rereads.values()))
         return f"{self._recipe.traits.why_not_restorable} {self._lane.why_no_bookmark}".strip()
 
-    def _resume(self, state: bytes, bookmark: str) -> None:
-        self._lane.resume(pickle.loads(state), bookmark, self._note_progress)
+    def _enter(self, state: bytes, bookmark: str, *, carries: bool = False) -> None:
+        if bookmark:
+            self._lane.resume(pickle.loads(state), bookmark, self._note_progress, carries=carries)
+        else:
+            self._lane.set_state(pickle.loads(state), carries=carries)
 
     def _note_progress(self, cost: str = "") -> None:
         self._send(p.Notice("one shard", cost) if cost else p.Alive())
@@ -189,22 +203,22 @@ class Replay:
         self._report(done, total, now=done in (1, total), source=source)
 
     def _fast_forward(self, *, is_try: bool) -> Outcome:
-        position = self._position
+        position, start = self._position, self._position.start
         waypoint = None if position.doubt else self._job.waypoint
-        if position.origin == UNKNOWN_STATE and is_try:
+        if start.state == UNKNOWN_STATE and is_try:
             return Outcome.REFUSED
         # Plain grain's state has no count of batches, so then go on until the states are equal.
-        by_state = position.origin == UNKNOWN_STATE or (
-            bool(position.origin) and not (is_try or self._can_enter_origin())
+        by_state = start.state == UNKNOWN_STATE or (
+            bool(start.state) and not (is_try or self._can_enter_start())
         )
+        if by_state and (start.left_out or start.empties_buffers):
+            return Outcome.ASTRAY  # no batches of this pipeline lead there
         if (reason := self._why_forward()) and (position.doubt or not is_try):
             self._send(p.Notice(p.NO_BOOKMARK, f"It fast-forwards from its start. {reason}"))
         if waypoint:
-            self._resume(waypoint.state, waypoint.bookmark)
-        elif position.origin_bookmark and not by_state:
-            self._resume(position.origin, position.origin_bookmark)
-        elif position.origin and not by_state:
-            self._lane.set_state(pickle.loads(position.origin))
+            self._enter(waypoint.state, waypoint.bookmark)
+        elif start.state and not by_state:
+            self._enter(start.state, start.bookmark, carries=start.empties_buffers)
         done, self.has_replayed_all = waypoint.batches if waypoint else 0, not waypoint
         # What is read from a queue is gone, so give up on one at once.
         strict = is_try or (position.source == "unrepeatable" and self._recovery.replay == "auto")
@@ -212,43 +226,45 @@ class Replay:
             return self._to_state(done) if by_state else self._to_count(done, strict=strict)
         except Exception as error:
             if self._waypoint and is_retried(error, self._recovery):
-                self._report(
-                    self._waypoint.batches, None if by_state else position.batches, now=True
-                )
+                self._report(self._waypoint.batches, None if by_state else position.made, now=True)
             raise
 
-    def _can_enter_origin(self) -> bool:
+    def _can_enter_start(self) -> bool:
         """What a transform had kept before the pipeline was changed is not made again."""
         position = self._position
-        if position.is_changed and self._recovery.replay != "from_start":
+        if position.start.is_ours:
             streams = position.forward or self._lane.has_bookmarks or table.is_unsure(position)
-            return bool(position.origin_bookmark or position.can_reread or not streams)
-        return not self._distrusts_origin()
+            return bool(position.start.bookmark or position.can_reread or not streams)
+        return not self._distrusts_start()
 
-    def _distrusts_origin(self) -> bool:
+    def _distrusts_start(self) -> bool:
         """Whether restoring plain grain's state, from which the lane began, may lose rows."""
         position, recipe = self._position, self._recipe
         return bool(
             self._recovery.replay == "from_start"
-            or self._has_hidden_state
+            or position.has_hidden_state
             or position.trial
             or position.source in STREAMS
             or table.is_unsure(position)
             or recipe.traits.holds_records_back
             or recipe.traits.why_not_restorable
-            or (self._lane.has_bookmarks and not position.batches)
+            or (self._lane.has_bookmarks and not position.made)
         )
 
     def _to_count(self, start: int, *, strict: bool) -> Outcome:
-        position, made = self._position, ""
-        for done in range(start + 1, position.batches + 1):
+        """If `strict`, it gives up at the first milestone before which a batch has differed."""
+        position, made, history = self._position, "", ""
+        for done in range(start + 1, position.made + 1):
             self._note_waypoint(done - 1)
-            milestone = position.milestones[done.bit_length() - 1 :][:1]
-            checked = strict and is_milestone(done) and bool(milestone)
-            made = self._next_fingerprint(needed=checked or done == position.batches)
-            if checked and _compare(made, milestone[0]) is Outcome.DIFFERS:
-                return Outcome.ASTRAY
-            self._report(done, position.batches, now=done in (start + 1, position.batches))
+            made = self._next_fingerprint(needed=strict or done == position.made)
+            history = chained(history, made)
+            milestones = position.milestones[done.bit_length() - 1 :][: is_milestone(done)]
+            for milestone in (*milestones, *[f"/{position.history}"] * (done == position.made)):
+                last, _, all_so_far = milestone.partition("/")
+                has_differed = not start and all_so_far not in ("", history)
+                if strict and (has_differed or _compare(made, last) is Outcome.DIFFERS):
+                    return Outcome.ASTRAY
+            self._report(done, position.made, now=done in (start + 1, position.made))
         return self._judge(made)
 
     def _to_state(self, done: int) -> Outcome:
@@ -300,14 +316,20 @@ def in_doubt(lane: LaneIterator, position: LanePosition, mode: table.Mode) -> p.
         return None
     if position.doubt and position.doubt.is_generator <= lane.doubt.is_generator:
         return None  # the replay has allowed for that
-    position = position._replace(doubt=lane.doubt)
+    before, position = position, position._replace(doubt=lane.doubt)
     strategy = table.first_strategy(position, mode, has_bookmarks=lane.has_bookmarks)
+    if strategy is Strategy.FORWARD and position.made and marks.MARK.encode() in position.state:
+        # The position would have known of it, unless the code is new. Then its state begins here.
+        is_entered = table.first_strategy(before, mode, has_bookmarks=lane.has_bookmarks)
+        if is_entered is not Strategy.FORWARD:
+            strategy, position = Strategy.TRY_FORWARD, position._replace(is_astray=True)
     is_forward = strategy in (Strategy.FORWARD, Strategy.TRY_FORWARD)
     return p.Rerouted(position, strategy) if is_forward else None
 
 
 def _without_bookmarks(position: LanePosition) -> LanePosition:
-    return position._replace(bookmark="", state_bookmark="", origin_bookmark="")
+    start = position.start._replace(bookmark="")
+    return position._replace(bookmark="", state_bookmark="", start=start)
 
 
 def _compare(made: str, saved: str) -> Outcome:
@@ -319,6 +341,17 @@ def _compare(made: str, saved: str) -> Outcome:
 
 
 _GO_ON_REGARDLESS = 'To go on all the same, set Recovery(replay="from_start").'
+_NO_KEYS = (
+    "the stages now take other records than before, as after an edit to a filter or with unseeded "
+    "randomness, and the state cannot say which ones the buffers had given. It is of an earlier "
+    "release, or a buffer lies beneath a stage of your own, or rows or batches are cut up again. "
+    f"{UNCHANGED_FIRST}. To go on all the same, and repeat or lose up to a bufferful, set "
+    'Recovery(replay="state").'
+)
+_READ_AGAIN = (
+    "the pipeline now makes other batches, and a stage that follows the loader or mp_prefetch "
+    "would repeat and lose what it held. Restore it unchanged, or pass allow_changed_pipeline=True"
+)
 _DIVERGED = (
     "the last batch could not be reproduced, so the stream from here on may differ from an "
     'undisturbed one. Seed every source of randomness, or set Recovery(on_divergence="warn").'

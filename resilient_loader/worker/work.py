@@ -84,7 +84,7 @@ def _run(link: Link, job: p.Job, startup: Startup, observer: BadRecordObserver) 
         trial=position.trial or "",
         recovery=recovery,
         counts=position.counts if position.state else None,
-        lengths=position.lengths if position.state else {},
+        start=position.start,
         notify=lambda topic, text: link.send(p.Notice(topic, text)),
     )
     lane = recipe.open(job.assignment.spec, reading)

@@ -136,11 +136,13 @@ def in_a_window(dataset, size=4):
     [
         lambda size: part(0).batch(size).shuffle(seed=0),
         lambda size: prefetched(part(0).batch(size).to_iter_dataset()),
-        lambda size: in_a_window(part(0).to_iter_dataset().batch(size)),
+        lambda size: ex.RebatchIterDataset(part(0).to_iter_dataset().batch(size), 3),
     ],
 )
 def test_a_new_batch_size_is_refused_where_a_state_counts_batches(warm, make):
-    check_refused(warm, state_of(warm, make(4)), make(8), "batch size is 4, and here it is 8")
+    check_refused(
+        warm, state_of(warm, make(4)), make(8), r"batch size is \[?4.*, and here it is \[?8"
+    )
 
 
 @pytest.mark.sample(0)

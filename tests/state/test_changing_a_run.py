@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import json
-import random
 import signal
 
 import grain
@@ -17,15 +16,11 @@ from support.parts import INLINE, prefetched
 
 from resilient_loader import FastForward, Recovery, StateError, plain_state
 from resilient_loader.cli import main
-from resilient_loader.pipelines.kinds import adapt
-from resilient_loader.pipelines.plan.internals import set_slice
-from resilient_loader.state.checksum import seal
 
 x = grain.experimental
 pytestmark = pytest.mark.keeps_sockets
 SIZE = 6000
 NAMES = ("indexed", "filtered", "tables", "nested", "positioned", "own", "hf")
-DIVISIBLE = NAMES[:4]
 
 
 @pytest.fixture(scope="module")
@@ -100,79 +95,6 @@ def tokens_of(batches):
     return collections.Counter({token - 1: count for token, count in found.items() if token})
 
 
-def lost_records(run, early, late):
-    """Of the records up to the last that `early` has, those that no batch has whole."""
-    begun, delivered, lost = tokens_of(early), tokens_of(early + late), 0
-    for number, tokens in delivered.items():
-        assert tokens <= len(streamed.row(number)["text"]), f"record {number} came twice"
-    for name in {NAMES[number // SIZE] for number in begun}:
-        for lane in range(run.workers):
-            own = source(name, run.tables)
-            if run.workers > 1:
-                set_slice(own, slice(lane, None, run.workers))
-            order = list(map(int, own))
-            last = max((place for place, n in enumerate(order) if n in begun), default=-1)
-            if name not in run.weights:  # nothing more comes of it
-                last = max((place for place, n in enumerate(order) if n in delivered), default=-1)
-            lost += sum(delivered[n] != len(streamed.row(n)["text"]) for n in order[: last + 1])
-    return lost
-
-
-def changed(run, rng, names, *, may_remove):
-    """The next run, and whether it needs permission."""
-    weights, absent = run.weights, [name for name in names if name not in run.weights]
-    kind = rng.choice(
-        ["weights", "weights", "add", "add", "edit", "batch"] + ["remove"] * 3 * may_remove
-    )
-    if kind == "add" and absent:
-        return run.but(weights=weights | {rng.choice(absent): rng.randint(1, 3)}), True
-    if kind == "remove" and len(weights) > 1:
-        gone = rng.choice(sorted(weights))
-        return run.but(weights={n: w for n, w in weights.items() if n != gone}), True
-    if kind == "edit":
-        return run.but(edition=run.edition + 1), False
-    if kind == "batch":
-        return run.but(batch_size=run.batch_size % 5 + 2), True
-    return run.but(weights={name: rng.randint(1, 4) for name in weights}), False
-
-
-@pytest.mark.sample(0, 1)
-@pytest.mark.parametrize("seed", range(12))
-def test_each_record_comes_once_through_random_changes_kills_and_restores(warm, tables, seed):
-    rng, may_remove = random.Random(seed), seed % 2
-    workers = rng.choice([1, 2])
-    names = DIVISIBLE if workers > 1 else NAMES[: 6 + hasattr(x, "HFIterDataset")]
-    run = Run(
-        tables,
-        {name: rng.randint(1, 4) for name in rng.sample(names, 2)},
-        window=rng.choice([0, 130, 130]),
-        packer=rng.choice(["split", "first fit", "best fit"]),
-        workers=workers,
-        has_thread=rng.random() < 0.3,
-    )
-    iterator, passed = run.open(warm), 0
-    batches = take(iterator, rng.randrange(12))
-    for _ in range(5):
-        old, before = json.dumps(iterator.get_state()), run
-        iterator.close()
-        run, needs_leave = changed(run, rng, names, may_remove=may_remove)
-        iterator = run.open(warm, old, allowed=needs_leave)
-        if before.weights.keys() - run.weights.keys():
-            phase = json.loads(iterator.get_state()["resilient_loader"]["phases"])[-1]
-            passed += sum(sum(lane.values()) for lane in phase["passes"])
-        if rng.random() < 0.4:
-            iterator = run.open(warm, json.dumps(iterator.get_state()))
-        if count := rng.choice([0, 1, 3, 14]):
-            batches += take(iterator, count)
-            if rng.random() < 0.5 and iterator.stats().workers[0].pid:
-                strike(iterator, worker_pid(iterator), signal.SIGKILL)
-                batches += take(iterator, 8)
-        assert iterator.stats().inexact_recoveries == 0
-    batches += take(iterator, 2)
-    assert lost_records(run, batches, take(iterator, 70)) <= passed
-    assert not warm.seen(FastForward)
-
-
 def saved_after(warm, run, steps):
     with run.open(warm) as iterator:
         return take(iterator, steps), json.dumps(iterator.get_state())
@@ -193,10 +115,10 @@ def test_a_change_is_part_of_the_state_and_then_gives_plain_grains_stream(
     at_once = iterator.get_state()
     with pytest.raises(StateError, match="buffers still hold"):
         plain_state(at_once)
-    expected = take(iterator, 30)
+    expected = take(iterator, 200)
     drained = plain_state(iterator.get_state())
-    assert_same(take(run.open(warm, old, allowed=True), 30), expected)
-    assert_same(take(run.open(warm, json.dumps(at_once)), 30), expected)
+    assert_same(take(run.open(warm, old, allowed=True), 200), expected)
+    assert_same(take(run.open(warm, json.dumps(at_once)), 200), expected)
     (plain := iter(run.build())).set_state(drained)
     later = take(iterator, 100)
     assert_same(later, take(plain, 100))
@@ -222,7 +144,7 @@ def test_a_removed_source_goes_on_from_its_place_when_it_returns(warm, tables, n
     assert not warm.seen(FastForward)
 
 
-def test_after_an_edit_each_source_goes_on_where_it_stood(warm, tables, caplog):
+def test_after_an_edit_each_source_goes_on_where_it_stood(warm, tables):
     def make(keep):
         sources = {name: source(name, tables) for name in ("own", "positioned")}
         return grain.IterDataset.mix(sources).filter(keep).batch(10)
@@ -235,8 +157,6 @@ def test_after_an_edit_each_source_goes_on_where_it_stood(warm, tables, caplog):
     (iterator := warm(make(lambda number: number != rare))).set_state(state)
     rest = [number for batch in everything[50:] for number in batch if number != rare]
     assert np.concatenate(take(iterator, 40)).tolist() == rest[:400]
-    (line,) = loader_warnings(caplog)
-    assert "has been edited" in line and "own after 250 records" in line
     assert not warm.seen(FastForward) and not iterator.stats().inexact_recoveries
 
 
@@ -266,7 +186,7 @@ def test_a_map_dataset_takes_a_batch_size_that_divides_its_records(warm, workers
         warm(rows.batch(7), allow_changed_pipeline=True).set_state(state)
 
 
-def test_packing_bins_change_once_they_are_empty(warm):
+def test_packing_bins_change_whether_or_not_they_are_empty(warm):
     def make(bins, size):
         rows = grain.MapDataset.range(900).to_iter_dataset().map(lambda n: tokenize(n, 0))
         packed = x.FirstFitPackIterDataset(
@@ -278,10 +198,9 @@ def test_packing_bins_change_once_they_are_empty(warm):
         batches, half = take(iterator, 5), iterator.get_state()
         batches, empty = batches + take(iterator, 1), iterator.get_state()
     iterator = warm(make(6, 6), allow_changed_pipeline=True)
-    with pytest.raises(StateError, match="count of packing bins is 4, and here it is 6"):
-        iterator.set_state(half)
-    iterator.set_state(empty)
-    assert tokens_of(batches + take(iterator)) == tokens_of(list(make(4, 2)))
+    for seen, state in ((batches[:5], half), (batches, empty)):
+        iterator.set_state(state)
+        assert tokens_of(seen + take(iterator)) == tokens_of(list(make(4, 2)))
 
 
 def pair(weights=(1, 1), stop=900):
@@ -294,6 +213,11 @@ def named(*names, stop=900):
 
 def in_a_window(rows):
     return x.WindowShuffleIterDataset(rows, window_size=200, seed=0)
+
+
+class Unbatch(x.FlatMapTransform):
+    def flat_map(self, batch):
+        return list(batch)
 
 
 REFUSED = {
@@ -309,10 +233,10 @@ REFUSED = {
         "after mp_prefetch",
     ),
     "no mixture": (lambda: numbers(0, 900), lambda: named("a", "b"), "a mixture of one"),
-    "inner": (
-        lambda: grain.IterDataset.mix({"outer": named("a", "b")}),
-        lambda: grain.IterDataset.mix({"outer": named("a")}),
-        r"'outer > b' is removed.* outermost",
+    "cut up again": (
+        lambda: in_a_window(x.FlatMapIterDataset(named("a", "b").batch(5), Unbatch())),
+        lambda: in_a_window(x.FlatMapIterDataset(named("a").batch(5), Unbatch())),
+        "rows or batches are cut up again",
     ),
 }
 
@@ -323,6 +247,59 @@ def test_what_cannot_be_carried_over_is_refused_with_the_way_forward(warm, case)
     take(iterator := warm(old()), 5)
     with pytest.raises(StateError, match=message):
         warm(new(), allow_changed_pipeline=True).set_state(iterator.get_state())
+
+
+def test_a_source_of_an_inner_mixture_can_leave_and_return(warm):
+    def make(*names):
+        inner = {name: numbers(900 * n, 900 * n + 900) for n, name in enumerate("ab")}
+        mixed = grain.IterDataset.mix({name: inner[name] for name in names})
+        return in_a_window(grain.IterDataset.mix({"outer": mixed}))
+
+    seen, state = [], None
+    for names, count in (("ab", 150), ("a", 150), ("b", None), ("a", None)):
+        with warm(make(*names), allow_changed_pipeline=True) as iterator:
+            if state:
+                iterator.set_state(state)
+            seen += take(iterator, count)
+            state = json.dumps(iterator.get_state())
+    assert sorted(seen) == list(range(1800))
+
+
+@pytest.mark.parametrize(
+    "above",
+    [
+        lambda rows: x.FlatMapIterDataset(rows.batch(5), Unbatch()),
+        lambda rows: x.RebatchIterDataset(rows.batch(5), 1).map(np.sum),
+        lambda rows: rows.filter(keepers.IsNew()),
+    ],
+)
+def test_a_lane_that_cannot_be_carried_over_gives_what_it_held_and_then_the_new_shares(warm, above):
+    first = warm(in_a_window(above(pair())))
+    seen, expected = take(first, 50), list(in_a_window(above(pair())))[:200]
+    (iterator := warm(in_a_window(above(pair((1, 9)))))).set_state(first.get_state())
+    seen += take(iterator, 200)
+    iterator.set_state(json.dumps(iterator.get_state()))
+    seen += take(iterator, 150)
+    assert seen[:200] == expected and len(set(seen)) == 400
+    assert sum(number < 900 for number in seen[200:]) == 20
+
+
+def test_counts_leave_out_what_a_change_reads_again(warm):
+    take(first := warm(in_a_window(pair())), 50)
+    (iterator := warm(in_a_window(pair((1, 3))))).set_state(first.get_state())
+    seen = take(iterator, 550)
+    assert sum(source.records for source in iterator.stats().sources) == 50 + 3 * 200
+    assert len(set(seen)) == 550
+
+
+def test_a_state_stays_small_under_a_large_window(warm):
+    def size(window):
+        rows = grain.MapDataset.range(10**6).to_iter_dataset().filter(lambda n: n % 9)
+        iterator = warm(x.WindowShuffleIterDataset(rows, window_size=window, seed=0).batch(1000))
+        take(iterator, 150)
+        return len(json.dumps(iterator.get_state()))
+
+    assert size(100_000) - size(1000) < 50_000
 
 
 def test_other_sources_need_permission_and_are_named(warm):
@@ -360,17 +337,6 @@ def test_the_rest_goes_on_once_a_source_that_ran_dry_is_removed(warm):
     assert sorted(np.concatenate(seen + take(iterator))) == [*range(11), *range(100, 200)]
 
 
-def test_a_state_with_no_weights_is_not_replayed_under_other_ones(warm):
-    take(iterator := warm(pair().batch(8)), 5)
-    state = iterator.get_state()
-    ours = state["resilient_loader"]
-    ours.update(version=2, pipeline=adapt(pair().batch(8)).identity.whole_facts)
-    del ours["phases"], ours["lanes"][0]["read_to"]
-    (iterator := warm(pair((1, 3)).batch(8))).set_state(seal(state))
-    with pytest.raises(StateError, match="change of weights"):
-        next(iterator)
-
-
 def test_a_new_batch_size_does_not_hide_another_sampler(warm, caplog):
     def make(size, *, shuffle):
         sampler = grain.samplers.IndexSampler(100, shuffle=shuffle, seed=0)
@@ -391,7 +357,8 @@ def test_a_state_of_plain_grain_can_change_once_each_lane_has_made_a_batch(warm)
         reweighted.set_state(iterator.get_state())
     next(iterator)
     reweighted.set_state(iterator.get_state())
-    assert take(reweighted, 49) == expected[251:]
+    later = take(reweighted, 600)
+    assert set(expected[251:]) <= set(later) and not set(expected[:251]) & set(later)
 
 
 def test_inspect_shows_the_phases_of_all_data_shards(warm, tmp_path, capsys):

@@ -36,12 +36,16 @@ def resumed(later, **changes):
     [
         {"weight": 9, "allow_changed_pipeline": True},
         {"size": 4, "allow_changed_pipeline": True},
-        {"dropped": 45},
     ],
 )
 def test_a_change_beneath_a_stage_that_holds_elements_is_refused(later, changes):
     with pytest.raises(StateError, match="follows the loader or mp_prefetch, and would repeat"):
         resumed(later, **changes)
+
+
+def test_an_edit_that_moves_the_last_batch_is_refused():
+    with pytest.raises(StateError, match="follows the loader or mp_prefetch would repeat"):
+        resumed(window, dropped=20)
 
 
 def test_an_edit_that_the_user_vouches_for_goes_on():

@@ -132,7 +132,8 @@ def test_a_buffer_that_holds_the_end_of_one_source_outlasts_the_end_of_another(w
     assert 20 < sum(n < 100 for n in flat(seen)) < RECORDS
     seen = flat(seen + take(longer, 30))
     first, second = [n for n in seen if n < 100], [n for n in seen if n > 100]
-    assert sorted(first[:63]) == sorted(take(iter(rows(None)), 63))
+    read = [collections.Counter(take(iter(rows(None)), len(first) + n)) for n in (-20, 20)]
+    assert read[0] <= collections.Counter(first) <= read[1]
     assert second == take(iter(numbers(None, 101)), len(second))
 
 

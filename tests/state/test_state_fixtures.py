@@ -239,20 +239,20 @@ def test_a_state_of_format_3_keeps_its_limit_and_its_file_in_each_lane(tmp_path,
             goes_on(batches, json.dumps(batches.get_state()), expected[STEP + 2 :])
 
 
-@pytest.mark.parametrize(
-    ("name", "before", "after"),
-    [
-        ("reweighted", {"a": 1, "b": 1}, {"a": 5, "b": 1}),
-        ("removed", {"a": 1, "b": 1, "c": 1}, {"a": 1, "c": 1}),
-    ],
-)
-def test_a_state_of_format_3_goes_on_from_the_middle_of_a_change(name, before, after):
-    with iter(ResilientLoader(samples.mixture(before))) as batches:
-        take(batches, STEP)
-        state = batches.get_state()
-    with checked(samples.mixture(after), allow_changed_pipeline=True) as batches:
-        batches.set_state(state)
-        goes_on(batches, samples.read(name, 3), list(batches)[2:])
+# What the release of format 3 gave after these samples, with these weights.
+CONTINUED = json.loads(samples.DIRECTORY.with_name("v3_continued.json").read_text())
+
+
+@pytest.mark.parametrize("name", CONTINUED)
+def test_a_state_of_format_3_goes_on_from_the_middle_of_a_change(name):
+    sample, weights, records = CONTINUED[name].values()
+    with checked(samples.mixture(weights), allow_changed_pipeline=True) as batches:
+        batches.set_state(samples.read(sample, 3))
+        found = []
+        for count in (0, 1, 39):  # through format 4, too
+            found += take(batches, count)
+            batches.set_state(json.dumps(batches.get_state()))
+        assert np.concatenate(found).tolist() == records
 
 
 def test_a_file_that_a_state_of_format_3_has_skipped_stays_skipped(tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """Builds a lane's nodes in this process, as a worker would."""
 
+import pickle
+
 import grain
 
 from resilient_loader.pipelines.engine import operations
@@ -9,6 +11,7 @@ from resilient_loader.pipelines.kinds.data_loader import _lane_of
 from resilient_loader.pipelines.plan.internals import set_slice
 from resilient_loader.pipelines.plan.stages import Plan
 from resilient_loader.replay.hidden_state import Findings
+from resilient_loader.state.marks import take_out
 
 
 class Assembled(grain.IterDataset):
@@ -25,11 +28,23 @@ class Assembled(grain.IterDataset):
         return iterator
 
 
-accelerate = Assembled
+class accelerate(Assembled):
+    """Its states have only grain's part."""
+
+    def __iter__(self):
+        iterator = super().__iter__()
+        iterator.get_state = lambda: unmarked(iterator.node.state())
+        return iterator
 
 
 def direct(loader, reading):
     lane = _lane_of(loader)
     if reading.count > 1:
         set_slice(lane, slice(reading.index, None, reading.count))
-    return iter(Assembled(lane, reading, lambda scope: operations.build(loader, scope)))
+    return iter(accelerate(lane, reading, lambda scope: operations.build(loader, scope)))
+
+
+def unmarked(state):
+    """grain's part of a node's state."""
+    take_out(state := pickle.loads(pickle.dumps(state)))
+    return state

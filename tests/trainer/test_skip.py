@@ -27,7 +27,7 @@ def where(iterator):
     for extra in extras(state):
         extra.pop("checksum")
         for lane in extra.get("lanes", ()):
-            lane.pop("source"), lane.pop("ended")
+            lane.pop("source"), lane.pop("ended"), lane.pop("history")
     return json.dumps(state, default=str)
 
 

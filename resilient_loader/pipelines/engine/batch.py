@@ -31,6 +31,8 @@ class Batch(Node):
         self._join, self._observer = function or stage.function, scope.observer
         self._size, self._drops_remainder = stage.batching
         self.last = Last()
+        if not isinstance(source, Concat):
+            self.inputs = [scope.leaving_out(source)]
         if self._join is g.batch.make_batch and scope.reading.fast:
             if stage is scope.last:
                 self._join = deferred_batch

@@ -7,6 +7,7 @@ it. Both keep their state in that iterator's attributes.
 
 import collections
 import copy
+import dataclasses
 import functools
 import itertools
 import operator
@@ -16,10 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from grain._src.python.dataset.transformations import packing_concat_then_split as grains
 
+from resilient_loader.core.adapter import OtherRecords
 from resilient_loader.core.feed import END
 from resilient_loader.pipelines.engine import timing
 from resilient_loader.pipelines.engine.node import Node, NodeIterator, State
-from resilient_loader.pipelines.engine.packers import Packer
+from resilient_loader.pipelines.engine.packers import Packer, input_of
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.fast.bins import are_sizes
 from resilient_loader.pipelines.plan.stages import Stage
@@ -69,7 +71,9 @@ class Concat(Packer):
         lengths = config.length_struct
         is_even = are_sizes(lengths) and len(set(lengths.values())) == 1
         self._cuts = is_even and scope.reading.fast and not config.meta_features
-        self._reader = _GivingAgain(scope.build(stage.inputs[0], self._cuts))
+        self._reader = _GivingAgain(
+            input_of(stage, scope, lengths, config.meta_features, looks_back=self._cuts)
+        )
         super().__init__(copy.copy(stage.node), scope, self._reader)
         self._steps, self._gives_cuts = self._iterator._arange, False
         self._iterator._pack_elements = self._pack
@@ -233,7 +237,9 @@ class Concat(Packer):
         return functools.partial(timing.maybe_call, self.name, join_rows)
 
     def state(self) -> State:
-        return dict(vars(self._iterator._state))
+        state = dict(vars(self._iterator._state))
+        has_given = state["elements_from_buffer_after_checkpoint"]
+        return self.marked(state, hash(self.last.key) if has_given else 0)
 
     def enter(self, state: State) -> None:
         """grain's iterator would keep the state that it is given, whose bookmark may be stale."""
@@ -241,16 +247,23 @@ class Concat(Packer):
         own._packed_elements.clear()
         own._remainder_element, own._stop_iteration = None, False
         self._reader.set_state(state["parent_state"])
-        start = grains._CtsState(**{**state, "parent_state": node.state()})
+        start = grains._CtsState(
+            parent_state=node.state(),
+            remainder_slices=state["remainder_slices"],
+            elements_from_buffer_after_checkpoint=state["elements_from_buffer_after_checkpoint"],
+        )
         if start.has_remainder:
             if (element := next(self._reader, END)) is END:
-                raise ValueError("the data ends before the document that the state has a part of")
+                raise OtherRecords
             own._remainder_element = grains._CtsElement(
                 parent_state=start.parent_state, features=element, slices=start.remainder_slices
             )
-        own._state, rows = own._checkpoint(), self.elements()
-        for _ in range(start.elements_from_buffer_after_checkpoint):
-            next(rows)
+            used = {name: (0, span[0]) for name, span in start.remainder_slices.items()}
+            first = dataclasses.replace(own._remainder_element, slices=used)
+            self.pass_over([_key_of_row([first], self._reader.keys)])
+        own._state = own._checkpoint()
+        rows = itertools.islice(self.elements(), start.elements_from_buffer_after_checkpoint)
+        self.pass_over([self.last.key for _ in rows])
 
 
 def _key_of_row(parts: list[Any], keys: dict[int, Key]) -> Key:

@@ -129,14 +129,15 @@ class Parquet(Stream):
         index = self._made - len(self._ready)
         if self._group:
             return self._group.first_row + index
-        return None if self._number else index
+        return self._entered_row if self._number else index
 
     def offset(self) -> int:
         return (self._number << _ROW_BITS) + self._made - len(self._ready)
 
     def state(self, back: int = 0) -> State:
         index = self._made - len(self._ready) - back
-        return {"row_group": self._number, "index_within_row_group": index}
+        state = {"row_group": self._number, "index_within_row_group": index}
+        return self.marked(state, (self.next_row() or 0) - back, self.position)
 
     def state_before(self) -> State:
         return self._before or self.state(back=1)
@@ -146,6 +147,9 @@ class Parquet(Stream):
             self._coming.exception()  # two threads must not share the file
         self._number, self._made = state["row_group"], state["index_within_row_group"]
         self._ready, self._group, self._coming = [], None, None
+        _, cursor = self.unmarked(state)
+        # With no cursor to go by, an earlier state has had zero there.
+        self._entered_row = (cursor and cursor.place) or None
 
 
 class TFRecord(Stream):
@@ -183,11 +187,12 @@ class TFRecord(Stream):
         return int(self._iterator.get_state()["reader_offset"]) if self._iterator else self._start
 
     def state(self) -> State:
-        return {"reader_offset": self.offset()}
+        return self.marked({"reader_offset": self.offset()}, self._row or 0, self.position)
 
     def enter(self, state: State) -> None:
         self._iterator, self._start = None, state["reader_offset"]
-        self._row = None if self._start else 0
+        _, cursor = self.unmarked(state)
+        self._row = ((cursor and cursor.place) or None) if self._start else 0
 
 
 class Unmade(grain.IterDataset):  # type: ignore[misc]

@@ -21,10 +21,7 @@ class HuggingFace(Stream):
 
     def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
         super().__init__(stage, scope)
-        self._share, self._rereading = (
-            WHOLE,
-            Rereading(stage, scope, _COUNT),
-        )  # it is divided within
+        self._share, self._rereading = WHOLE, Rereading(stage, scope)  # it is divided within
         watch_shards(stage.contents, self._observer)
         if scope.covered and stage in scope.covered.placed:
             from resilient_loader.pipelines.sources.hf_source import FollowingIterator
@@ -40,11 +37,12 @@ class HuggingFace(Stream):
         return int(self._iterator._count_elements_read)
 
     def state(self) -> State:
-        return snapshot(self._iterator.get_state())
+        return self.marked(snapshot(self._iterator.get_state()), self.next_row(), self.position)
 
     def enter(self, state: State) -> None:
-        if self._rereading.is_needed(state):
-            self._rereading.read(self._iterator, state, given=self.next_row())
+        state, _ = self.unmarked(state)
+        if self._rereading.is_needed(goal := state.get(_COUNT)):
+            self._rereading.read(self._iterator, goal, given=self.next_row())
         else:
             self._iterator.set_state(snapshot(state))
         self.position = self.position or self.next_row()

@@ -230,11 +230,11 @@ class Indexed(Reader):
 
     def state(self) -> State:
         return (
-            {"next_index": self.position - self._uncounted} if self._uncounted else super().state()
+            self.state_at(self.position - self._uncounted) if self._uncounted else super().state()
         )
 
     def state_before(self) -> State:
-        return {"next_index": self._before}
+        return self.state_at(self._before)
 
     def jump(self, index: int) -> None:
         super().jump(index)

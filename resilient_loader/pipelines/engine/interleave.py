@@ -16,6 +16,10 @@ from resilient_loader.pipelines.engine.node import Node, SourceNode, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.pipelines.sources.interleaving import Listing
+from resilient_loader.state.marks import SHRINKING
+from resilient_loader.state.parsing import CYCLE_KEY
+
+_NUMBERS = "iterators_in_use_indices"
 
 
 def of_tables(stage: Stage, scope: Scope, looks_back: bool) -> Node:
@@ -37,7 +41,7 @@ class Interleaver(SourceNode):
             own["_num_make_iter_threads"], "grain-prefetch"
         )
         self._opening: dict[int, Future[Node]] = {}
-        size = min(int(own["_cycle_length"]), len(self._listing))
+        self._size = size = min(int(own["_cycle_length"]), len(self._listing))
         self._slots: list[Node] = []  # opened when they are first needed
         self._numbers, self._ended = list(range(size)), [0] * size
         self._turn, self._next, self._futures = 0, size, {}  # type: ignore[var-annotated]
@@ -54,6 +58,7 @@ class Interleaver(SourceNode):
                 while ended[turn := self._turn] or (element := next(sources[turn], END)) is END:
                     if not self._pass_turn(sources):
                         return
+                    size = len(slots)
                 self._turn = turn + 1 if turn + 1 < size else 0
                 self.position += 1
                 last.key = slots[turn].last.key
@@ -66,8 +71,12 @@ class Interleaver(SourceNode):
         """At a slot that has given nothing. Returns whether any may still give something."""
         turn, ended = self._turn, self._ended
         if self._looks_back and self._before is None:
-            self._before = self._state(turn, back=not ended[turn])
-        if ended[turn] and self._next < len(self._listing):
+            self._before = self._state(turn, back=not ended[turn], given=0)
+        if ended[turn] and len(ended) > self._size:  # the cycle length has been lowered
+            self._slots.pop(turn).close()
+            del ended[turn], self._numbers[turn], sources[turn]
+            self._turn = turn % len(ended)
+        elif ended[turn] and self._next < len(self._listing):
             self._slots[turn].close()
             opening = self._opening.pop(self._next, None)
             self._slots[turn] = node = opening.result() if opening else self._open(self._next)
@@ -118,16 +127,17 @@ class Interleaver(SourceNode):
         return node
 
     def state(self) -> State:
-        return self._state(self._turn, back=False)
+        return self._state(self._turn, back=False, given=0)
 
     def state_before(self) -> State:
-        return self._before or self._state((self._turn - 1) % len(self._slots), back=True)
+        return self._before or self._state((self._turn - 1) % len(self._slots), back=True, given=1)
 
-    def _state(self, turn: int, *, back: bool) -> State:
+    def _state(self, turn: int, *, back: bool, given: int) -> State:
         states = [slot.state() for slot in self._opened()]
         if back:
             states[turn] = self._slots[turn].state_before()
-        return {
+        self.contents = SHRINKING * (len(states) > self._size)
+        state = {
             "next_index_in_cycle": turn,
             "next_index_in_datasets": self._next,
             "iterators_in_use_indices": self._numbers[:],
@@ -135,9 +145,27 @@ class Interleaver(SourceNode):
             "exhausted": self._ended[:],
             "future_states": self._futures.copy(),
         }
+        return self.marked(state, self._next, self.position - given)
+
+    def carried(self, state: State) -> State:
+        """A longer cycle opens more datasets at once. A shorter one waits for some to end."""
+        state = super().carried(state)
+        self._numbers, following = list(state[_NUMBERS]), state["next_index_in_datasets"]
+        self._slots = list(map(self._open, self._numbers))
+        states = [
+            own and s.carried(own) for s, own in zip(self._slots, state[CYCLE_KEY], strict=True)
+        ]
+        added = range(following, len(self._listing))[: max(self._size - len(states), 0)]
+        return state | {
+            "next_index_in_datasets": following + len(added),
+            _NUMBERS: [*self._numbers, *added],
+            CYCLE_KEY: states + [None] * len(added),
+            "exhausted": [0] * (len(states) + len(added)),  # a buffer in one may have more again
+        }
 
     def enter(self, state: State) -> None:
-        """It keeps the state's count of slots: with more epochs there may be room for more."""
+        """It keeps the state's count of slots."""
+        self.unmarked(state)
         kept, self._slots = dict(zip(self._numbers, self._slots, strict=False)), []
         self._numbers, self._ended = list(state["iterators_in_use_indices"]), []
         inner = zip(

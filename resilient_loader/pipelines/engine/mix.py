@@ -1,23 +1,25 @@
-"""`IterDataset.mix`, through the phases that changes at restarts have begun.
+"""`IterDataset.mix`.
 
-A phase begins at the index that the later stages had read up to. So whatever a window or a packer
-held is read again under the old weights, and after that the stream is plain grain's.
+A lane that could not be carried over to new weights has phases. It keeps the old weights up to the
+index that it had read to, so its buffers fill as they did.
 """
 
 import bisect
+import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from resilient_loader.core.feed import END
-from resilient_loader.core.positions import LanePhase, phases_in_lane
 from resilient_loader.errors import DivergenceError
 from resilient_loader.pipelines.engine import opaque
 from resilient_loader.pipelines.engine.node import Last, Node, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.plan.stages import Stage
+from resilient_loader.state import shapes
+from resilient_loader.state.marks import MARK
 
 _FIRST_RUN, _LONGEST_RUN = 64, 4096
 
@@ -33,20 +35,21 @@ class Mix(Node):
     can_look_back = True
 
     def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
-        given, self._engine = stage.node._parents_structure, scope.engine
+        given = stage.node._parents_structure
         self._kind = type(given)
         self._keys = sorted(given) if self._kind is dict else list(range(len(given)))
         branches = zip(map(str, self._keys), stage.inputs, strict=True)
         self.inputs = [scope.under(name).build(one, looks_back) for name, one in branches]
         self.last, self._lasts = Last(), [one.last for one in self.inputs]
         weights = dict(zip(map(str, self._keys), stage.node._proportions, strict=True))
-        self._phases = [LanePhase(0, weights, {})]
+        self._phases: Sequence[tuple[int, dict[str, int]]] = [(0, weights)]
         if (path := scope.engine.paths.get(stage)) is not None:
             scope.engine.mixtures[path] = self
-            phases = phases_in_lane(scope.engine.phases, path, scope.reading.index)
-            self._phases = phases if len(phases) > 1 else self._phases
-        # Two streams of the user's may move together, and an ending changes the states beneath it.
-        self._asks_all = scope.covered is None or bool(scope.engine.endings.cut)
+            self._phases = scope.reading.start.phases.get(path, self._phases)
+        self._keeps_others = path is not None and len(scope.engine.phases) > 1
+        self._to_pass: dict[Any, int] = {}  # for sources that have been removed
+        # Two streams of the user's may move together.
+        self._asks_all = scope.covered is None
         self._asks_all |= any(not (one.kind or one.is_indexed) for one in stage.below())
         self._states: dict[Any, State] = dict.fromkeys(self._keys)
         self._moved = set(range(len(self.inputs)))
@@ -57,9 +60,8 @@ class Mix(Node):
 
     def elements(self) -> Iterator[Any]:
         moved, last, lasts, self._asked = self._moved, self.last, self._lasts, None
+        sources: list[Iterator[Any] | None] = [None] * len(self.inputs)
         while not self._has_stopped:
-            # Anew, since the start of a phase may have read from them.
-            sources: list[Iterator[Any] | None] = [None] * len(self.inputs)
             for number in self._coming:
                 self.index += 1
                 self._asked = number
@@ -74,22 +76,14 @@ class Mix(Node):
             self._choose()
 
     def _choose(self) -> None:
-        starts, names = [phase.start for phase in self._phases], list(map(str, self._keys))
+        starts, names = [start for start, _ in self._phases], list(map(str, self._keys))
         number = max(bisect.bisect_right(starts, self.index), 1)
-        start, weights, passes = self._phases[number - 1]
+        _, weights = self._phases[number - 1]
         if gone := weights.keys() - set(names):
             raise DivergenceError(
                 f"the lane has to make its batches again from before {sorted(gone)} left the "
                 "mixture; restore the state with that source in it"
             )
-        if self.index == start and passes:
-            counted = self._engine.new_counts()
-            for name, source in zip(names, self.inputs, strict=True):
-                for _ in itertools.islice(source, passes.get(name, 0) * (name in weights)):
-                    pass
-            self._engine.new_counts()  # these were counted once already
-            self._engine.counts[:] = counted
-            self._moved.update(range(len(names)))
         length = min([self._run, *(later - self.index for later in starts[number:])])
         self._coming = iter(_choices([weights.get(name, 0) for name in names], self.index, length))
         self._run = min(4 * self._run, _LONGEST_RUN)
@@ -114,15 +108,26 @@ class Mix(Node):
 
     def _state(self, parents: dict[Any, State], index: int, has_stopped: bool) -> State:
         given = parents if self._kind is dict else self._kind(parents.values())
-        return {"parents": given, "index": index, "stop": has_stopped}
+        state = {"parents": given, "index": index, "stop": has_stopped}
+        return state | {MARK: self._to_pass} if self._to_pass else state
+
+    def _by_key(self, state: State) -> dict[Any, State]:
+        return state["parents"] if self._kind is dict else dict(enumerate(state["parents"]))
+
+    def carried(self, state: State) -> State:
+        given = self._by_key(state := shapes.find(state, like=None))
+        pairs = zip(self._keys, self.inputs, strict=True)
+        own = given | {key: s.carried(given[key]) for key, s in pairs if given.get(key) is not None}
+        return state | {"parents": own if self._kind is dict else list(own.values())}
 
     def enter(self, state: State) -> None:
         """A source that the state lacks has been added, and stays at its start."""
-        given = state["parents"] if self._kind is dict else dict(enumerate(state["parents"]))
+        given, self._to_pass = self._by_key(state), dict(state.get(MARK, {}))
         for key, source in zip(self._keys, self.inputs, strict=True):
             if given.get(key) is not None:
                 source.enter(given[key])
-        self._states = dict.fromkeys(self._keys) | (given if len(self._phases) > 1 else {})
+            collections.deque(itertools.islice(source, self._to_pass.pop(key, 0)), maxlen=0)
+        self._states = dict.fromkeys(self._keys) | (given if self._keeps_others else {})
         self._moved.update(range(len(self.inputs)))
         self.index, self._has_stopped = state["index"], state["stop"]
         self._coming, self._run = iter(()), _FIRST_RUN

@@ -16,10 +16,17 @@ class Epoch:
 
 
 class Route:
-    """The way from the top of a lane down to a node: each branch, repeat and dataset on it."""
+    """The way from the top of a lane down to a node: each branch, repeat and dataset on it.
 
-    def __init__(self, *steps: str | int | Epoch) -> None:
-        self.steps = steps
+    Attributes:
+        is_opaque: Whether it leads through a stage that has no node.
+        is_hidden: Whether that is one of the user's, which may look into the states that it gets.
+    """
+
+    def __init__(
+        self, *steps: str | int | Epoch, is_opaque: bool = False, is_hidden: bool = False
+    ) -> None:
+        self.steps, self.is_opaque, self.is_hidden = steps, is_opaque, is_hidden
         self._epochs = [step for step in steps if isinstance(step, Epoch)]
 
     def now(self) -> tuple[Name, int]:

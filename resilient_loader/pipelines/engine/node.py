@@ -7,7 +7,7 @@ Beside each element goes its key, which `state/keys.py` describes.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import grain
@@ -15,7 +15,9 @@ import grain
 from resilient_loader.core.positions import PLACE_BITS
 from resilient_loader.pipelines.engine import timing
 from resilient_loader.pipelines.plan.stages import Stage
+from resilient_loader.state import shapes
 from resilient_loader.state.keys import JOINED, NO_KEYS, TOKENS, Key, Label, Lookup
+from resilient_loader.state.marks import MARK, Cursor, cursor_of
 from resilient_loader.stats import OVERHEAD
 
 if TYPE_CHECKING:
@@ -64,6 +66,13 @@ class Node:
         """Go to a state. Generators from before are not used again."""
         self.inputs[0].enter(state)
 
+    def carried(self, state: State) -> State:
+        """For a new node: its own state with empty buffers, and the sources where `state` has them.
+
+        `state` may be of other stages, as far as they are buffers or only count.
+        """
+        return self.inputs[0].carried(state)
+
     @functools.cached_property
     def last(self) -> Last:
         """A node that has several inputs, holds elements or joins them sets one of its own."""
@@ -86,11 +95,34 @@ class SourceNode(Node):
     """
 
     position = counted = base = 0
-    is_of_records = True
+    is_of_records, contents = True, ""
 
     def __init__(self, stage: Stage, scope: "Scope") -> None:
         self._stage, self._scope, self.last = stage, scope, Last()
         self._label: Label | None = None
+        self._is_marked = not scope.route.is_hidden
+
+    @functools.cached_property
+    def branch(self) -> str:
+        return "/".join(step for step in self._scope.route.steps if isinstance(step, str))
+
+    def marked(self, state: dict[str, Any], place: int, total: int = 0) -> State:
+        """Add its cursor to a new dict."""
+        if self._is_marked:
+            total *= not self._scope.naming.outer  # an interleave counts for all of its datasets
+            state[MARK] = [self._scope.route.now()[0], place, total, self.contents, state.get(MARK)]
+        return state
+
+    def unmarked(self, state: State) -> tuple[State, Cursor | None]:
+        """Take the cursor out of a state that it enters, and go on with the count in that."""
+        if (cursor := cursor_of(state)) is None:
+            return state, None
+        self.position = max(self.position, cursor.total or 0)
+        state = {name: value for name, value in state.items() if name != MARK}
+        return state if cursor.inner is None else {**state, MARK: cursor.inner}, cursor
+
+    def carried(self, state: State) -> State:
+        return shapes.find(state, like=None)
 
     @property
     def label(self) -> Label:
@@ -124,6 +156,42 @@ class SourceNode(Node):
         position = self.position  # read once, since a thread may be moving it
         counts[number] += position - self.counted
         self.counted = position
+
+
+class Replaceable(Node):
+    """A stage that a lane may gain or lose at a restart: a buffer, or a map that counts."""
+
+    def carried(self, state: State) -> State:
+        own = self.state()
+        old, key = shapes.find(state, like=own), shapes.parent_key(own)
+        if not shapes.is_like(old, own):
+            return {**own, key: self.inputs[0].carried(state)}
+        return {**own, **self.counters(old), key: self.inputs[0].carried(old[key])}
+
+    def counters(self, old: State) -> dict[str, int]:
+        """What goes on from the stage that it replaces, so that no seed is used twice."""
+        return {}
+
+
+class Buffer(Replaceable):
+    """A stage whose state has its input before elements that it has given.
+
+    That state has a digest of keys, by which a restore can tell that it has read the same ones.
+    """
+
+    def __init__(self, scope: "Scope") -> None:
+        self.last, self._engine, self._route = Last(), scope.engine, scope.route
+        self._engine.has_buffers = True
+
+    def marked(self, state: dict[str, Any], digest: int) -> State:
+        if not (self._route.is_hidden or self._engine.has_lost_a_count):
+            state[MARK] = digest
+        return state
+
+    def pass_over(self, keys: Iterable[Key]) -> None:
+        """Note the elements that it had given before the state that it enters."""
+        if not self._route.is_opaque:
+            self._engine.passed_over.extend(keys)
 
 
 class Record(NamedTuple):

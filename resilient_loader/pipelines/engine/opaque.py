@@ -12,6 +12,7 @@ from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.engine.streams import OwnIterator, snapshot
 from resilient_loader.pipelines.plan.stages import Stage, replace_inputs
 from resilient_loader.pipelines.sources.packer import PackerIterator
+from resilient_loader.state import shapes
 
 
 def of_stage(stage: Stage, scope: Scope, looks_back: bool) -> Node:
@@ -19,7 +20,7 @@ def of_stage(stage: Stage, scope: Scope, looks_back: bool) -> Node:
         return OwnIterator(stage, scope, looks_back)
     inputs = () if stage.is_indexed else stage.inputs
     stand_ins = {
-        id(one.node): InputDataset(one, scope.under(f"input {number}"))
+        id(one.node): InputDataset(one, scope.under(f"input {number}", opaque=stage))
         for number, one in enumerate(inputs)
         if not one.is_indexed
     }
@@ -55,9 +56,17 @@ class Opaque(SourceNode):
             yield element
 
     def state(self) -> State:
-        return snapshot(self.iterator.get_state())
+        if type(state := snapshot(self.iterator.get_state())) is dict:
+            return self.marked(state, self.position)
+        self._scope.engine.has_lost_a_count |= not self._scope.route.is_opaque
+        return state
+
+    def carried(self, state: State) -> State:
+        return shapes.find(state, like=self.state())
 
     def enter(self, state: State) -> None:
+        state, cursor = self.unmarked(state)
+        self.position = cursor.place if cursor else 0
         self.iterator.set_state(snapshot(state))
 
     def close(self) -> None:

@@ -51,7 +51,7 @@ class Reader(SourceNode):
         if self._streaming:
             scope.refuse_skips_if_repeated(stage)
         scope.count(self, stage)
-        self.length, self._rereading = len(self._dataset), Rereading(stage, scope, "next_index")
+        self.length, self._rereading = len(self._dataset), Rereading(stage, scope)
         for source in (s.reader for s in self._streaming if hugging_face.is_maxtexts(s.reader)):
             for rows in (source.dataset, *source.datasets):
                 watch_shards(rows, self._observer)
@@ -61,15 +61,18 @@ class Reader(SourceNode):
             self._anchors = Anchors(self, positions, size, scope.engine.marks)
 
     def state(self) -> State:
-        return {"next_index": self._anchors.place() if self._anchors else self.position}
+        return self.state_at(self._anchors.place() if self._anchors else self.position)
+
+    def state_at(self, index: int) -> State:
+        return self.marked({"next_index": index}, int(index))
 
     def enter(self, state: State) -> None:
-        if self._rereading.is_needed(state):
-            self._rereading.read(self.each_index(), state, given=self.position)
+        if self._rereading.is_needed(index := state["next_index"]):
+            self._rereading.read(self.each_index(), index, given=self.position)
         elif self._anchors:
-            self._anchors.enter(state["next_index"])
+            self._anchors.enter(index)
         else:
-            self.jump(state["next_index"])
+            self.jump(index)
 
     def each_index(self) -> Iterator[Any]:
         """As `elements`, with None for each record that is dropped."""
@@ -164,7 +167,7 @@ class Reader(SourceNode):
 
     def count(self, counts: list[int], number: int, sample_size: int | None = None) -> None:
         position = self.position
-        indices, self.counted = range(self.counted, position), position
+        indices, self.counted = range(self.counted, position), max(position, self.counted)
         if self._is_one_for_one:
             counts[number] += len(indices)
             return

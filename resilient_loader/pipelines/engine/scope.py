@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import importlib
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import grain
@@ -14,7 +14,7 @@ import grain
 from resilient_loader.core.positions import Doubt, MixturePhase
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.errors import ConfigError
-from resilient_loader.pipelines.engine.endings import Endings
+from resilient_loader.pipelines.engine.leaving_out import LeavingOut
 from resilient_loader.pipelines.engine.naming import Epoch, Naming, Route
 from resilient_loader.pipelines.engine.node import LookingBack, Node, SourceNode
 from resilient_loader.pipelines.fast.handles import HandleWatch
@@ -28,6 +28,8 @@ from resilient_loader.pipelines.sources.coverage import Coverage
 from resilient_loader.pipelines.sources.division import WHOLE, Share
 from resilient_loader.pipelines.sources.places import Unsupported
 from resilient_loader.replay.hidden_state import Findings
+from resilient_loader.state.delivered import KeySet
+from resilient_loader.state.keys import Key
 
 
 @functools.cache
@@ -52,6 +54,10 @@ class Engine:
         by_rows: The sources whose rows the lanes divide, and not their files.
         random_stages: Those that draw from a sampler's generator, which their class does not show.
         mixtures: The nodes of the mixtures that can change, by their paths.
+        left_out: What had been delivered before the lane was carried over.
+        has_lost_a_count: Whether a source's state has no room for its place, so that its keys are
+            of no use after a restore.
+        passed_over: The keys that buffers had given before a state that they have entered.
         waiting: While the lane is built, grain's iterators that are still to learn which it is.
     """
 
@@ -63,8 +69,9 @@ class Engine:
         phases: tuple[MixturePhase, ...] = (),
         by_rows: Collection[Stage] = (),
     ) -> None:
-        self.plan, self.endings = plan, Endings(plan, reading.lengths)
-        self.reading = dataclasses.replace(reading, fast=reading.fast and not self.endings.cut)
+        self.plan, self.reading, self.left_out = plan, reading, KeySet([reading.start.left_out])
+        self.has_buffers = self.has_lost_a_count = False
+        self.passed_over: list[Key] = []
         self.findings, self.phases, self.by_rows = findings, phases, by_rows
         self.marks, self.handles = Bookmarks(reading.recovery), HandleWatch(reading.notify)
         self.paths = {s: path for path, s in mixtures.changeable(plan).items()} if phases else {}
@@ -91,7 +98,7 @@ class Engine:
     def new_counts(self) -> list[int]:
         """What each source has given since the last call."""
         for source, number in self.sources:
-            if source.position != source.counted:
+            if source.position > source.counted:
                 source.count(self.counts, number)
         while self._unused:
             unused = self._unused.pop()
@@ -178,10 +185,15 @@ class Scope:
         self.options = options
         self.route = Route()
 
-    def under(self, step: str | int | Epoch) -> "Scope":
+    def under(self, step: str | int | Epoch, opaque: Stage | None = None) -> "Scope":
         """The same, for the input of a node whose elements need that step in their names."""
         scope = copy.copy(self)
-        scope.route = Route(*self.route.steps, step)
+        scope.route = Route(
+            *self.route.steps,
+            step,
+            is_opaque=self.route.is_opaque or opaque is not None,
+            is_hidden=self.route.is_hidden or not (opaque is None or opaque.kind),
+        )
         return scope
 
     def build(self, stage: Stage, looks_back: bool = False) -> Node:
@@ -190,9 +202,12 @@ class Scope:
             return self.build(stage.inputs[0], looks_back)
         make = maker("opaque.of_stage" if stage.is_indexed else stage.row.node)
         node: Node = make(stage, self, looks_back)
-        if not self.naming.outer:
-            node = self.engine.endings.watched(stage, node)
         return LookingBack(node) if looks_back and not node.can_look_back else node
+
+    def leaving_out(self, node: Node, features: Sequence[str] | None = ()) -> Node:
+        """For the input of a stage that holds or joins elements, and for the top of the lane."""
+        delivered = self.engine.left_out
+        return LeavingOut(node, delivered, features) if delivered else node
 
     def count(self, source: SourceNode, stage: Stage) -> None:
         if not self.naming.outer:  # an interleave counts for all of its datasets

@@ -16,7 +16,6 @@ from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.pipelines.sources.division import WHOLE
 from resilient_loader.pipelines.sources.places import Mismatch, Place
 from resilient_loader.state.keys import Lookup
-from resilient_loader.state.tallies import TALLY
 
 _PLAIN = frozenset({int, str, bool, float, bytes, type(None), Place})
 
@@ -108,36 +107,33 @@ class Stream(SourceNode):
 
 
 class Rereading:
-    """Takes a stream with no bookmark to its place, by reading it alone and dropping the records.
+    """Takes a stream with no bookmark to its place, by reading it again alone."""
 
-    `key` is where its state has the count of records.
-    """
-
-    def __init__(self, stage: Stage, scope: Scope, key: str) -> None:
+    def __init__(self, stage: Stage, scope: Scope) -> None:
         why = scope.covered.rereads.get(stage) if scope.covered else None
         self._is_on = why is not None and scope.reading.recovery.replay == "auto"
         self._name, self._marks = scope.naming.source(stage), scope.engine.marks
-        self._key, self._has_bookmarks = key, not why
+        self._has_bookmarks = not why
         if self._is_on and why:
             self._marks.rereads |= {self._name: why}
 
-    def is_needed(self, state: State) -> bool:
+    def is_needed(self, goal: int | None) -> bool:
+        """`goal` is the count of records in a state."""
         if not self._is_on:
             return False
-        if (goal := state.get(self._key) if isinstance(state, dict) else None) is None:
+        if goal is None:
             raise Mismatch(f"The state does not count the records of {self._name}.")
         return bool(goal) and not (
             self._has_bookmarks and isinstance(goal, Place) and goal.progress
         )
 
-    def read(self, rows: Iterator[Any], state: State, *, given: int) -> None:
+    def read(self, rows: Iterator[Any], goal: Any, *, given: int) -> None:
         if given:
             raise Mismatch(f"{self._name} has been read, and cannot be set back.")
-        goal = int(state[self._key])
         for done in range(1, goal + 1):
             if next(rows, END) is END:
                 raise CutShort(f"{self._name} ended at record {done - 1}, before record {goal}.")
-            self._marks.on_reread(self._name, done, goal)
+            self._marks.on_reread(self._name, done, int(goal))
 
 
 class OwnIterator(Stream):
@@ -152,10 +148,8 @@ class OwnIterator(Stream):
         scope.refuse_skips_if_repeated(stage)
         # It takes one of each group of rows, so the division holds even if the count is lost.
         self._group, self._share = self._share, WHOLE
-        self._rereading, self._given = Rereading(stage, scope, TALLY), 0
-        # A stage of the user's may look into the state that it is given. But skips need the count.
-        self._is_seen = any(stage in s.below() for s in scope.plan.own if s.inputs and not s.kind)
-        self._is_seen &= not (scope.observer.alone or self._observer.skipped)
+        self._rereading, self._given = Rereading(stage, scope), 0
+        self._is_marked |= bool(scope.observer.alone or self._observer.skipped)  # skips need it
         self._iterator: Any = None
         if not self.path:
             self._open()
@@ -190,9 +184,10 @@ class OwnIterator(Stream):
             iterator = None
         if iterator is not None:
             state = snapshot(iterator.get_state())
-        if type(state) is dict and not self._is_seen:
-            state[TALLY] = self._given
-        elif self._scope.observer.alone:
+        if type(state) is dict:
+            return self.marked(state, self.next_row(), self.position)
+        self._scope.engine.has_lost_a_count |= not self._scope.route.is_opaque
+        if self._scope.observer.alone:
             raise ConfigError(
                 f"the state of {self.name} is no dict, so its records cannot be counted, and a "
                 "skip could hit another after a restore; have its get_state return a dict"
@@ -200,11 +195,11 @@ class OwnIterator(Stream):
         return state
 
     def enter(self, state: State) -> None:
-        if self._rereading.is_needed(state):
-            self._rereading.read(self.rows(), state, given=self._given)
+        state, cursor = self.unmarked(state)
+        if self._rereading.is_needed(given := cursor and cursor.place // self._group[1]):
+            self._rereading.read(self.rows(), given, given=self._given)
             return
-        state = snapshot(state)
-        self._given = state.pop(TALLY, 0) if isinstance(state, dict) else 0
+        state, self._given = snapshot(state), given or 0
         if self.path and (state == {} or not self._cut):
             self._close_iterator()
             self._iterator = None

@@ -6,12 +6,17 @@ from typing import Any
 import numpy as np
 
 from resilient_loader.pipelines.engine.drops import Drops
-from resilient_loader.pipelines.engine.node import Last, Node, State
+from resilient_loader.pipelines.engine.node import Buffer, Node, Replaceable, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.fast.generators import Resettable
 from resilient_loader.pipelines.plan import internals as g
 from resilient_loader.pipelines.plan.stages import Stage
-from resilient_loader.state.keys import Key, part
+from resilient_loader.state.keys import TOKENS, Key, part
+
+_OTHER_PIECES = (
+    "A flat map now cuts a record into another count of pieces than those that were being "
+    "delivered. Nothing says how they correspond, so all of such a record comes again."
+)
 
 
 class Transform(Node):
@@ -80,7 +85,7 @@ class Transform(Node):
         return self._before[0] if self._before else self.inputs[0].state_before()
 
 
-class CountingMap(Transform):
+class CountingMap(Transform, Replaceable):
     """`map_with_index` and `random_map`, whose function is also given the count of elements."""
 
     def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
@@ -123,9 +128,13 @@ class CountingMap(Transform):
         super().enter(state["parent"])
         self._count = state[self._key]
 
+    def counters(self, old: State) -> dict[str, int]:
+        return {self._key: old[self._key]}
 
-class FlatMap(Node):
+
+class FlatMap(Buffer):
     def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
+        super().__init__(scope)
         self.inputs = [scope.build(stage.inputs[0])]
         self._function, self._drops = stage.function.flat_map, Drops(stage, scope)
         # With other streams beside it, to drop a record at its source would move their turns.
@@ -133,8 +142,7 @@ class FlatMap(Node):
         self._observer = None if is_alone else scope.observer
         self._start, self._next = self.inputs[0].state(), 0
         self._pieces: Sequence[Any] = ()
-        self.last = Last()
-        self._key = self.last.key  # of the element that was taken apart
+        self._key: Any = None  # of the element that is being taken apart
 
     def elements(self) -> Iterator[Any]:
         source, observer = iter(self.inputs[0]), self._observer
@@ -151,7 +159,7 @@ class FlatMap(Node):
     def _split(self, source: Iterator[Any]) -> bool:
         """Take the next element apart, unless there is none."""
         node, drops = self.inputs[0], self._drops
-        self._start = node.state()
+        self._start, self._key = node.state(), None
         for element in source:
             self._next, self._pieces, self._key = 0, (), node.last.key
             try:
@@ -160,11 +168,14 @@ class FlatMap(Node):
             except Exception as error:
                 if not drops.drop(error, self._key):
                     raise
+            if parts := self._engine.left_out.parts:
+                self._check_count(parts.get(self._key, {}).keys() - {TOKENS, len(self._pieces)})
             return True
         return False
 
     def state(self) -> State:
-        return {"parent": self._start, "next_index_in_buffer": self._next}
+        digest = hash((self._key, len(self._pieces))) if self._key and self._next else 0
+        return self.marked({"parent": self._start, "next_index_in_buffer": self._next}, digest)
 
     def enter(self, state: State) -> None:
         (node,), given = self.inputs, state["next_index_in_buffer"]
@@ -172,6 +183,11 @@ class FlatMap(Node):
         self._start, self._next, self._pieces = node.state(), 0, ()
         if given and self._split(iter(node)):
             self._next = given
+            self.pass_over(map(self._key_of, range(min(given, len(self._pieces)))))
+
+    def _check_count(self, other_counts: set[int]) -> None:
+        if other_counts:
+            self._engine.reading.notify("other pieces", _OTHER_PIECES)
 
     def _key_of(self, number: int) -> Key:
         pieces = len(self._pieces)

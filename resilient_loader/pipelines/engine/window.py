@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from resilient_loader.pipelines.engine.node import Last, Node, Record, State
+from resilient_loader.pipelines.engine.node import Buffer, Record, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.fast.shuffle import Shuffle
 from resilient_loader.pipelines.plan import internals as g
@@ -12,18 +12,19 @@ from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.state.keys import Key
 
 
-class Window(Node):
+class Window(Buffer):
     """A record that crashes a later stage is dropped as it leaves, by its place here."""
 
     name, can_look_back = "WindowShuffle", True
 
     def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
-        self.inputs = [scope.build(stage.inputs[0])]
+        super().__init__(scope)
+        self.inputs = [scope.leaving_out(scope.build(stage.inputs[0]), features=None)]
         own = vars(stage.node)
         self._size, self._seed, self._is_fast = own["_window_size"], stage.seed, scope.reading.fast
         self._reverses = own.get("_reverse") is None or bool(own["_reverse"])
         self._fixed = {"reverse": self._reverses} if "_reverse" in own else {}  # since grain 0.2.19
-        self._observer, self.last = scope.observer_of(stage), Last()
+        self._observer, self._digest = scope.observer_of(stage), 0
         self._observer.expect(self._size)
         self._left: list[Any] = []  # what is still to come, the next one last
         self._keys: list[Key] = []
@@ -64,6 +65,7 @@ class Window(Node):
         order = self._order(len(window))
         self._left = list(map(window.__getitem__, order))
         self._keys = list(map(keys.__getitem__, order))
+        self._digest = hash(tuple(self._keys))
         return bool(window)
 
     def _order(self, count: int) -> list[int]:
@@ -80,12 +82,16 @@ class Window(Node):
             self._start, self._filled = self.inputs[0].state(), 0
 
     def state(self, back: int = 0) -> State:
-        return {
+        state = {
             "parent_window_start_state": self._start,
             "window_index": self._index,
             "pos_in_window": self._filled - len(self._left) - back,
             **self._fixed,
         }
+        return self.marked(state, self._digest if self._filled else 0)
+
+    def counters(self, old: State) -> dict[str, int]:
+        return {"window_index": old["window_index"] + bool(old["pos_in_window"])}
 
     def state_before(self) -> State:
         return self._before or self.state(back=1)
@@ -99,6 +105,7 @@ class Window(Node):
         self._left, self._keys, self._is_exhausted = [], [], False
         # Between windows it waits, since no record can be skipped during a restore.
         if given and self._fill(iter(node)):
+            self.pass_over(self._keys[-given:])
             del self._left[-given:], self._keys[-given:]
             if not self._left:
                 self._index -= "reverse" not in state

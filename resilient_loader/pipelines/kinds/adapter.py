@@ -1,6 +1,8 @@
 """The base of the adapters, which take the user's pipeline apart without changing it."""
 
+import collections
 import dataclasses
+import functools
 import logging
 import pickle
 from collections.abc import Callable, Iterable
@@ -23,7 +25,8 @@ from resilient_loader.pipelines.plan.stages import Plan
 from resilient_loader.pipelines.plan.workers import enter_worker
 from resilient_loader.pipelines.sources import division
 from resilient_loader.pipelines.sources.changes import Found
-from resilient_loader.state import tallies
+from resilient_loader.state import marks
+from resilient_loader.state.delivered import Texts
 from resilient_loader.state.merge import own_state
 from resilient_loader.state.records import SavedPipeline, Shard, State
 from resilient_loader.system import kernel
@@ -176,17 +179,21 @@ class BaseAdapter:
         spec = spec or self.spec
         return PipelinePosition(self, spec, 0, (LanePosition(),) * spec.lanes, 0)
 
+    @functools.cached_property
+    def _texts(self) -> dict[int, Texts]:
+        return collections.defaultdict(Texts)
+
     def write(self, position: PipelinePosition) -> State:
         form, lanes = self.format(position.spec.layout), position.lanes
         assert form is not None
         states = [pickle.loads(lane.state) if lane.state else None for lane in lanes]
+        lanes = tuple(
+            lane._replace(delivered=(self._texts[number].of(lane.delivered, state),))
+            for number, (lane, state) in enumerate(zip(lanes, states, strict=True))
+        )
         if form.holds_lanes:
-            lanes = tuple(
-                lane._replace(
-                    state=b"", tallies=tallies.take_out(state) if _has_tallies(lane) else ()
-                )
-                for lane, state in zip(lanes, states, strict=True)
-            )
+            pairs = zip(lanes, states, strict=True)
+            lanes = tuple(lane._replace(state=b"", marks=marks.take_out(s)) for lane, s in pairs)
         where = Lanes(position.spec, position.turn, states, [lane.ended for lane in lanes])
         return SavedPipeline(
             grain=form.write(where, sum(lane.batches for lane in lanes)),
@@ -244,10 +251,6 @@ class BaseAdapter:
             return run(self.start(), skip)
         # To check a state's shape, grain's own iterator is made, and that asks sources for lengths.
         return run(patiently(lambda: self.read(state, options), options.recovery), skip)
-
-
-def _has_tallies(lane: LanePosition) -> bool:
-    return tallies.TALLY.encode() in lane.state
 
 
 def refuse_overrides(pipeline: Any, base: type, methods: Iterable[str], fix: str) -> None:

@@ -1,16 +1,12 @@
 """Carries a position over into a pipeline that has changed, or says why that cannot be done."""
 
-import collections
 import pickle
 from collections.abc import Iterator
-
-import cloudpickle
 
 from resilient_loader.core.positions import (
     LanePosition,
     MixturePhase,
     PipelinePosition,
-    phases_in_lane,
     records_by_source,
 )
 from resilient_loader.errors import StateError
@@ -18,14 +14,22 @@ from resilient_loader.options import Recovery
 from resilient_loader.pipelines.kinds.changes import Changes, Fact
 from resilient_loader.pipelines.kinds.formats import Format
 from resilient_loader.pipelines.plan.identity import Identity, part_and_name
-from resilient_loader.state.mixtures import empty_buffers, is_within, turns
-from resilient_loader.state.parsing import CYCLE_KEY, nodes
-from resilient_loader.state.phases import UNCHANGED_FIRST
+from resilient_loader.pipelines.plan.stages import Plan
+from resilient_loader.state.delivered import UNCHANGED_FIRST, can_carry_over, carried_over
+from resilient_loader.state.marks import MARK
+from resilient_loader.state.mixtures import is_within, path_of
+from resilient_loader.state.parsing import CYCLE_KEY, VERSION, nodes
 from resilient_loader.state.records import SavedPipeline, State
 
-SIZES = ("batch_size", "indexed_batch_size", "packing_bins")
-HARMLESS = ("code", "batched_records", *SIZES)
-"""The facts that can change with no record repeated or lost."""
+LONGER = ("epochs", "limit", "batched_records")
+"""The facts that add elements at the end, or take some away there."""
+REFILLING = (
+    *("buffer_size", "row_length", "packing_bins", "counted_batch_size"),
+    *("cycle_length", "stage_seed", "stages"),
+)
+"""Those under which buffers fill otherwise."""
+HARMLESS = (*LONGER, *REFILLING, "batch_size", "indexed_batch_size")
+"""All that can change with no record repeated or lost."""
 
 _MIXTURES_THAT_CHANGE = (
     "Restore it with the weights and sources that it was saved with. They can change only in an "
@@ -34,37 +38,27 @@ _MIXTURES_THAT_CHANGE = (
 )
 
 
-def can_start_anew(saved: SavedPipeline, form: Format, recovery: Recovery) -> bool:
-    """Whether each lane can go on from its state, and never needs an earlier batch again."""
-    if recovery.replay == "from_start":
+def can_start_anew(lane: LanePosition, form: Format, recovery: Recovery) -> bool:
+    """Whether it can go on from its state, and never needs an earlier batch again."""
+    if recovery.replay == "from_start" or (lane.has_hidden_state and recovery.replay == "auto"):
         return False
-    if not form.holds_lanes:
-        return not any(lane.needs_forward or lane.bookmark for lane in saved.lanes)
-    return not any(lane.replays_from_start for lane in saved.lanes)
+    return lane.can_be_entered if form.holds_lanes else not (lane.forward or lane.bookmark)
 
 
 def ways_forward(
-    changes: Changes, saved: SavedPipeline | None, form: Format, recovery: Recovery
+    changes: Changes, saved: SavedPipeline | None, form: Format, recovery: Recovery, plan: Plan
 ) -> Iterator[str]:
     """One for each change that not even `allow_changed_pipeline` carries over."""
     if any(fact.name == "names" for fact in changes.facts):
         yield f"It records no weights. {UNCHANGED_FIRST}"
     if saved is None:
         return
-    replays = not can_start_anew(saved, form, recovery)
+    replays = not all(can_start_anew(lane, form, recovery) for lane in saved.lanes)
     streams = any(lane.needs_forward or lane.bookmark for lane in saved.lanes)
     if changes and saved.version < 3 and streams:
         yield f"An earlier release saved it, with too little to go by. {UNCHANGED_FIRST}"
-    if changes.mixtures and any(
-        not one.read_to for one in saved.lanes if one.batches or one.origin
-    ):
-        yield f"It does not say yet how far the mixture was read. {UNCHANGED_FIRST}"
     if {"batched_records", "indexed_batch_size"} <= {fact.name for fact in changes.facts}:
         yield "Its last batch was short. Add the epochs first, and change the size at a later step"
-    if not set(changes.removed) <= set(
-        saved.spec.phases[-1].weights[""] if changes.removed else ()
-    ):
-        yield "Only a source of the outermost mixture can be removed. Give it a tiny weight instead"
     if changes.removed and replays:
         yield "This pipeline resumes by making its batches again. Give it a tiny weight instead"
     for fact in changes.facts:
@@ -72,19 +66,19 @@ def ways_forward(
             yield _MIXTURES_THAT_CHANGE
         elif fact.name == "stream_files":
             yield "Restore it with the files that it was saved with. Add new ones as a new source"
-        elif fact.name in HARMLESS and replays:
+        elif fact.name in HARMLESS and fact.name not in LONGER and replays:
             yield f"This pipeline resumes by making its batches again, so keep its {fact.label}"
-        elif why := _why_size_is_fixed(fact, saved, form, streams=streams):
+        elif why := _why_size_is_fixed(fact, saved, form, plan):
             yield f"{why}, so restore it with the {fact.label} that it was saved with"
 
 
-def _why_size_is_fixed(fact: Fact, saved: SavedPipeline, form: Format, *, streams: bool) -> str:
-    if fact.name in ("window_size", "row_length") and streams:
-        return "Its streams would lose their places"
-    if fact.name == "counted_batch_size":
+def _why_size_is_fixed(fact: Fact, saved: SavedPipeline, form: Format, plan: Plan) -> str:
+    if fact.name == "window_size" and "order" not in saved.facts:
+        return "Its release did not record what a window has given"
+    if fact.name == "counted_batch_size" and any(
+        stage.is_opaque or stage.kind == "BatchMapDataset" for stage in plan.stages
+    ):
         return "A later stage counts those batches"
-    if fact.name == "packing_bins" and any(node.get("next_row") for node in nodes(saved.grain)):
-        return "A packer has given only some of the rows in its bins"
     if fact.name == "indexed_batch_size":
         if not (fact.then and fact.now) or (form.holds_lanes and len(saved.lanes) > 1):
             return "Workers count those batches"
@@ -136,43 +130,71 @@ def in_new_batches(state: State, changes: Changes) -> State:
     return state
 
 
-def started_anew(lane: LanePosition) -> LanePosition:
-    """No replay goes back beyond here, since this pipeline would make other batches."""
+def lane_in(
+    lane: LanePosition,
+    changes: Changes,
+    saved: SavedPipeline,
+    *,
+    can_start: bool,
+    plan: Plan,
+    own: Identity,
+) -> LanePosition:
+    """A lane's position, once every change is known to be harmless."""
+    names = {fact.name for fact in changes.facts}
     if not lane.state:
         return lane
-    return lane._replace(
-        batches=0,
-        before=b"",
-        fingerprint="",
-        milestones=(),
-        bookmark="",
-        origin=lane.state,
-        origin_bookmark=lane.state_bookmark,
-        is_changed=True,
-        inexact=False,
+    refills = bool(changes.removed or names & set(REFILLING))
+    if refills or changes.mixtures:
+        if can_start and can_carry_over(lane) and not _hides_mixture(changes, plan):
+            return carried_over(lane)._replace(inexact=False, unchecked_shape=False)
+        if refills or not lane.read_to:
+            raise StateError(
+                f"the state is of another pipeline: {changes}. {_why_not(saved, lane)}"
+            )
+        lane = _in_a_new_phase(lane, saved, own.weights)
+    if names - set(LONGER) or (names and can_start and can_carry_over(lane)):
+        return lane.started_anew()._replace(inexact=False)
+    return lane  # its replay shows whether it had met the end of the data
+
+
+def _why_not(saved: SavedPipeline, lane: LanePosition) -> str:
+    if MARK.encode() not in lane.state or saved.version < VERSION:
+        return f"It does not say yet what the buffers hold. {UNCHANGED_FIRST}"
+    return (
+        "The state cannot say what the buffers hold, since one lies beneath a stage of your own, "
+        "or rows or batches are cut up again. Only weights can change, and sources be added"
     )
 
 
-def in_a_new_phase(
+def _hides_mixture(changes: Changes, plan: Plan) -> bool:
+    """Whether a stage with no node reads a mixture, and so must be given the same elements."""
+    opaque = (stage for stage in plan.own if stage.is_opaque)
+    return bool(changes.mixtures) and any(one.branches for stage in opaque for one in stage.below())
+
+
+def _in_a_new_phase(
+    lane: LanePosition, saved: SavedPipeline, weights: dict[str, dict[str, int]]
+) -> LanePosition:
+    """The new weights begin at the index that the lane has read to."""
+    old = {path: own for phase in saved.spec.phases for path, own in phase.weights.items()}
+    phases = dict(lane.start.phases)
+    for path in (path for path in weights if old.get(path, weights[path]) != weights[path]):
+        new = lane.read_to.get(path, 0), weights[path]
+        phases[path] = [*phases.get(path, [(0, old[path])]), new]
+    return lane._replace(start=lane.start._replace(phases=phases))
+
+
+def with_new_mixture(
     position: PipelinePosition, changes: Changes, saved: SavedPipeline, own: Identity
 ) -> PipelinePosition:
+    """Note the change, for `inspect` and for the return of a source that is removed."""
     phases, lanes = position.spec.phases, list(position.lanes)
-    passes = [_owed(phases, number, lane) for number, lane in enumerate(lanes)]
-    for number, lane in enumerate(lanes):
-        if changes.removed and lane.state:
-            mixture = empty_buffers(state := pickle.loads(lane.state))
-            passes[number] += _held(phases, number, mixture["index"], lane.read_to[""])
-            mixture.update(index=lane.read_to[""], stop=False)  # what ended it may be what has gone
-            lanes[number] = started_anew(lane._replace(state=cloudpickle.dumps(state), ended=False))
-        elif changes.removed:
-            lanes[number] = lane._replace(ended=False)
     had = phases[-1].facts | saved.facts
-    gone = {name for phase in phases for name in phase.weights[""]} - own.weights[""].keys()
+    paths = (path_of(path, n) for one in phases for path in one.weights for n in one.weights[path])
+    gone = set(paths) - {path_of(path, n) for path in own.weights for n in own.weights[path]}
     phase = MixturePhase(
         step=position.step,
         weights=own.weights,
-        starts=[lane.read_to for lane in lanes],
-        passes=list(map(dict, passes)),
         records=phases[-1].records | records_by_source(saved.sources, lanes),
         facts={key: had[key] for key in had if is_within(part_and_name(key)[0], gone)},
     )
@@ -184,32 +206,7 @@ def in_a_new_phase(
             lanes[number] = lane._replace(
                 counts=tuple(counts.get(name, 0) for name in position.writer.source_names),
                 source="",  # the probe has not seen these sources
-                forward=lane.forward and lane.replays_from_start,
+                forward=not lane.can_be_entered,
             )
     spec = position.spec._replace(phases=(*phases, phase))
     return position._replace(spec=spec, lanes=tuple(lanes))
-
-
-def _owed(
-    phases: tuple[MixturePhase, ...], number: int, lane: LanePosition
-) -> collections.Counter[str]:
-    """What the last phase was to pass over, and has not."""
-    start, weights, passes = phases_in_lane(phases, "", number)[-1]
-    has_begun = lane.read_to.get("", 0) > start
-    return collections.Counter(
-        {n: c for n, c in passes.items() if not (has_begun and n in weights)}
-    )
-
-
-def _held(
-    phases: tuple[MixturePhase, ...], number: int, first: int, stop: int
-) -> collections.Counter[str]:
-    """What each source gave between two indices of a lane's outermost mixture."""
-    held: collections.Counter[str] = collections.Counter()
-    for start, weights, passes in reversed(phases_in_lane(phases, "", number)):
-        if (since := max(start, first)) < stop:
-            held.update(turns(weights, stop))
-            held.subtract(turns(weights, since))
-            held.update({n: c for n, c in passes.items() if n in weights and since == start})
-        stop = min(stop, start)
-    return held

@@ -12,17 +12,21 @@ from resilient_loader.state.parsing import brief, nodes
 from resilient_loader.state.records import SavedPipeline, State
 
 _EXCERPT, _MOST_CHANGES = 500, 12
+# What these facts are called if the order of the sources' records is the same.
+_ABOVE_SOURCES = {"seed": "stage_seed", "given_seed": "stage_seed", "window_size": "buffer_size"}
 _LABELS = {
     "records": "dataset length",
     **dict.fromkeys(("batch_size", "indexed_batch_size", "counted_batch_size"), "batch size"),
     "packing_bins": "count of packing bins",
-    "given_seed": "seed",
+    **dict.fromkeys(("given_seed", "stage_seed"), "seed"),
+    "stages": "list of buffers and counting maps",
+    "cycle_length": "cycle length",
     "stream_seed": "Hugging Face seed or epoch",
     "weights": "mixture",
     "stream_files": "list of files",
     "record_files": "list of files",
     "stream_folders": "list of folders",
-    "window_size": "window size",
+    **dict.fromkeys(("window_size", "buffer_size"), "window size"),
     "row_length": "packed length",
     "names": "list of sources",
     "slices": "shard",
@@ -47,8 +51,6 @@ class Fact(NamedTuple):
     def __str__(self) -> str:
         name, then, now, part = self
         where = f"for source {part!r}, " if part else ""
-        if name == "code":
-            return f"{where}a transform or a filter has been edited"
         if name.endswith("_files") and "#" not in then + now:
             old, new = (collections.Counter(filter(None, t.split(", "))) for t in (then, now))
             parts = [
@@ -121,6 +123,13 @@ def between(saved: SavedPipeline, own: Identity) -> Changes:
         for path, weights in new.items()
         if known.get(path, weights) != weights
     )
+    if "order" in saved.facts and "order" in own.facts:
+        reordered = {f.part for f in found if f.name == "order" and f.then != f.now}
+        found = [
+            f if f.part in reordered else f._replace(name=_ABOVE_SOURCES.get(f.name, f.name))
+            for f in _differing(found)
+            if f.name != "order"
+        ]
     return Changes(_differing(found), reweighted, added, removed)
 
 
@@ -163,10 +172,13 @@ def _by_role(fact: Fact, own: Identity) -> list[Fact]:
 
 def _differing(facts: list[Fact]) -> list[Fact]:
     found = [fact for fact in facts if fact.then != fact.now]
-    if any(fact.name == "given_seed" for fact in found):
-        # grain derives the others from it, and the user has never seen them.
-        return [fact for fact in found if fact.name != "seed"]
-    return found
+    # grain derives the other seeds from a given one, and the user has never seen them.
+    given = {fact.part for fact in found if fact.name == "given_seed"}
+    return [
+        f
+        for f in found
+        if f.name != "seed" or not any(is_within(f.part, {p}) or not p for p in given)
+    ]
 
 
 def _excerpt(text: str, other: str) -> str:

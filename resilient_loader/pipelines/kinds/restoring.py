@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import pickle
 from typing import Protocol
 
 import cloudpickle
@@ -10,6 +11,7 @@ from resilient_loader.core.positions import (
     LanePosition,
     LaneSpec,
     PipelinePosition,
+    Start,
     StateWriter,
     distinct_skips,
     records_by_source,
@@ -22,7 +24,7 @@ from resilient_loader.pipelines.kinds.formats import Format, Interleave, Lanes
 from resilient_loader.pipelines.plan import files, mends
 from resilient_loader.pipelines.plan.identity import Identity
 from resilient_loader.pipelines.plan.stages import Plan
-from resilient_loader.state import tallies
+from resilient_loader.state import marks
 from resilient_loader.state.checksum import check_seal
 from resilient_loader.state.mixtures import is_within, path_of
 from resilient_loader.state.parsing import KEY, brief
@@ -30,8 +32,7 @@ from resilient_loader.state.records import SavedPipeline, State
 
 _logger = logging.getLogger("resilient_loader")
 _MOST_SOURCES_LOGGED = 20
-_EPOCHS = ("epochs", "batched_records")
-_NEED_NO_LEAVE = ("code", *_EPOCHS)
+_NEED_NO_LEAVE = (*carrying.LONGER, "cycle_length")
 
 
 class Target(StateWriter, Protocol):
@@ -65,10 +66,10 @@ def restore(
             f"pipeline's is {adapter.spec.layout!r}. Restore it into the pipeline that saved "
             "it; or, if both give the same batches, call skip(step) on a new iterator"
         )
-    changed = _changes(adapter, form, saved, plain, recovery)
-    _check_later_stages(changed, saved, allow_changes=allow_changes)
-    changed, shift = _without_epochs(changed, saved)
-    for way_forward in carrying.ways_forward(changed, saved, form, recovery):
+    changed = _changes(adapter, form, saved, plain)
+    is_read_again = _check_later_stages(changed, saved, allow_changes=allow_changes)
+    changed, shift = _with_short_batch(changed, saved, form)
+    for way_forward in carrying.ways_forward(changed, saved, form, recovery, adapter.plan):
         raise StateError(f"the state is of another pipeline: {changed}. {way_forward}")
     needs_leave = (
         changed.added or changed.removed or any(f.name not in _NEED_NO_LEAVE for f in changed.facts)
@@ -81,28 +82,36 @@ def restore(
     lanes = form.read(carrying.in_new_batches(plain, changed), strict=not allow_changes)
     if saved is None:
         return _of_plain(adapter, form, lanes, step=0)
-    position = _of_ours(adapter, form, lanes, saved, check=_is_harmless(changed))
+    refills = any(fact.name in carrying.REFILLING for fact in changed.facts)
+    is_ours = any(lane.start.is_ours for lane in saved.lanes)  # it may still be of other stages
+    check = _is_harmless(changed) and not (refills or is_ours)
+    position = _of_ours(adapter, form, lanes, saved, check=check)
     check_seal(state)
-    position = _carried_over(adapter, form, position, changed, saved)
+    position = _carried_over(adapter, form, position, changed, saved, recovery)
     if changed:
         _logger.warning(_in_words(changed, position))
-    if any(fact.name in ("indexed_batch_size", "batched_records") for fact in changed.facts):
-        position = position._replace(
-            lanes=tuple(one._replace(lengths={}) for one in position.lanes)
-        )
     # The data may have more epochs now, so a lane that has ended finds that out again.
     return position._replace(
         spec=position.spec._replace(offset=saved.spec.offset + shift),
         lanes=tuple(
-            one._replace(ended=one.ended and one.source == "unrepeatable") for one in position.lanes
+            one._replace(
+                ended=one.ended and one.source == "unrepeatable", is_read_again=is_read_again
+            )
+            for one in position.lanes
         ),
     )
 
 
-def _without_epochs(changed: Changes, saved: SavedPipeline | None) -> tuple[Changes, int]:
-    """Lanes see to those, but for a short batch of a `MapDataset`. Also returns its records."""
-    facts = [fact for fact in changed.facts if fact.name not in _EPOCHS]
-    for fact in changed.facts if all(one.name in carrying.HARMLESS for one in facts) else ():
+def _with_short_batch(
+    changed: Changes, saved: SavedPipeline | None, form: Format
+) -> tuple[Changes, int]:
+    """A `MapDataset` with more epochs has changed only if its short last batch was given.
+
+    Also returns the records of that batch.
+    """
+    idle = ("batched_records",) if form.holds_lanes else carrying.LONGER
+    facts = [fact for fact in changed.facts if fact.name not in idle]
+    for fact in changed.facts if _is_harmless(changed) else ():
         if saved and fact.name == "batched_records" and (rest := carrying.short_batch(saved, fact)):
             return changed._replace(facts=[*facts, fact]), rest
     return changed._replace(facts=facts), 0
@@ -110,25 +119,25 @@ def _without_epochs(changed: Changes, saved: SavedPipeline | None) -> tuple[Chan
 
 def _check_later_stages(
     changed: Changes, saved: SavedPipeline | None, *, allow_changes: bool
-) -> None:
-    """Such a stage reads again what it held, and so must be given the same elements."""
-    if saved and all(lane.ended for lane in saved.lanes):  # so it holds nothing
-        return
-    if not changed or not (stage := mends.holding_caller()):
-        return
-    regroups = changed.mixtures or any(fact.name in carrying.SIZES for fact in changed.facts)
-    if regroups or not allow_changes:
+) -> bool:
+    """Such a stage reads again what it held. Returns whether it must be given the same elements."""
+    if (saved and all(lane.ended for lane in saved.lanes)) or not (stage := mends.holding_caller()):
+        return False
+    regroups = changed.mixtures or any(
+        fact.name in carrying.HARMLESS and fact.name not in carrying.LONGER
+        for fact in changed.facts
+    )
+    if regroups or (changed and not allow_changes):
         advice = "" if regroups else " If no element has moved, pass allow_changed_pipeline=True."
         raise StateError(
             f"the state is of another pipeline: {changed}. {stage} follows the loader or "
             "mp_prefetch, and would repeat and lose what it held. Restore it unchanged. A run can "
             f"change only if such stages come before its workers.{advice}"
         )
+    return not allow_changes
 
 
-def _changes(
-    adapter: Target, form: Format, saved: SavedPipeline | None, plain: State, recovery: Recovery
-) -> Changes:
+def _changes(adapter: Target, form: Format, saved: SavedPipeline | None, plain: State) -> Changes:
     found = changes.between(saved, adapter.identity) if saved else Changes([])
     facts = found.facts
     if saved is None or saved.version < 3:
@@ -140,11 +149,8 @@ def _changes(
     ):
         pair = str(saved.spec.sequential), str(adapter.spec.sequential)
         facts += [Fact("sequential_slice", *pair)] if pair[0] != pair[1] else []
-    if all(fact.name in (*carrying.HARMLESS, *_EPOCHS) for fact in facts):
+    if all(fact.name in carrying.HARMLESS for fact in facts):
         facts += [Fact(name, then, now) for name, then, now in form.facts(plain) if then != now]
-    replays = saved and not carrying.can_start_anew(saved, form, recovery)
-    if replays or recovery.on_divergence == "raise":
-        facts = [fact for fact in facts if fact.name != "code"]  # the replay shows what an edit did
     return found._replace(facts=facts)
 
 
@@ -158,11 +164,12 @@ def _carried_over(
     position: PipelinePosition,
     changed: Changes,
     saved: SavedPipeline,
+    recovery: Recovery,
 ) -> PipelinePosition:
     if changed.added:
         position = _with_new_sources_divided(adapter, position, changed.added)
     if changed.mixtures:
-        position = carrying.in_a_new_phase(position, changed, saved, adapter.identity)
+        position = carrying.with_new_mixture(position, changed, saved, adapter.identity)
     grain = carrying.in_new_batches(saved.grain, changed)
     if not form.holds_lanes and (not _is_harmless(changed) or saved.cut != adapter.cut):
         cut = _of_plain(adapter, form, form.read(grain, strict=False), step=saved.step)
@@ -171,9 +178,18 @@ def _carried_over(
         return position._replace(lanes=tuple(map(_unchecked, position.lanes)), skips=())
     if _takes_configured_count(adapter, form, saved) or (changed and not form.holds_lanes):
         return _recut(adapter, grain, saved, position)
-    if changed.facts:
-        return position._replace(lanes=tuple(map(carrying.started_anew, position.lanes)))
-    return position
+    lanes = (
+        carrying.lane_in(
+            lane,
+            changed,
+            saved,
+            can_start=carrying.can_start_anew(before, form, recovery),
+            plan=adapter.plan,
+            own=adapter.identity,
+        )
+        for lane, before in zip(position.lanes, saved.lanes, strict=True)
+    )
+    return position._replace(lanes=tuple(lanes)) if changed else position
 
 
 def _with_new_sources_divided(
@@ -190,9 +206,10 @@ def _with_new_sources_divided(
 
 def _unchecked(lane: LanePosition) -> LanePosition:
     """Of other data, for which nothing holds that was learnt of the old."""
+    state = lane.state and cloudpickle.dumps(marks.only_counts(pickle.loads(lane.state)))
     return LanePosition(
-        state=lane.state,
-        origin=lane.state,
+        state=state,
+        start=Start(state=state),
         ended=lane.ended,
         counts=lane.counts,
         read_to=lane.read_to,
@@ -207,12 +224,8 @@ def _in_words(changed: Changes, position: PipelinePosition) -> str:
     counts = records_by_source(position.writer.source_names, position.lanes).items()
     places = [f"{name} after {records:,} records" for name, records in counts]
     more = " and so on" * (len(places) > _MOST_SOURCES_LOGGED)
-    text += (
-        f" Each source goes on where it stood: {', '.join(places[:_MOST_SOURCES_LOGGED])}{more}."
-    )
-    if changed.removed and (held := sum(sum(p.values()) for p in position.spec.phases[-1].passes)):
-        text += f" Up to {held:,} records that buffers held are passed over."
-    return text
+    shown = ", ".join(places[:_MOST_SOURCES_LOGGED])
+    return f"{text} Each record comes once. The sources had been read to: {shown}{more}."
 
 
 def _of_ours(
@@ -226,10 +239,11 @@ def _of_ours(
     unchecked = check and not form.check(lanes)
     positions = tuple(
         lane._replace(
-            state=lane.state or cloudpickle.dumps(_with_tallies(state or {}, lane)),
+            state=lane.state
+            or cloudpickle.dumps(marks.put_back(copy.deepcopy(state or {}), lane.marks)),
             unchecked_shape=unchecked,
         )
-        if lane.batches or lane.origin
+        if lane.batches or lane.start.state
         else lane._replace(state=b"")
         for lane, state in zip(saved.lanes, states, strict=True)
     )
@@ -241,16 +255,14 @@ def _of_ours(
     return PipelinePosition(adapter, spec, saved.turn, positions, saved.step, skips)
 
 
-def _with_tallies(state: State, lane: LanePosition) -> State:
-    return tallies.put_back(copy.deepcopy(state), lane.tallies) if lane.tallies else state
-
-
 def _of_plain(adapter: Target, form: Format, lanes: Lanes, *, step: int) -> PipelinePosition:
     unchecked, positions = not form.check(lanes), []
     for state in lanes.states:  # one that has ended finds that out again
         # grain computes its step-0 state on the unsliced pipeline, and cannot always restore it.
         pickled = b"" if state is None or form.is_start(state) else cloudpickle.dumps(state)
-        positions.append(LanePosition(state=pickled, origin=pickled, unchecked_shape=unchecked))
+        positions.append(
+            LanePosition(state=pickled, start=Start(state=pickled), unchecked_shape=unchecked)
+        )
     spec = lanes.spec._replace(phases=adapter.spec.phases)
     return PipelinePosition(adapter, spec, lanes.turn, tuple(positions), step)
 

@@ -2,9 +2,10 @@
 
 import functools
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from resilient_loader.core.adapter import OtherRecords
 from resilient_loader.core.positions import Doubt
 from resilient_loader.pipelines.engine.node import Node, NodeIterator
 from resilient_loader.pipelines.engine.scope import Engine
@@ -12,17 +13,25 @@ from resilient_loader.pipelines.engine.timing import StageTimer
 from resilient_loader.pipelines.lane import user_code
 from resilient_loader.pipelines.plan.counting import Regular
 from resilient_loader.pipelines.sources.first_records import FirstRecords
+from resilient_loader.state.delivered import Chunk, KeySet
+from resilient_loader.state.keys import Key
+from resilient_loader.state.marks import hold_the_same
 from resilient_loader.state.mixtures import reopened
+
+# How often a position gets all its delivered keys anew, in place of those of one more batch.
+_LEAST_BYTES_BETWEEN, _MOST_BATCHES_BETWEEN = 1 << 15, 4096
 
 
 class LaneReader:
     """Implements `core.adapter.LaneIterator`."""
 
     def __init__(self, engine: Engine, top: Node, first_records: FirstRecords) -> None:
-        self._engine, self._plan, self._endings = engine, engine.plan, engine.endings
+        self._engine, self._plan = engine, engine.plan
         self._iterator, self._bookmarks = NodeIterator(top), engine.marks
         self._findings, self._first_records = engine.findings, first_records
         self._regular, self._timer = Regular.of(engine.plan), StageTimer(engine.plan)
+        self._delivered, self._bytes_until_due = KeySet(), 0
+        self._new_keys: list[Key] = []
 
     @property
     def has_bookmarks(self) -> bool:
@@ -46,21 +55,33 @@ class LaneReader:
     def new_counts(self) -> list[int]:
         return self._engine.new_counts()
 
-    @property
-    def lengths(self) -> dict[str, int]:
-        return self._endings.lengths
+    def counted(self) -> dict[str, int]:
+        sources = self._engine.sources if self._engine.has_buffers or self._engine.left_out else ()
+        return {source.branch: source.counted for source, _ in sources}
 
-    @property
-    def is_cut(self) -> bool:
-        return bool(self._endings.cut)
+    def count_from(self, counted: Mapping[str, int]) -> None:
+        for source, _ in self._engine.sources:
+            source.counted = max(source.counted, counted.get(source.branch, 0))
 
-    @property
-    def has_met_the_end(self) -> bool:
-        return self._endings.has_met_the_end
+    def delivered(self, chunks: tuple[Chunk, ...], keys: bytes, state: Any) -> tuple[Chunk, ...]:
+        engine = self._engine
+        if not (engine.has_buffers or engine.left_out) or engine.has_lost_a_count:
+            return ()
+        self._bytes_until_due -= len(keys)
+        if chunks and self._bytes_until_due > 0 and not engine.passed_over:
+            return (*chunks, keys)
+        self._take_in_keys(state)
+        whole = pickle.dumps(self._delivered, pickle.HIGHEST_PROTOCOL)
+        self._bytes_until_due = max(2 * len(whole), _LEAST_BYTES_BETWEEN)
+        return (whole,)
 
-    def pass_the_end(self) -> dict[str, int] | None:
-        held, self._endings.is_over = self._endings.still_held(), True
-        return held if len(held) < len(self._endings.cut) else None
+    def _take_in_keys(self, state: Any) -> None:
+        passed = self._engine.passed_over
+        self._delivered.add([passed.pop() for _ in range(len(passed))] + self._new_keys)
+        self._new_keys.clear()
+        self._delivered.forget_before(state)
+        if self._engine.left_out:
+            self._engine.left_out.forget_before(state)
 
     def first_records(self) -> dict[str, str]:
         return self._first_records.digests
@@ -70,7 +91,7 @@ class LaneReader:
 
     @functools.cached_property
     def can_seek(self) -> bool:
-        if self._regular is None or self.has_bookmarks:
+        if self._regular is None or self.has_bookmarks or self._engine.reading.start.left_out:
             return False
         return not user_code.may_drop_records(self._plan)
 
@@ -83,20 +104,32 @@ class LaneReader:
         return self._bookmarks.why_not
 
     def __next__(self) -> Any:
-        return next(self._iterator)
+        if len(self._new_keys) > _MOST_BATCHES_BETWEEN:  # as in a fast-forward
+            self._take_in_keys(self._iterator.get_state())
+        batch = next(self._iterator)
+        if self._engine.has_buffers:
+            self._new_keys.append(self._iterator.node.last.key)
+        return batch
 
     def keys(self) -> bytes:
         return pickle.dumps(self._iterator.node.last.key, pickle.HIGHEST_PROTOCOL)
 
-    def set_state(self, state: Any) -> None:
-        self._iterator.set_state(reopened(state))
+    def set_state(self, state: Any, *, carries: bool = False) -> None:
+        state = reopened(state)
+        state = self._iterator.node.carried(state) if carries else state
+        self._iterator.set_state(state)
+        if not hold_the_same(state, self._iterator.get_state()):
+            raise OtherRecords
 
     def take(self) -> tuple[Any, str]:
         state, bookmark = self._bookmarks.take(self._iterator)
         return state, bookmark or ""
 
-    def resume(self, state: Any, bookmark: str, progress: Callable[..., None]) -> None:
-        self._bookmarks.resume(self._iterator, reopened(state), bookmark, progress=progress)
+    def resume(
+        self, state: Any, bookmark: str, progress: Callable[..., None], *, carries: bool = False
+    ) -> None:
+        enter = functools.partial(self.set_state, carries=carries)
+        self._bookmarks.resume(enter, state, bookmark, progress=progress)
 
     def is_regular(self, batches: int, origin: Any, state: Any) -> bool:
         assert self._regular is not None

@@ -130,7 +130,7 @@ class Recipe:
         engine = Engine(plan, reading, findings, spec.phases, by_rows)
         scope = engine.scope(self.options)
         first_records = FirstRecords(plan, reading)
-        top = self.build(scope)
+        top = scope.leaving_out(self.build(scope))
         scope.finish()
         return LaneReader(engine, top, first_records)
 

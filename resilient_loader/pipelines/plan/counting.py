@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from resilient_loader.pipelines.plan.stages import Plan, Stage, is_endless
 from resilient_loader.pipelines.plan.table import READER
+from resilient_loader.state.marks import MARK
 
 _PREDICTABLE = ("same", "batches")
 
@@ -67,5 +68,9 @@ def _index(state: Any) -> int:
 def _extrapolated(before: Any, state: Any, times: int) -> Any:
     """Every number in the states of these stages counts elements."""
     if isinstance(state, dict):
-        return {key: _extrapolated(before[key], value, times) for key, value in state.items()}
+        return {
+            key: _extrapolated(before[key], value, times)
+            for key, value in state.items()
+            if key != MARK
+        }
     return state + (state - before) * times

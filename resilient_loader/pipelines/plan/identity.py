@@ -13,7 +13,7 @@ import grain
 import jax
 import xxhash
 
-from resilient_loader.pipelines.plan import code, files, hugging_face, mixtures
+from resilient_loader.pipelines.plan import files, hugging_face, mixtures
 from resilient_loader.pipelines.plan import internals as g
 from resilient_loader.pipelines.plan.stages import Plan, Stage, length
 from resilient_loader.pipelines.plan.table import READER, is_grains
@@ -59,8 +59,7 @@ def of_loader(loader: Any) -> Identity:
         "batch_size": _fact(getattr(op, "batch_size", None) for op in loader._operations),
         **_stream_seeds(stages),
     }
-    edits = {"code": code.digest([*_transforms(stages), *loader._operations])}
-    return Identity(whole | _of_sources(stages, set()) | edits, {}, whole, whole, [])
+    return Identity(whole | _of_sources(stages, set()), {}, whole, whole, [])
 
 
 def of_dataset(plan: Plan, changeable: Mapping[str, Stage] | None = None) -> Identity:
@@ -78,7 +77,7 @@ def of_dataset(plan: Plan, changeable: Mapping[str, Stage] | None = None) -> Ide
             **_of_sources(stages, apart),
             "window_size": _fact(vars(node).get("_window_size") for node in nodes),
             "row_length": _fact(n for node in nodes for n in _row_lengths(node)),
-            "code": code.digest(_transforms(_with_lists_of_files(stages))),
+            **_of_stages(_with_lists_of_files(stages)),
             **_of_epochs(_with_lists_of_files(stages), roles),
         }
         own["slices"] = own.pop("shard")
@@ -178,10 +177,17 @@ def shift_batches(plan: Plan, offset: int) -> None:
     type(node).__init__(node, node.parents[0][offset:], *Stage(node, []).batching, node._batch_fn)
 
 
-def _transforms(stages: list[Stage]) -> list[Any]:
-    inner = (one for s in stages for one in hugging_face.walk(files.hugging_face_rows(s)))
-    found = [vars(one).get("mask_function") or vars(one).get("function") for one in inner]
-    return [one for one in found + [vars(s.node).get(s.row.function) for s in stages] if one]
+def _of_stages(stages: list[Stage]) -> dict[str, str]:
+    """`order` has those seeds and windows that choose the records of a source."""
+    choosing = [s.node for s in stages if s.is_indexed and s.row.keys != "map"]
+    windows = (vars(node).get("_window_size") for node in choosing)
+    own = [(s, vars(s.node)) for s in stages if s.kind and not (s.is_indexed or is_mp_prefetch(s))]
+    return {
+        "order": _fact([*_seeds(choosing), *windows]),
+        "stages": _shortened(", ".join(s.kind for s, _ in own if s.row.is_replaceable)),
+        "cycle_length": _fact(attributes.get("_cycle_length") for _, attributes in own),
+        "limit": _fact(attributes.get("_count") for _, attributes in own),
+    }
 
 
 def _of_sources(stages: list[Stage], apart: set[int]) -> dict[str, str]:

@@ -84,6 +84,11 @@ class Stage:
         return self.row is table.READER or (self.is_leaf and not self.is_indexed)
 
     @property
+    def is_opaque(self) -> bool:
+        """Whether it reads other stages, and has no node that says which elements it takes."""
+        return bool(self.inputs) and not self.is_indexed and self.row.node == "opaque.of_stage"
+
+    @property
     def role(self) -> str:
         """What the name of its skips ends in."""
         is_window = self.kind == "WindowShuffleIterDataset"

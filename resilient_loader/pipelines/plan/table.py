@@ -20,6 +20,7 @@ class Row(NamedTuple):
         restores: Whether its state restores exactly, if those of its inputs do.
         passes_bookmarks: Whether it also hands its inputs' states on as they are.
         is_stateless: Whether its state is its input's, with nothing added.
+        is_replaceable: Whether it has a state, and yet a lane can gain or lose it at a restart.
         keys: How the keys of its elements follow from its inputs'; "" if that is not known.
         function: The attribute that holds the user's function.
         varies: Whether a record may leave it otherwise in another epoch, or out of order.
@@ -33,6 +34,7 @@ class Row(NamedTuple):
     restores: bool = True
     passes_bookmarks: bool = True
     is_stateless: bool = False
+    is_replaceable: bool = False
     keys: Literal["", "pass", "map", "filter", "flat map", "batch", "zip", "sample"] = ""
     function: str = ""
     varies: bool = False
@@ -49,7 +51,8 @@ _VARIES = _MAPS._replace(varies=True)
 _FILTERS = _PASSES._replace(gives="fewer", keys="filter", function="_filter_fn")
 _SPLITS = Row("more", keeps_order=True, keys="flat map", function="_transform", node="")
 _BATCHES = _PASSES._replace(gives="batches", keys="batch", function="_batch_fn")
-_PACKS = Row(keeps_order=True, node="packers.BinPacker")
+_COUNTS = _VARIES._replace(is_replaceable=True, node="transforms.CountingMap")
+_PACKS = Row(keeps_order=True, is_replaceable=True, node="packers.BinPacker")
 _CHOOSES = Row("same", keys="pass", node="")
 _OPERATES = Row("same", keeps_order=True, holds_back=False, is_stateless=True)
 
@@ -83,18 +86,20 @@ ROWS: dict[str, Row] = {
     "_WithSeedIterDataset": _PASSES,
     "ThreadPrefetchIterDataset": Row("same", keys="pass", node="ahead.of_stage"),
     "MapIterDataset": _MAPS._replace(is_stateless=True, node="transforms.Transform"),
-    "MapWithIndexIterDataset": _VARIES._replace(node="transforms.CountingMap"),
-    "RandomMapIterDataset": _VARIES._replace(node="transforms.CountingMap"),
+    "MapWithIndexIterDataset": _COUNTS,
+    "RandomMapIterDataset": _COUNTS,
     "FilterIterDataset": _FILTERS._replace(is_stateless=True, node="transforms.Transform"),
-    "FlatMapIterDataset": _SPLITS._replace(node="transforms.FlatMap"),
+    "FlatMapIterDataset": _SPLITS._replace(is_replaceable=True, node="transforms.FlatMap"),
     "BatchIterDataset": _BATCHES._replace(node="batch.Batch"),
     "RebatchIterDataset": Row(passes_bookmarks=False),
     "FirstFitPackIterDataset": _PACKS,
     "BestFitPackIterDataset": _PACKS,
-    "ConcatThenSplitIterDataset": Row(keeps_order=True, node="concat.Concat"),
+    "ConcatThenSplitIterDataset": _PACKS._replace(node="concat.Concat"),
     "LimitIterDataset": Row(keeps_order=True, keys="pass", node="epochs.Limit"),
     "RepeatIterDataset": Row(keys="pass", node="epochs.Repeat"),
-    "WindowShuffleIterDataset": Row(keys="pass", varies=True, node="window.Window"),
+    "WindowShuffleIterDataset": Row(
+        keys="pass", varies=True, is_replaceable=True, node="window.Window"
+    ),
     "CacheIterDataset": Row(passes_bookmarks=False),
     "MixedIterDataset": Row(keys="pass", node="mix.of_stage"),
     "InterleaveIterDataset": Row(keys="pass", node="interleave.Interleaver"),

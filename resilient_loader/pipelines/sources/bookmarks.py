@@ -70,7 +70,11 @@ class Bookmarks:
         return state, None if self.why_not else self._text
 
     def resume(
-        self, iterator: Any, state: Any, bookmark: str, progress: Callable[..., None] | None = None
+        self,
+        set_state: Callable[[Any], None],
+        state: Any,
+        bookmark: str,
+        progress: Callable[..., None] | None = None,
     ) -> None:
         """Bring a fresh iterator to where `take` gave `state` and `bookmark`.
 
@@ -95,7 +99,7 @@ class Bookmarks:
         except (ValueError, LookupError, TypeError) as error:
             raise Mismatch(f"The bookmark does not fit the state: {error!r}.") from error
         try:
-            iterator.set_state(state)
+            set_state(state)
         finally:
             pulse.close()
 

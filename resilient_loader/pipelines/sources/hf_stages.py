@@ -246,7 +246,7 @@ class _Rebatch(Follower):
         return self.kind, 0, *self._start
 
 
-class _Buffer(Follower):
+class _Shuffled(Follower):
     """Fills a buffer, permutes it, yields all but half a buffer, and fills it again.
 
     The permutations do not depend on the rows. So it can start at the round in which the oldest
@@ -360,7 +360,7 @@ class _Turns(Follower):
 
 _STAGES: dict[str, tuple[str, type[Follower]]] = {
     "ArrowExamplesIterable": ("tables", _Files),
-    "BufferShuffledExamplesIterable": ("shuffle", _Buffer),
+    "BufferShuffledExamplesIterable": ("shuffle", _Shuffled),
     "CyclingMultiSourcesExamplesIterable": ("cycle", _Turns),
     "ExamplesIterable": ("rows", _Files),
     "FilteredExamplesIterable": ("map", _Counting),

@@ -18,7 +18,7 @@ from support.stages import INLINE, STAGES, ex
 
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.pipelines.plan.mends import _RebatchDatasetIterator, mend_state
-from resilient_loader.state.tallies import take_out
+from resilient_loader.state.marks import take_out
 
 UPPER = {name: stage for name, stage in STAGES.items() if "Iter" in name}
 END = "the end"

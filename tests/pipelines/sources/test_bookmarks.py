@@ -16,7 +16,7 @@ from grain._src.python.dataset import base, dataset
 from grain._src.python.dataset.transformations import prefetch
 from support import streamed
 from support.helpers import TESTS, assert_same, take
-from support.quick import Assembled
+from support.quick import Assembled, unmarked
 from support.streamed import (
     LENGTH,
     PositionedStream,
@@ -82,7 +82,7 @@ class Lane:
         marks, iterator = self.open()
         assert marks.available, marks.why_not
         if start is not None:
-            marks.resume(iterator, *loads(start), progress=progress)
+            marks.resume(iterator.set_state, *loads(start), progress=progress)
         batches, positions = [], [dumps(marks.take(iterator))]
         for batch in itertools.islice(iterator, count):
             batches.append(batch)
@@ -254,7 +254,7 @@ def test_a_lane_with_bookmarks_has_the_states_of_plain_grain(dense):
     lane = Lane(ABOVE["window_pack_window"](read(PositionedStream(250))))
     (marks, ours), (_, theirs) = lane.open(), lane.open(plain=True)
     for _ in zip(ours, theirs, strict=True):
-        assert_same([marks.take(ours)[0]], [theirs.get_state()])
+        assert_same([unmarked(marks.take(ours)[0])], [theirs.get_state()])
 
 
 @pytest.mark.usefixtures("each_reader")
@@ -298,7 +298,7 @@ def test_a_source_that_goes_on_after_its_end_resumes_past_that_end():
 def test_a_bookmark_that_does_not_fit_is_refused(bookmark):
     marks, iterator = Lane(read(PositionedStream(9))).open()
     with pytest.raises(places.Mismatch, match="does not fit"):
-        marks.resume(iterator, {"next_index": 3}, bookmark)
+        marks.resume(iterator.set_state, {"next_index": 3}, bookmark)
 
 
 def test_a_bookmark_from_after_the_state_is_refused(dense):
@@ -410,7 +410,7 @@ def test_a_lane_that_is_not_covered_says_why_and_is_left_alone(reason):
     assert reason in " ".join([marks.why_not, *marks.rereads.values()])
     state, bookmark = marks.take(iterator)
     assert bookmark is None
-    assert_same([state], [lane.open(plain=True)[1].get_state()])
+    assert_same([unmarked(state)], [lane.open(plain=True)[1].get_state()])
 
 
 def test_only_a_source_with_both_methods_offers_a_position():
@@ -432,7 +432,7 @@ def test_an_iterable_with_a_position_resumes_by_grains_own_state():
     take(iterator, 23)
     position = marks.take(iterator)
     marks, iterator = lane.open()
-    marks.resume(iterator, *position)
+    marks.resume(iterator.set_state, *position)
     assert_same(take(iterator), lane.plain()[23:])
 
 
@@ -758,7 +758,7 @@ def test_a_fresh_process_resumes_and_imports_datasets_only_for_a_dataset(data, d
             assert "datasets" not in sys.modules
             lane = pickle.loads(pickled)
             marks, lane = assembled(lane)
-            marks.resume(iterator := lane.__iter__(), *position)
+            marks.resume((iterator := lane.__iter__()).set_state, *position)
             results.append(list(iterator))
         path.write_bytes(pickle.dumps(results))
     """

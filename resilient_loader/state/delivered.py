@@ -1,0 +1,237 @@
+"""The records that have been delivered, although a restore reads them again.
+
+grain's state has each source at a place from which the buffers can be filled anew. If they would
+now fill otherwise, the lane is *carried over*: it begins at those places with empty buffers, and
+leaves these records out. So each record comes once, whatever has changed above the sources.
+"""
+
+import base64
+import collections
+import itertools
+import json
+import operator
+import pickle
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from resilient_loader.core.positions import LanePosition
+from resilient_loader.errors import StateError
+from resilient_loader.state import marks
+from resilient_loader.state.keys import FIRST_TOKEN, JOINED, PAST_TOKENS, TOKENS, Key, Label
+from resilient_loader.state.parsing import MAX_BYTES
+
+UNCHANGED_FIRST = "Restore it into the unchanged pipeline, train a few steps, and save it again"
+
+Spans = list[tuple[Any, Any]]
+Chunk = bytes | str
+"""A pickled key or `KeySet`, or the text of one."""
+
+
+class KeySet:
+    """Attributes:
+    whole: The places of each source's records.
+    parts: For an element of which there is only some: its spans, by its count of pieces.
+    """
+
+    def __init__(self, chunks: Iterable[Chunk] = ()) -> None:
+        self.whole: dict[Label, set[int]] = collections.defaultdict(set)
+        self.parts: dict[Key, dict[int, Spans]] = {}
+        self.update(chunks)
+
+    def __bool__(self) -> bool:
+        return bool(self.whole or self.parts)
+
+    def update(self, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks:
+            found = _parsed(chunk) if isinstance(chunk, str) else pickle.loads(chunk)
+            if not isinstance(found, KeySet):
+                self.add([found])
+                continue
+            for label, places in found.whole.items():
+                self.whole[label] |= places
+            for (first, place), own in found.parts.items():
+                self.add(((first, n, *span), place) for n in own for span in own[n])
+
+    def add(self, keys: Iterable[Key]) -> None:
+        whole = self.whole
+        for first, place in keys:
+            if type(first) is tuple:
+                self._add_part((first[0], place), *first[1:])
+            elif first:
+                whole[first].add(place)
+            else:
+                self.add(place)
+
+    def _add_part(self, key: Key, pieces: int, start: Any, stop: Any) -> None:
+        spans = self.parts.setdefault(key, {}).setdefault(pieces, [])
+        for span in [span for span in spans if span[0] <= stop and start <= span[1]]:
+            spans.remove(span)
+            start, stop = min(start, span[0]), max(stop, span[1])
+        if (start, stop) == ((0, pieces) if pieces else (FIRST_TOKEN, PAST_TOKENS)):
+            del self.parts[key]
+            self.add([key])
+        else:
+            spans.append((start, stop))
+            spans.sort()
+
+    def has(self, key: Key) -> bool:
+        """Of a record or a piece."""
+        first, place = key
+        if type(first) is not tuple:
+            return place in self.whole.get(first, ())
+        inner, pieces, number, _ = first
+        spans = self.parts.get((inner, place), {}).get(pieces, ()) if pieces else ()
+        return any(start <= number < stop for start, stop in spans) or self.has((inner, place))
+
+    def tokens_of(self, key: Key) -> Spans:
+        return self.parts.get(key, {}).get(TOKENS, [])
+
+    @property
+    def splits_a_join(self) -> bool:
+        """Whether it has only some of a batch or a row. Nothing says of which records that is."""
+        return any(_innermost(first) == JOINED for first, _ in self.parts)
+
+    def labels(self) -> set[Label]:
+        return {*self.whole, *(_record(key)[0] for key in self.parts)}
+
+    def forget_before(self, state: Any) -> None:
+        """Keep only what a restore of this state would read."""
+        places = {cursor.name: cursor.place for cursor in marks.cursors(state)}
+        entered = {name[:end] for name in places for end in range(len(name) + 1)}
+
+        def first_place(label: Label) -> float:
+            for depth, step in enumerate(label.name):
+                if label.name[: depth + 1] not in entered:  # another file, or another epoch
+                    reached = places.get(label.name[:depth])
+                    is_ahead = type(step) is int and reached is not None and step >= reached
+                    return 0 if is_ahead else float("inf")
+            return places.get(label.name, 0)
+
+        firsts = {label: first_place(label) for label in self.labels()}
+        whole = collections.defaultdict(set)
+        for label, own in self.whole.items():
+            first = firsts[label]
+            if kept := own if min(own) >= first else {place for place in own if place >= first}:
+                whole[label] = kept
+        records = zip(self.parts.items(), map(_record, self.parts), strict=True)
+        self.whole = whole
+        self.parts = dict(item for item, (label, place) in records if place >= firsts[label])
+
+    def text(self) -> str:
+        """Compressed JSON: the labels, the gaps between each one's places, and the parts."""
+        if not self:
+            return ""
+        labels = sorted(self.labels())
+        numbers = {label: number for number, label in enumerate(labels, 1)}
+        gaps = [_gaps(sorted(self.whole.get(label, ()))) for label in labels]
+        keys = sorted(self.parts, key=lambda key: (_record(key), hash(key)))
+        steps = _gaps([_record(key)[1] for key in keys])
+        parts = [
+            [_numbered(key, numbers, step), sorted(self.parts[key].items())]
+            for key, step in zip(keys, steps, strict=True)
+        ]
+        whole = [[one.name, one.contents, own] for one, own in zip(labels, gaps, strict=True)]
+        text = json.dumps([whole, parts], separators=(",", ":"))
+        return base64.b64encode(zlib.compress(text.encode(), 4)).decode()
+
+
+def _gaps(places: list[int]) -> list[int]:
+    return list(map(operator.sub, places, [0, *places]))
+
+
+def _innermost(first: Any) -> Any:
+    return _innermost(first[0]) if type(first) is tuple else first
+
+
+def _record(key: Key) -> Key:
+    """The first record of an element."""
+    return (first, key[1]) if (first := _innermost(key[0])) else _record(key[1][0])
+
+
+def _numbered(key: Key, numbers: dict[Label, int], step: int) -> list[Any]:
+    """Of a join, which is never looked up again, only the first record is kept."""
+
+    def number(first: Any) -> Any:
+        if type(first) is tuple:
+            return [number(first[0]), *first[1:]]
+        return numbers[first] if first else -numbers[_record(key)[0]]
+
+    return [number(key[0]), step]
+
+
+def _parsed(text: str) -> KeySet:
+    found = KeySet()
+    try:
+        data = zlib.decompressobj().decompress(base64.b64decode(text), MAX_BYTES)
+        (whole, parts), labels, place = json.loads(data or "[[], []]"), [], 0
+        for name, contents, gaps in whole:
+            labels.append(label := Label.of(tuple(name)))
+            label.contents = contents
+            found.add(zip(itertools.repeat(label), itertools.accumulate(gaps)))
+        for (first, step), own in parts:
+            place += step
+            key = _labelled(_as_tuples(first), labels, place)
+            found.parts[key] = {pieces: list(_as_tuples(spans)) for pieces, spans in own}
+    except (zlib.error, ValueError, TypeError, LookupError) as error:
+        raise StateError(f"the state's list of delivered records is damaged: {error}") from None
+    return found
+
+
+def _labelled(first: Any, labels: list[Label], place: int) -> Key:
+    if type(first) is tuple:
+        inner, second = _labelled(first[0], labels, place)
+        return (inner, *first[1:]), second
+    record = labels[abs(first) - 1], place
+    return record if first > 0 else (JOINED, (record,))
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+class Texts:
+    """Turns a lane's chunks into text. Only those are read that the last call did not have."""
+
+    def __init__(self) -> None:
+        self._last: list[tuple[Sequence[Chunk], KeySet, str]] = []
+
+    def of(self, chunks: Sequence[Chunk], state: Any) -> str:
+        try:
+            read, found, text = self._last.pop()  # so that no other thread changes it
+        except IndexError:
+            read, found, text = (), KeySet(), ""
+        if chunks != read:
+            if chunks[: len(read)] != read:
+                read, found = (), KeySet()
+            found.update(chunks[len(read) :])
+            found.forget_before(state)
+            text = found.text()
+        self._last[:] = [(chunks, found, text)]
+        return text
+
+
+def _to_leave_out(position: LanePosition) -> KeySet:
+    found = KeySet([position.start.left_out, *position.delivered])
+    found.forget_before(pickle.loads(position.state))
+    return found
+
+
+def can_carry_over(position: LanePosition) -> bool:
+    if not position.state:
+        return True
+    is_unknown = marks.lacks_keys(pickle.loads(position.state))
+    return not (is_unknown or _to_leave_out(position).splits_a_join)
+
+
+def carried_over(position: LanePosition) -> LanePosition:
+    if not position.state:
+        return position
+    left_out, position = _to_leave_out(position).text(), position.started_anew()
+    # A window's skips go by places in it. Such a record is found again if it comes again.
+    skips = (s._replace(place=-1) if " window" in s.stream else s for s in position.skipped)
+    return position._replace(
+        start=position.start._replace(empties_buffers=True, left_out=left_out, phases={}),
+        delivered=(),
+        skipped=tuple(skips),
+    )
