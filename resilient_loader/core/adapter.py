@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from resilient_loader.core.feed import Feed
 from resilient_loader.core.positions import Doubt, LaneSpec, PipelinePosition, SourceKind
 from resilient_loader.core.reading import ReaderOptions
+from resilient_loader.errors import WorkerFailedError
 from resilient_loader.options import HostOptions
 
 RunLanes = Callable[[PipelinePosition, int], Feed]
@@ -18,6 +19,14 @@ RunLanes = Callable[[PipelinePosition, int], Feed]
 
 class CutShort(Exception):
     """The data ended before the position, as a connection that closes cleanly makes it seem to."""
+
+
+def data_changed(what: str) -> WorkerFailedError:
+    return WorkerFailedError(
+        f"the data has changed since it was read: {what}, so to go on could repeat or lose "
+        "records. Put the data back as it was, and restore the state. If every record has kept "
+        'its place, restore it once with Recovery(replay="state").'
+    )
 
 
 class OtherRecords(Exception):
@@ -56,6 +65,8 @@ class LaneIterator(Protocol):
 
     def delivered(self, chunks: tuple[Any, ...], keys: bytes, state: Any) -> tuple[Any, ...]:
         """The chunks of a position: those of the one before and `keys`, or a new whole."""
+
+    def samples(self) -> Mapping[str, str]: ...
 
     def first_records(self) -> dict[str, str]:
         """A digest of how each stream began, by its name, if this process has seen that."""
@@ -149,8 +160,11 @@ class LaneRecipe(Protocol):
     def unknown_stages(self) -> list[Any]:
         """The `IterDataset`s for a trial. This may run user code."""
 
-    def check_data(self) -> None:
-        """Raise if the files, or the lengths of the sources, are not as the pass found them."""
+    def check_data(self, known: Mapping[str, str]) -> None:
+        """Raise if a source has another length than the pass found, or grain's has other data."""
+
+    def sampled_sources(self, known: Mapping[str, str]) -> list[tuple[str, Any, list[Any]]]:
+        """The user's own that have samples: a name, the source, and those."""
 
     def doubtful_sources(self) -> list[Any]:
         """The sources for the probe to read. This may run user code."""

@@ -17,6 +17,8 @@ STREAMS: tuple[SourceKind, ...] = ("streams", "unrepeatable")
 PLACE_BITS = 48
 """Above these bits, a place in an interleave has the number of its dataset."""
 
+OWN_FILE = "file "
+"""Begins the name of a sample that holds only within one pass, and is not saved."""
 UNKNOWN_STATE = b"?"
 """Stands for a state that could not be saved as JSON."""
 
@@ -98,14 +100,17 @@ class LanePosition(NamedTuple):
         counted: Up to where each source has been counted, if a buffer may read it again.
         read_to: The index up to which each mixture that can change has been read, by its path.
         first_records: A digest of how each source began that ignores its key, by its name.
+        samples: Digests of each source's first records, and of some files, by their names.
         keys: The pickled key of the last batch. It is not saved.
         delivered: The chunks of a `KeySet`: what has been delivered, and `state` would read again.
         marks: In a saved lane only, what `state.marks` has taken out of grain's state.
         unchecked_shape: Whether `state` is still to be compared with the lane's stages.
+        suspects: The names of the sources that have not given their samples again, and whether
+            they gave none.
         is_astray: Whether a replay has found that the stages now take other records.
         is_read_again: Whether a stage after the loader needs the same batches as it had before.
-        told: In a message only: it lacks `start`, and that many skips and chunks, since earlier
-            ones had them.
+        told: In a message only: it lacks `start`, that many skips and chunks, and `samples` if the
+            flag is set, since earlier ones had them.
     """
 
     batches: int = 0
@@ -133,13 +138,15 @@ class LanePosition(NamedTuple):
     counted: Mapping[str, int] = {}
     read_to: Mapping[str, int] = {}
     first_records: Mapping[str, str] = {}
+    samples: Mapping[str, str] = {}
     keys: bytes = b""
     delivered: tuple[bytes | str, ...] = ()
     marks: tuple[tuple[int, Any], ...] = ()
     unchecked_shape: bool = False
+    suspects: Mapping[str, bool] = {}
     is_astray: bool = False
     is_read_again: bool = False
-    told: tuple[int, int] | None = None
+    told: tuple[int, int, bool] | None = None
 
     @property
     def made(self) -> int:
@@ -196,6 +203,7 @@ class LanePosition(NamedTuple):
             start=earlier.start,
             skipped=earlier.skipped[: self.told[0]] + self.skipped,
             delivered=earlier.delivered[: self.told[1]] + self.delivered,
+            samples=earlier.samples if self.told[2] else self.samples,
             told=None,
         )
 

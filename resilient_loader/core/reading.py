@@ -147,7 +147,8 @@ class ReaderOptions:
         trial: Why an iterator of the user's does not restore exactly, if one does not.
         recovery: Which errors are retried, and so must not be taken for anything else.
         counts: What each source has given, as far as that is known; None at the start.
-        start: That of the position.
+        start, samples: Those of the position.
+        contents: Those of the files from which it has delivered, by the names of their labels.
         notify: Has a text logged, once for each topic.
     """
 
@@ -163,6 +164,8 @@ class ReaderOptions:
     recovery: Recovery = dataclasses.field(default_factory=Recovery)
     counts: tuple[int, ...] | None = None
     start: Start = dataclasses.field(default_factory=Start)
+    samples: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    contents: Mapping[Any, str] = dataclasses.field(default_factory=dict)
     notify: Callable[[str, str], None] = lambda topic, text: None
 
     def verdict_on(self, name: str) -> SourceKind:

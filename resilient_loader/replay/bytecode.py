@@ -17,7 +17,13 @@ def function_of(callable_: Any) -> types.FunctionType | None:
     if not inspect.isroutine(callable_):
         callable_ = inspect.getattr_static(type(callable_), "__call__", None)
     callable_ = getattr(callable_, "__func__", callable_)
-    return callable_ if inspect.isfunction(callable_) else None
+    return _unguarded(callable_) if inspect.isfunction(callable_) else None
+
+
+def _unguarded(function: types.FunctionType) -> types.FunctionType:
+    """The user's own, if this is one of our wrappers around a function."""
+    inner = vars(function).get("guards")
+    return inner if inspect.isfunction(inner) else function
 
 
 def is_the_users(value: Any) -> bool:
@@ -40,7 +46,7 @@ def _is_users_module(name: str | None) -> bool:
 def ignores_key(source: Any) -> bool:
     """Whether its `__getitem__` never reads the key, so that it can only be a stream."""
     read = inspect.getattr_static(type(source), "__getitem__", None)
-    return inspect.isfunction(read) and _ignores_second_argument(read.__code__)
+    return inspect.isfunction(read) and _ignores_second_argument(_unguarded(read).__code__)
 
 
 @functools.cache

@@ -15,7 +15,7 @@ import concurrent.futures
 import pickle
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from resilient_loader.core.positions import SourceKind
@@ -25,7 +25,7 @@ from resilient_loader.transport.fingerprint import fingerprint
 
 _KEY_COUNTS = (4, 16, 256)  # equal records prove nothing, so go on to more keys
 _MOST_FAILURES = 8
-_PARTS = 16
+_PARTS, _PARTS_SAMPLED = 16, 5
 _SOURCES_OF_A_CLASS = 4
 _ENDLESS = 1 << 20
 _LEAST_DEPENDABLE: tuple[SourceKind, ...] = (
@@ -44,6 +44,60 @@ class UnreadableSource(Exception):
     """No record of a source could be read. The cause is the last error."""
 
 
+class Sample(NamedTuple):
+    """A record that a lane has read: its key, and short digests of it and of its first parts."""
+
+    key: int
+    digests: list[str]
+
+    @classmethod
+    def read(cls, text: str) -> "Sample":
+        key, *digests = text.split(":")
+        return cls(int(key), digests)
+
+
+def sample_of(key: int, record: Any) -> str:
+    parts = fingerprints(record)[:_PARTS_SAMPLED]
+    return ":".join(
+        [str(key), *("?" if one.endswith("?") else fingerprint(one)[:6] for one in parts)]
+    )
+
+
+def is_like(source: Any, sample: Sample, but: Collection[str] = ()) -> bool | None:
+    """Whether the source gives that record again, or a part of it that is not among `but`.
+
+    It is None if that cannot be told.
+    """
+    try:
+        whole, *parts = Sample.read(sample_of(sample.key, source[sample.key])).digests
+    except StopIteration:
+        return False
+    except Exception:  # which shows if the record is needed
+        return None
+    if whole == sample.digests[0] or (set(parts) & set(sample.digests)) - {"?", *but}:
+        return None if whole == "?" else True
+    return False
+
+
+def changed_sources(sampled: list[tuple[str, Any, list[Sample]]]) -> dict[str, bool]:
+    """The names of those that do not give all their samples again, and whether they give none.
+
+    The last is read first, so that a stream cannot pass by beginning as it did.
+    """
+
+    def check() -> Iterator[tuple[str, bool]]:
+        for name, source, samples in sampled:
+            common = set.intersection(*(set(one.digests) for one in samples))
+            answers = [is_like(source, sample, but=common) for sample in samples[::-1]]
+            if False in answers:
+                yield name, set(answers) == {False}
+
+    if not sampled:
+        return {}
+    with concurrent.futures.ThreadPoolExecutor(1, "grain-prefetch") as thread:
+        return thread.submit(lambda: dict(check())).result()
+
+
 class Verdict(NamedTuple):
     """On the worst source, and on each class. With `reads`, a second process could tell more."""
 
@@ -53,10 +107,19 @@ class Verdict(NamedTuple):
 
 
 def probe(
-    sources: list[Any], *, earlier: bytes, seed: int, before_read: Callable[[], object]
+    sources: list[Any],
+    *,
+    earlier: bytes,
+    seed: int,
+    before_read: Callable[[], object],
+    suspects: Collection[Any] = (),
 ) -> Verdict:
-    """`earlier` is the first process's `reads`, or empty in the first."""
-    sources, rng = representatives(sources), random.Random(seed)
+    """`earlier` is the first process's `reads`, or empty in the first.
+
+    It reads a few sources of each class, and all the `suspects`.
+    """
+    chosen, rng = set(map(id, [*representatives(sources), *suspects])), random.Random(seed)
+    sources = [source for source in sources if id(source) in chosen]
 
     def examine() -> Verdict:
         kinds: dict[int, SourceKind]

@@ -18,7 +18,7 @@ from typing import Any
 from resilient_loader.core.positions import LanePosition
 from resilient_loader.errors import StateError
 from resilient_loader.state import marks
-from resilient_loader.state.keys import FIRST_TOKEN, JOINED, PAST_TOKENS, TOKENS, Key, Label
+from resilient_loader.state.keys import FIRST_TOKEN, JOINED, PAST_TOKENS, TOKENS, Key, Label, Name
 from resilient_loader.state.parsing import MAX_BYTES
 
 UNCHANGED_FIRST = "Restore it into the unchanged pipeline, train a few steps, and save it again"
@@ -235,3 +235,12 @@ def carried_over(position: LanePosition) -> LanePosition:
         delivered=(),
         skipped=tuple(skips),
     )
+
+
+def contents_of_files(position: LanePosition) -> dict[Name, str]:
+    """Of those from which the lane has delivered, and that a restore opens again."""
+    if not position.state:
+        return {}
+    labels = KeySet([position.start.left_out, *position.delivered]).labels()
+    found: list[Label | marks.Cursor] = [*labels, *marks.cursors(pickle.loads(position.state))]
+    return {one.name: one.contents for one in found if one.contents not in ("", marks.SHRINKING)}

@@ -26,6 +26,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar, cast, get_args
 
 from resilient_loader.core.positions import (
+    OWN_FILE,
     UNKNOWN_STATE,
     Doubt,
     LanePosition,
@@ -68,7 +69,7 @@ _AS_JSON: dict[str, Callable[[Any], Any]] = {
     "marks": lambda pairs: tuple((int(node), mark) for node, mark in pairs),
     "counted": numbers,
     "read_to": numbers,
-    "first_records": lambda digests: {name: field(digests, name, str) for name in digests},
+    **dict.fromkeys(("first_records", "samples"), lambda own: {n: field(own, n, str) for n in own}),
 }
 _T = TypeVar("_T")
 
@@ -189,7 +190,8 @@ def _write_lane(lane: LanePosition) -> State:
     delivered, left_out: As `KeySet.text` writes them.
     """
     doubt, shares_bookmark = lane.doubt or Doubt(""), lane.bookmark == lane.state_bookmark != ""
-    start = lane.start._asdict()
+    start, samples = lane.start._asdict(), lane.samples.items()
+    lane = lane._replace(samples={n: text for n, text in samples if not n.startswith(OWN_FILE)})
     return {
         **{name: getattr(lane, name) for name in _SCALARS},
         **{name: json.dumps(getattr(lane, name)) for name in _AS_JSON},

@@ -204,6 +204,9 @@ class Lane:
                 self.start(now)
             case p.Rerouted():
                 self._position, self._outage.strategy = message
+                self._outage.may_probe |= bool(
+                    message.position.suspects and not message.position.source
+                )
                 self._outage.begin(now)
                 self.start(now)
             case p.Neighbours():

@@ -72,6 +72,7 @@ class Producer:
         self._position = position._replace(
             start=start,
             counts=position.counts or tuple(counts),
+            suspects={},
             is_astray=False,
             is_read_again=False,
         )
@@ -210,6 +211,7 @@ class Producer:
             counted={**old.counted, **lane.counted()},
             read_to=_furthest(old.read_to, lane.read_to()),
             first_records={**lane.first_records(), **old.first_records},
+            samples=lane.samples(),
             keys=keys,
             delivered=lane.delivered(old.delivered, keys, state),
             unchecked_shape=False,
@@ -221,7 +223,7 @@ class Producer:
         """The position for a message. It lacks the large parts that an earlier one has."""
         last, position = self._last_told, self._position
         self._last_told = position
-        if last is None or not (last.skipped or last.delivered or last.start.state):
+        if last is None or not (last.skipped or last.delivered or last.start.state or last.samples):
             return position
         skips = len(last.skipped)
         chunks = len(last.delivered) * (last.delivered[:1] == position.delivered[:1])
@@ -229,7 +231,8 @@ class Producer:
             start=Start(),
             skipped=position.skipped[skips:],
             delivered=position.delivered[chunks:],
-            told=(skips, chunks),
+            samples={} if last.samples is position.samples else position.samples,
+            told=(skips, chunks, last.samples is position.samples),
         )
 
     def _ended(self) -> p.Ended:

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from resilient_loader.core import messages as p
-from resilient_loader.core.adapter import LaneRecipe
+from resilient_loader.core.adapter import LaneRecipe, data_changed
 from resilient_loader.core.outages import is_retried
 from resilient_loader.core.positions import STREAMS, LanePosition, SourceKind
 from resilient_loader.errors import ConfigError, LoaderError
@@ -57,6 +57,31 @@ class Startup:
         recipe: LaneRecipe = list(self._parts)[-1]
         settings.register_imported_pytrees()
         return recipe
+
+    def check_sources(self, recipe: LaneRecipe) -> p.Rerouted | None:
+        """Have the probe look at those that do not give their samples again. Raises for other data.
+
+        A source that may stream is left alone, since to read it would move it.
+        """
+        position = self._job.position
+        if self.options.recovery.replay == "state":
+            recipe.check_data({})
+            return None
+        recipe.check_data(position.samples)
+        if position.doubt or self._job.strategy or self.options.recovery.replay != "auto":
+            return None
+        verdicts, may_read = position.verdicts or {}, position.source in ("indexed", "opaque")
+        sampled = [
+            (name, source, samples)
+            for name, source, samples in recipe.sampled_sources(position.samples)
+            if verdicts.get(type(source).__name__, "indexed" * may_read) == "indexed"
+        ]
+        for name in (name for name, _, _ in sampled if position.suspects.get(name)):
+            raise data_changed(f"the source {name} gives other records for the same keys")
+        # Any other suspect that is still taken for indexed augments some of its records.
+        if not position.suspects and (suspects := probe.changed_sources(sampled)):
+            return p.Rerouted(position._replace(source="", suspects=suspects), self._job.strategy)
+        return None
 
     def probe(self, recipe: LaneRecipe, link: Link) -> p.Probed | None:
         """Read from the pipeline to learn of it, which spoils this process, if that is of use."""
@@ -117,13 +142,14 @@ class Startup:
         wanted = (matters and is_unsure) or (helps and not position.source)
         if not (wanted or job.probe_reads):
             return None
-        cause = None
+        cause, sampled = None, recipe.sampled_sources(position.samples)
         try:
             kind, reads, classes = probe.probe(
                 recipe.doubtful_sources(),
                 earlier=job.probe_reads,
                 seed=job.assignment.number + position.batches,
                 before_read=lambda: link.send(p.Probing()),
+                suspects=[source for name, source, _ in sampled if name in position.suspects],
             )
         except probe.UnreadableSource as failure:
             problem, cause = f"{failure} raised {failure.__cause__!r}", failure.__cause__

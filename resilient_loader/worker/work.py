@@ -12,6 +12,7 @@ from typing import NoReturn
 from resilient_loader.core import messages as p
 from resilient_loader.core.feed import END
 from resilient_loader.core.reading import ReaderOptions, origin_of
+from resilient_loader.state.delivered import contents_of_files
 from resilient_loader.system import kernel, processes
 from resilient_loader.worker import cleanup, failures, identity
 from resilient_loader.worker.link import Dismissed, Link
@@ -67,11 +68,11 @@ def _run(link: Link, job: p.Job, startup: Startup, observer: BadRecordObserver) 
     inherited_bytes = kernel.anonymous_bytes()
     link.send(p.Running(os.getpid(), inherited_bytes))
     recipe = startup.load(link)
-    recipe.check_data()
-    if probed := startup.probe(recipe, link):
-        return probed
+    if spoilt := startup.probe(recipe, link) or startup.check_sources(recipe):
+        return spoilt
     job = job._replace(position=startup.position(recipe, link))
     recovery, position = startup.options.recovery, job.position
+    is_checked = recovery.replay != "state"
     reading = ReaderOptions(
         index=job.assignment.number,
         count=job.assignment.spec.lanes,
@@ -85,6 +86,8 @@ def _run(link: Link, job: p.Job, startup: Startup, observer: BadRecordObserver) 
         recovery=recovery,
         counts=position.counts if position.state else None,
         start=position.start,
+        samples=position.samples if is_checked else {},
+        contents=contents_of_files(position) if is_checked else {},
         notify=lambda topic, text: link.send(p.Notice(topic, text)),
     )
     lane = recipe.open(job.assignment.spec, reading)

@@ -135,7 +135,7 @@ def test_a_random_pipeline_goes_on_promptly_and_says_so(tmp_path, caplog):
         state = iterator.get_state()
     assert [int(row[0]) for batch in batches for row in batch["record"]] == list(range(440))
     assert len({batch["noise"].tobytes() for batch in batches}) == len(batches)
-    assert len(log.read_text().split()) <= 4 * (2 + 10) + PROBE_READS
+    assert len(log.read_text().split()) <= 4 * (2 + 10) + PROBE_READS + 3  # and its samples
     assert sum("inexact" in line for line in loader_warnings(caplog)) == 1
 
     with iter(ResilientLoader(pipeline, recovery=Recovery(on_divergence="raise"))) as iterator:

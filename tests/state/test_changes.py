@@ -9,11 +9,11 @@ import grain
 import numpy as np
 import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
-from support import streamed
+from support import streamed, tables
 from support.helpers import assert_same, plain_stream, strike, take, wait_for, worker_pid
 from support.parts import INLINE, Rows, prefetched
 
-from resilient_loader import StateError, WorkerFailedError
+from resilient_loader import Recovery, StateError, WorkerFailedError
 from resilient_loader.pipelines.kinds import adapt
 
 pytestmark = pytest.mark.keeps_sockets
@@ -87,7 +87,8 @@ STREAMS = [
 def test_other_files_are_refused_by_name_and_a_copy_elsewhere_is_not(warm, tmp_path, make):
     paths = streamed.write_files(tmp_path / "here", [10] * 4)
     state = state_of(warm, make(paths[:3]))
-    check_refused(warm, state, make(paths), r"list of files has gained \['part-003.parquet'\]")
+    gained = make([paths[3], *paths[:3]])
+    check_refused(warm, state, gained, r"list of files has gained \['part-003.parquet'\]")
     check_refused(warm, state, make(paths[1:]), r"has lost \['part-000.parquet'\]")
     check_refused(warm, state, make(paths[2::-1]), "list of files is in another order")
     shutil.copytree(tmp_path / "here", tmp_path / "there")
@@ -228,3 +229,95 @@ def test_a_log_that_a_source_writes_is_no_change(warm, tmp_path):
     (log := tmp_path / "reads").write_text("an earlier run\n")
     pipeline = grain.MapDataset.source(Rows(200, log=log)).batch(4)
     assert_same(take(killed_after(warm, pipeline, int)), plain_stream(pipeline)[0][5:])
+
+
+@pytest.mark.sample(1, 5, 8)
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize(("files", "steps"), [(1, 3), (4, 9), (4, None)])
+@pytest.mark.parametrize("kind", ["parquet", "lines"])
+def test_files_that_are_appended_are_read(warm, tmp_path, kind, files, steps, workers):
+    paths = tables.write(tmp_path, [20] * 7, kind)
+
+    def make(count):
+        rows = tables.interleaved(grain.MapDataset.source(paths[:count]), kind, cycle_length=2)
+        return warm(in_a_window(rows, 15).batch(3), workers=workers)
+
+    seen = take(first := make(files), steps)
+    (iterator := make(7)).set_state(json.dumps(first.get_state()))
+    expected = [1000 * file + row for file in range(7) for row in range(20)]
+    assert sorted(tables.flat(seen + take(iterator))) == expected
+
+
+@pytest.mark.parametrize("order", [lambda d: d.shuffle(seed=0), lambda d: d.repeat()])
+def test_files_cannot_be_appended_to_a_list_in_another_order(warm, tmp_path, order):
+    paths = tables.write(tmp_path, [20] * 4)
+    old, new = (tables.interleaved(order(grain.MapDataset.source(p))) for p in (paths[:3], paths))
+    check_refused(warm, state_of(warm, old), new, "neither shuffled nor repeated")
+
+
+@pytest.mark.sample(1, 4)
+@pytest.mark.parametrize("window", [1, 50])
+@pytest.mark.parametrize("kind", tables.READERS)
+def test_a_restore_names_a_file_with_other_contents_and_ignores_its_time(
+    warm, tmp_path, kind, window
+):
+    paths = tables.write(tmp_path, [30, 30, 30], kind)
+    rows = tables.interleaved(grain.MapDataset.source(paths), kind)
+    pipeline = in_a_window(rows, window).batch(4)
+    expected, state = plain_stream(pipeline)[0], state_of(warm, pipeline, 9)
+    for path in paths:
+        os.utime(path, (1e9, 1e9))
+    (iterator := warm(pipeline)).set_state(state)
+    assert_same(take(iterator), expected[9:])
+    shutil.copy(paths[2], paths[1])
+    iterator.set_state(state)
+    with pytest.raises(WorkerFailedError, match=f"{paths[1]} has been changed or replaced"):
+        next(iterator)
+    (trusting := warm(pipeline, recovery=Recovery(replay="state"))).set_state(state)
+    assert len(take(trusting)) == len(expected[9:])
+
+
+def test_a_file_that_has_not_been_used_may_be_replaced(warm, tmp_path):
+    paths = tables.write(tmp_path, [30, 30, 9])
+    pipeline = tables.interleaved(grain.MapDataset.source(paths)).batch(4)
+    state = state_of(warm, pipeline, 7)
+    shutil.copy(paths[2], paths[1])
+    (iterator := warm(pipeline)).set_state(state)
+    assert tables.flat(take(iterator)) == [28, 29, *[*range(2000, 2009)] * 2]
+
+
+def test_array_record_files_with_other_counts_are_refused(warm, tmp_path):
+    def make(sizes):
+        source = grain.sources.ArrayRecordDataSource(array_records(tmp_path, sizes))
+        return grain.MapDataset.source(source)
+
+    state = state_of(warm, make([5, 5]))
+    with pytest.raises(StateError, match=r"records in each file is \[5, 5\]"):
+        warm(make([4, 6])).set_state(state)
+
+
+class Shifted:
+    def __init__(self, first, streams=False):
+        self.first, self.streams, self.read = first, streams, 0
+
+    def __len__(self):
+        return 500
+
+    def __getitem__(self, key):
+        self.read += 1
+        return self.first + (self.read - 1 if self.streams else key)
+
+
+def test_a_source_of_the_users_that_gives_other_records_raises(warm):
+    old, new = (grain.MapDataset.source(Shifted(n)).shuffle(seed=0).batch(4) for n in (0, 1))
+    (iterator := warm(new)).set_state(state_of(warm, old))
+    with pytest.raises(WorkerFailedError, match="Shifted gives other records for the same keys"):
+        next(iterator)
+
+
+def test_one_stream_among_many_sources_of_its_class_keeps_its_place(warm):
+    sources = (grain.MapDataset.source(Shifted(1000 * n, n == 10)) for n in range(12))
+    pipeline = grain.IterDataset.mix([one.to_iter_dataset(INLINE) for one in sources]).batch(4)
+    (iterator := warm(pipeline)).set_state(state_of(warm, pipeline, 31))
+    expected = [1000 * n + key for key in range(20) for n in range(12)]
+    assert tables.flat(take(iterator, 20)) == expected[124:204]

@@ -16,6 +16,7 @@ from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.engine.streams import Stream
 from resilient_loader.pipelines.plan.files import START_STATES
 from resilient_loader.pipelines.plan.stages import Stage
+from resilient_loader.pipelines.sources import contents
 from resilient_loader.pipelines.sources.division import WHOLE
 
 _ROW_BITS = 32
@@ -100,12 +101,16 @@ class Parquet(Stream):
         if self._file is None:
             import pyarrow.parquet
 
+            self.note_file(self.path)
+
             self._file = pyarrow.parquet.ParquetFile(
                 self._stage.paths[0], **self._stage.node._read_kwargs
             )
             self._observer.opened_file()
             groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
-            self._lengths = [group.num_rows for group in groups]
+            sizes = [(group.num_rows, group.total_byte_size) for group in groups]
+            self._lengths = [rows for rows, _ in sizes]
+            self._contents = self._contents or contents.of_footer(self.path, sizes, self.contents)
         (number, index), lengths = place, self._lengths
         while number < len(lengths) and index >= lengths[number]:
             number, index = number + 1, 0
@@ -164,6 +169,7 @@ class TFRecord(Stream):
 
     def rows(self) -> Iterator[Any]:
         if self._iterator is None:
+            self.note_file(self.path)
             self._iterator = self._stage.node.__iter__()
             self._iterator.set_state({"reader_offset": self._start})
             self._observer.opened_file()

@@ -12,6 +12,7 @@ from resilient_loader.pipelines.engine.streams import Rereading, Stream, snapsho
 from resilient_loader.pipelines.plan import files, hugging_face
 from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.pipelines.sources.division import WHOLE
+from resilient_loader.pipelines.sources.samples import Samples
 
 _COUNT = "count_elements_read"
 
@@ -22,7 +23,7 @@ class HuggingFace(Stream):
     def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
         super().__init__(stage, scope)
         self._share, self._rereading = WHOLE, Rereading(stage, scope)  # it is divided within
-        watch_shards(stage.contents, self._observer)
+        watch_shards(stage.contents, self._observer, scope.engine.samples)
         if scope.covered and stage in scope.covered.placed:
             from resilient_loader.pipelines.sources.hf_source import FollowingIterator
 
@@ -48,14 +49,16 @@ class HuggingFace(Stream):
         self.position = self.position or self.next_row()
 
 
-def watch_shards(dataset: Any, observer: RecordObserver) -> None:
+def watch_shards(dataset: Any, observer: RecordObserver, samples: Samples) -> None:
     """Wrap the functions that read its shards. Copies of its stages keep those."""
     for stage in hugging_face.walk(dataset):
         for name in vars(stage).keys() & {"generate_tables_fn", "generate_examples_fn"}:
-            setattr(stage, name, _watched(getattr(stage, name), observer))
+            setattr(stage, name, _watched(getattr(stage, name), observer, samples))
 
 
-def _watched(read: Callable[..., Iterator[Any]], observer: RecordObserver) -> Callable[..., Any]:
+def _watched(
+    read: Callable[..., Iterator[Any]], observer: RecordObserver, samples: Samples
+) -> Callable[..., Any]:
     read = getattr(read, "unwatched", read)
 
     @functools.wraps(read)
@@ -64,6 +67,8 @@ def _watched(read: Callable[..., Iterator[Any]], observer: RecordObserver) -> Ca
         cut = observer.skipped_files.get(path)
         try:
             for item in itertools.islice(read(**arguments), cut):
+                if not given and cut is None:
+                    samples.note_shard(path)
                 given += 1
                 observer.opened_file()
                 yield item

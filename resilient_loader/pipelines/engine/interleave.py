@@ -136,7 +136,7 @@ class Interleaver(SourceNode):
         states = [slot.state() for slot in self._opened()]
         if back:
             states[turn] = self._slots[turn].state_before()
-        self.contents = SHRINKING * (len(states) > self._size)
+        self._contents = SHRINKING * (len(states) > self._size)
         state = {
             "next_index_in_cycle": turn,
             "next_index_in_datasets": self._next,

@@ -15,6 +15,7 @@ import grain
 from resilient_loader.core.positions import PLACE_BITS
 from resilient_loader.pipelines.engine import timing
 from resilient_loader.pipelines.plan.stages import Stage
+from resilient_loader.pipelines.sources import contents
 from resilient_loader.state import shapes
 from resilient_loader.state.keys import JOINED, NO_KEYS, TOKENS, Key, Label, Lookup
 from resilient_loader.state.marks import MARK, Cursor, cursor_of
@@ -95,12 +96,23 @@ class SourceNode(Node):
     """
 
     position = counted = base = 0
-    is_of_records, contents = True, ""
+    is_of_records, _contents = True, ""
 
     def __init__(self, stage: Stage, scope: "Scope") -> None:
         self._stage, self._scope, self.last = stage, scope, Last()
         self._label: Label | None = None
         self._is_marked = not scope.route.is_hidden
+
+    @property
+    def contents(self) -> str:
+        """Those of its file, as it has found them or else as the position has them."""
+        return self._contents or self._scope.reading.contents.get(self._scope.route.now()[0], "")
+
+    def note_file(self, path: str) -> None:
+        """It is being opened, and must still have what has been delivered from it."""
+        if path and not self._contents:
+            contents.check_file(path, self.contents)
+            self._contents = contents.of_file(path)
 
     @functools.cached_property
     def branch(self) -> str:
@@ -110,7 +122,8 @@ class SourceNode(Node):
         """Add its cursor to a new dict."""
         if self._is_marked:
             total *= not self._scope.naming.outer  # an interleave counts for all of its datasets
-            state[MARK] = [self._scope.route.now()[0], place, total, self.contents, state.get(MARK)]
+            name, found = self._scope.route.now()[0], self.contents if place else ""
+            state[MARK] = [name, place, total, found, state.get(MARK)]
         return state
 
     def unmarked(self, state: State) -> tuple[State, Cursor | None]:

@@ -32,6 +32,7 @@ class Reader(SourceNode):
     def __init__(self, stage: Stage, scope: Scope) -> None:
         super().__init__(stage, scope)
         self._plan = scope.plan
+        self.note_file(scope.naming.path)
         self._dataset, self._observer = stage.node.parents[0], scope.observer_of(stage)
         self._drops, self.base = Drops(stage, scope, self._observer), self._observer.base
         self._streaming = [s for s in sources_of(stage) if coverage.streams(s, scope.reading)]
@@ -54,7 +55,7 @@ class Reader(SourceNode):
         self.length, self._rereading = len(self._dataset), Rereading(stage, scope)
         for source in (s.reader for s in self._streaming if hugging_face.is_maxtexts(s.reader)):
             for rows in (source.dataset, *source.datasets):
-                watch_shards(rows, self._observer)
+                watch_shards(rows, self._observer, scope.engine.samples)
         self._anchors: Anchors | None = None
         if scope.covered and (positions := scope.covered.positions.get(stage)):
             size = math.prod(one.batching[0] for one in beneath if one.row.gives == "batches")

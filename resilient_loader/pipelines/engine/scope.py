@@ -27,6 +27,7 @@ from resilient_loader.pipelines.sources.bookmarks import Bookmarks
 from resilient_loader.pipelines.sources.coverage import Coverage
 from resilient_loader.pipelines.sources.division import WHOLE, Share
 from resilient_loader.pipelines.sources.places import Unsupported
+from resilient_loader.pipelines.sources.samples import Samples
 from resilient_loader.replay.hidden_state import Findings
 from resilient_loader.state.delivered import KeySet
 from resilient_loader.state.keys import Key
@@ -70,6 +71,7 @@ class Engine:
         by_rows: Collection[Stage] = (),
     ) -> None:
         self.plan, self.reading, self.left_out = plan, reading, KeySet([reading.start.left_out])
+        self.samples = Samples(plan, reading)
         self.has_buffers = self.has_lost_a_count = False
         self.passed_over: list[Key] = []
         self.findings, self.phases, self.by_rows = findings, phases, by_rows

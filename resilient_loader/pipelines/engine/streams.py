@@ -156,6 +156,7 @@ class OwnIterator(Stream):
 
     def _open(self) -> Any:
         if self._iterator is None:
+            self.note_file(self.path)
             self._iterator = self._scope.adopt(self._stage.node.__iter__())
             self.name = type(self._iterator).__name__.lstrip("_")
             self._observer.opened_file()

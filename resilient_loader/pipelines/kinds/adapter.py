@@ -23,8 +23,7 @@ from resilient_loader.pipelines.plan.counting import Regular
 from resilient_loader.pipelines.plan.identity import Identity
 from resilient_loader.pipelines.plan.stages import Plan
 from resilient_loader.pipelines.plan.workers import enter_worker
-from resilient_loader.pipelines.sources import division
-from resilient_loader.pipelines.sources.changes import Found
+from resilient_loader.pipelines.sources import division, samples
 from resilient_loader.state import marks
 from resilient_loader.state.delivered import Texts
 from resilient_loader.state.merge import own_state
@@ -149,7 +148,7 @@ class BaseAdapter:
             ("grain's set-up", enter_worker),
             ("worker_init_fn", self.worker_init_fn),
             *self.recipe.parts(),
-            ("the pipeline", dataclasses.replace(self.recipe, found=Found.now(self.plan))),
+            ("the pipeline", dataclasses.replace(self.recipe, lengths=samples.lengths(self.plan))),
         ]
 
     def drops_none(self, spec: LaneSpec) -> bool:

@@ -21,7 +21,7 @@ from resilient_loader.state.mixtures import is_within, path_of
 from resilient_loader.state.parsing import CYCLE_KEY, VERSION, nodes
 from resilient_loader.state.records import SavedPipeline, State
 
-LONGER = ("epochs", "limit", "batched_records")
+LONGER = ("epochs", "limit", "batched_records", "appended_files")
 """The facts that add elements at the end, or take some away there."""
 REFILLING = (
     *("buffer_size", "row_length", "packing_bins", "counted_batch_size"),
@@ -64,8 +64,13 @@ def ways_forward(
     for fact in changes.facts:
         if fact.name == "weights":
             yield _MIXTURES_THAT_CHANGE
-        elif fact.name == "stream_files":
-            yield "Restore it with the files that it was saved with. Add new ones as a new source"
+        elif fact.name == "stream_files" or (
+            fact.name == "appended_files" and saved.spec.sequential
+        ):
+            yield (
+                "Restore it with the files that it was saved with. Add new ones as a new source, "
+                "or at the end of a list that is neither shuffled nor repeated"
+            )
         elif fact.name in HARMLESS and fact.name not in LONGER and replays:
             yield f"This pipeline resumes by making its batches again, so keep its {fact.label}"
         elif why := _why_size_is_fixed(fact, saved, form, plan):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from resilient_loader.core.positions import MixturePhase
 from resilient_loader.errors import StateError
-from resilient_loader.pipelines.plan.identity import Identity, part_and_name
+from resilient_loader.pipelines.plan.identity import Identity, has_only_gained, part_and_name
 from resilient_loader.state.mixtures import is_within, mixtures_in, path_of, shares
 from resilient_loader.state.parsing import brief, nodes
 from resilient_loader.state.records import SavedPipeline, State
@@ -14,6 +14,7 @@ from resilient_loader.state.records import SavedPipeline, State
 _EXCERPT, _MOST_CHANGES = 500, 12
 # What these facts are called if the order of the sources' records is the same.
 _ABOVE_SOURCES = {"seed": "stage_seed", "given_seed": "stage_seed", "window_size": "buffer_size"}
+_OF_A_LIST = ("stream_files", "stream_folders", "records")
 _LABELS = {
     "records": "dataset length",
     **dict.fromkeys(("batch_size", "indexed_batch_size", "counted_batch_size"), "batch size"),
@@ -23,7 +24,8 @@ _LABELS = {
     "cycle_length": "cycle length",
     "stream_seed": "Hugging Face seed or epoch",
     "weights": "mixture",
-    "stream_files": "list of files",
+    **dict.fromkeys(("stream_files", "appended_files"), "list of files"),
+    "record_counts": "count of records in each file",
     "record_files": "list of files",
     "stream_folders": "list of folders",
     **dict.fromkeys(("window_size", "buffer_size"), "window size"),
@@ -86,8 +88,12 @@ class Changes(NamedTuple):
             mixture = f"the mixture in {part!r}" if part else "the mixture"
             words.append(f"{mixture} was {_excerpt(then, now)}, and is now {_excerpt(now, then)}")
         # The length of a list of files says nothing that their names do not.
-        listed = {fact.part for fact in self.facts if fact.name == "stream_files"}
-        words += [str(f) for f in self.facts if f.name != "records" or f.part not in listed]
+        listed = {fact.part for fact in self.facts if fact.name in ("stream_files", "record_files")}
+        words += [
+            str(f)
+            for f in self.facts
+            if f.name not in ("records", "record_counts") or f.part not in listed
+        ]
         return "; ".join(words[:_MOST_CHANGES]) + "; and more" * (len(words) > _MOST_CHANGES)
 
 
@@ -123,6 +129,7 @@ def between(saved: SavedPipeline, own: Identity) -> Changes:
         for path, weights in new.items()
         if known.get(path, weights) != weights
     )
+    found = _with_appended_files(found, own)
     if "order" in saved.facts and "order" in own.facts:
         reordered = {f.part for f in found if f.name == "order" and f.then != f.now}
         found = [
@@ -131,6 +138,26 @@ def between(saved: SavedPipeline, own: Identity) -> Changes:
             if f.name != "order"
         ]
     return Changes(_differing(found), reweighted, added, removed)
+
+
+def _with_appended_files(facts: list[Fact], own: Identity) -> list[Fact]:
+    """One fact in place of all that files at the end of a list change."""
+    then = {(fact.part, fact.name): fact.then for fact in facts}
+    grown = {
+        part
+        for part, paths in own.open_lists.items()
+        if paths
+        and (part, "stream_files") in then
+        and has_only_gained(
+            paths, then[part, "stream_files"], then.get((part, "stream_folders"), "")
+        )
+    }
+    return [
+        fact._replace(name="appended_files") if is_grown else fact
+        for fact in facts
+        if not (is_grown := fact.part in grown and fact.name in _OF_A_LIST)
+        or fact.name == "stream_files"
+    ]
 
 
 def of_names(state: State, own: Identity) -> list[Fact]:

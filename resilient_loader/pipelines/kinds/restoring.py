@@ -82,7 +82,7 @@ def restore(
     lanes = form.read(carrying.in_new_batches(plain, changed), strict=not allow_changes)
     if saved is None:
         return _of_plain(adapter, form, lanes, step=0)
-    refills = any(fact.name in carrying.REFILLING for fact in changed.facts)
+    refills = any(fact.name in (*carrying.REFILLING, *carrying.LONGER) for fact in changed.facts)
     is_ours = any(lane.start.is_ours for lane in saved.lanes)  # it may still be of other stages
     check = _is_harmless(changed) and not (refills or is_ours)
     position = _of_ours(adapter, form, lanes, saved, check=check)

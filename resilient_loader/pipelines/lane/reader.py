@@ -7,12 +7,12 @@ from typing import Any
 
 from resilient_loader.core.adapter import OtherRecords
 from resilient_loader.core.positions import Doubt
+from resilient_loader.pipelines.engine import timing
 from resilient_loader.pipelines.engine.node import Node, NodeIterator
 from resilient_loader.pipelines.engine.scope import Engine
 from resilient_loader.pipelines.engine.timing import StageTimer
 from resilient_loader.pipelines.lane import user_code
 from resilient_loader.pipelines.plan.counting import Regular
-from resilient_loader.pipelines.sources.first_records import FirstRecords
 from resilient_loader.state.delivered import Chunk, KeySet
 from resilient_loader.state.keys import Key
 from resilient_loader.state.marks import hold_the_same
@@ -25,10 +25,10 @@ _LEAST_BYTES_BETWEEN, _MOST_BATCHES_BETWEEN = 1 << 15, 4096
 class LaneReader:
     """Implements `core.adapter.LaneIterator`."""
 
-    def __init__(self, engine: Engine, top: Node, first_records: FirstRecords) -> None:
+    def __init__(self, engine: Engine, top: Node) -> None:
         self._engine, self._plan = engine, engine.plan
         self._iterator, self._bookmarks = NodeIterator(top), engine.marks
-        self._findings, self._first_records = engine.findings, first_records
+        self._findings, self._samples = engine.findings, engine.samples
         self._regular, self._timer = Regular.of(engine.plan), StageTimer(engine.plan)
         self._delivered, self._bytes_until_due = KeySet(), 0
         self._new_keys: list[Key] = []
@@ -84,7 +84,10 @@ class LaneReader:
             self._engine.left_out.forget_before(state)
 
     def first_records(self) -> dict[str, str]:
-        return self._first_records.digests
+        return self._samples.first_records
+
+    def samples(self) -> Mapping[str, str]:
+        return self._samples.known
 
     def read_to(self) -> dict[str, int]:
         return {path: mixture.index for path, mixture in self._engine.mixtures.items()}
@@ -143,6 +146,8 @@ class LaneReader:
         return batches
 
     def begin_batch(self) -> dict[str, float]:
+        if timing.sample is None:  # or its wrappers lie on top
+            self._samples.unwrap_if_done()
         return self._timer.begin_batch()
 
     def end_batch(self) -> None:

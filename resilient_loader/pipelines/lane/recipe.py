@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -17,9 +18,7 @@ from resilient_loader.pipelines.lane import user_code
 from resilient_loader.pipelines.lane.reader import LaneReader
 from resilient_loader.pipelines.plan import identity, table, workers
 from resilient_loader.pipelines.plan.stages import Plan, offers_position, sources_of
-from resilient_loader.pipelines.sources import division
-from resilient_loader.pipelines.sources.changes import Found
-from resilient_loader.pipelines.sources.first_records import FirstRecords
+from resilient_loader.pipelines.sources import division, samples
 from resilient_loader.replay.hidden_state import Findings
 from resilient_loader.transport.stack import is_flat
 
@@ -38,14 +37,14 @@ class Recipe:
         options: The `DatasetOptions` of the whole pipeline.
         parallel: Whether batches come as they do from grain's worker processes.
         split_by_us: Whether it has several lanes only because of `workers=`.
-        found: The sources as they were when it was sent.
+        lengths: Those of the sources when it was sent.
     """
 
     dataset: Any = None
     options: Any = None
     parallel: bool = False
     split_by_us: bool = False
-    found: Found | None = None
+    lengths: list[int | None] | None = None
 
     def parts(self) -> list[tuple[str, Any]]:
         """By name, each after those that it holds, to find one that does not pickle."""
@@ -106,9 +105,14 @@ class Recipe:
     def unknown_stages(self) -> list[Any]:
         return [stage for plan in self._plan.with_samples for stage in plan.unknown_stages]
 
-    def check_data(self) -> None:
-        if self.found is not None:
-            self.found.check(self._plan)
+    def check_data(self, known: Mapping[str, str]) -> None:
+        if self.lengths is not None:
+            samples.check_lengths(self._plan, self.lengths)
+        samples.check_grains_sources(self._plan, known)
+
+    def sampled_sources(self, known: Mapping[str, str]) -> list[tuple[str, Any, list[Any]]]:
+        found = samples.of_sources(self._plan, known)
+        return [(self._plan.names[leaf], leaf.reader, own) for leaf, own in found if not leaf.paths]
 
     def as_delivered(self, batch: Any) -> Any:
         """grain's workers sort the keys of dicts, and copy an array for each place that it has."""
@@ -129,10 +133,9 @@ class Recipe:
             by_rows = division.slice_lane(plan, share, spec.divided, spec.sequential)
         engine = Engine(plan, reading, findings, spec.phases, by_rows)
         scope = engine.scope(self.options)
-        first_records = FirstRecords(plan, reading)
         top = scope.leaving_out(self.build(scope))
         scope.finish()
-        return LaneReader(engine, top, first_records)
+        return LaneReader(engine, top)
 
 
 def _distinct(leaf: Any) -> Any:

@@ -81,7 +81,7 @@ def may_drop_records(plan: Plan) -> bool:
     maps = [
         getattr(s.node, s.row.function) for s in plan.stages if s.is_indexed and s.row.keys == "map"
     ]
-    functions = (getattr(f, "guards", f) for f in (*(one.__getitem__ for one in readers), *maps))
+    functions = [*(one.__getitem__ for one in readers), *(getattr(f, "guards", f) for f in maps)]
     holds_none = (x is None for one in readers if type(one) in (list, tuple) for x in one)
     return any(map(may_return_none, functions)) or any(holds_none)
 

@@ -33,6 +33,7 @@ class Identity(NamedTuple):
     weights: Of those mixtures, by their paths.
     whole_facts: As format 2 has them, for all sources together.
     first_facts: The same of when the loader was built, which is what format 1 has.
+    open_lists: The paths of each source that reads one list of files, in its order.
     size_roles: For each number in their `batch_size`, the fact that has it now.
     """
 
@@ -41,6 +42,7 @@ class Identity(NamedTuple):
     whole_facts: dict[str, str]
     first_facts: dict[str, str]
     size_roles: list[str]
+    open_lists: Mapping[str, list[str]] = {}
 
 
 def part_and_name(key: str) -> tuple[str, str]:
@@ -68,6 +70,7 @@ def of_dataset(plan: Plan, changeable: Mapping[str, Stage] | None = None) -> Ide
     apart = {id(stage.node) for stage in (changeable or {}).values()}
     roles = _size_roles(plan)
     facts: dict[str, str] = {}
+    open_lists = {}
     for part, stages in _parts(plan, apart).items():
         nodes = [stage.node for stage in _with_lists_of_files(stages)]
         sizes = [(roles.get(s), vars(s.node).get(name)) for s in stages for name in _SIZES]
@@ -81,11 +84,12 @@ def of_dataset(plan: Plan, changeable: Mapping[str, Stage] | None = None) -> Ide
             **_of_epochs(_with_lists_of_files(stages), roles),
         }
         own["slices"] = own.pop("shard")
+        open_lists[part] = _open_list(stages)
         facts |= {f"{part}: {name}": text for name, text in own.items() if text} if part else own
     facts.setdefault("stream_seed", "")
     whole = _of_whole(plan.stages)
     facts["shard"] = whole["shard"]  # for hosts to tell their states apart by
-    return Identity(facts, weights, whole, whole, list(roles.values()))
+    return Identity(facts, weights, whole, whole, list(roles.values()), open_lists)
 
 
 def _parts(plan: Plan, apart: set[int]) -> dict[str, list[Stage]]:
@@ -191,15 +195,43 @@ def _of_stages(stages: list[Stage]) -> dict[str, str]:
 
 
 def _of_sources(stages: list[Stage], apart: set[int]) -> dict[str, str]:
-    streams = [one for paths in files.of_streams(stages) for one in _without_common_folder(paths)]
     records = [one for paths in files.of_records(stages) for one in _without_common_folder(paths)]
     fixed = (stage for stage in stages if id(stage.node) not in apart)
     return {
         "weights": _shortened("; ".join(filter(None, map(_weights, fixed)))),
+        **_of_streams(files.of_streams(stages)),
+        "record_files": _listed(records),
+        "record_counts": _fact(n for stage in stages for n in stage.records_of_files),
+    }
+
+
+def _of_streams(lists: list[list[str]]) -> dict[str, str]:
+    streams = [one for paths in lists for one in _without_common_folder(paths)]
+    return {
         "stream_files": _listed(list(map(os.path.basename, streams))),
         "stream_folders": _listed(list(filter(None, map(os.path.dirname, streams)))),
-        "record_files": _listed(records),
     }
+
+
+def _open_list(stages: list[Stage]) -> list[str]:
+    """Its paths, if one that is appended comes after all the others. Otherwise none."""
+    lists, stages = files.of_streams(stages), _with_lists_of_files(stages)
+    others = [s for s in stages if s.is_indexed and not s.row.keeps_order]
+    kinds = [stage.kind for stage in others if stage.kind != "SliceMapDataset"]
+    has_list = any(stage.makes_datasets for stage in stages)
+    is_in_order = kinds == ["SourceMapDataset"] * has_list
+    is_in_order &= all(files.hugging_face_rows(stage) is None for stage in stages)
+    return lists[0] if len(lists) == 1 and is_in_order else []
+
+
+def has_only_gained(paths: list[str], files_then: str, folders_then: str) -> bool:
+    """Whether the facts of a state are those of the first of these paths."""
+    found = re.match(r"(\d+) in all: ", files_then)
+    count = int(found[1]) if found else len(files_then.split(", "))
+    return count < len(paths) and [*_of_streams([paths[:count]]).values()] == [
+        files_then,
+        folders_then,
+    ]
 
 
 def _weights(stage: Stage) -> str:

@@ -115,6 +115,12 @@ class Stage:
         number, row = self.reader._reader_idx_and_position(key)
         return str(self.reader._read_instructions[number].filename), row
 
+    @property
+    def records_of_files(self) -> list[int]:
+        """Those in each file of an ArrayRecord source, which has counted them."""
+        is_records = isinstance(self.reader, grain.sources.ArrayRecordDataSource)
+        return [one.num_records for one in self.reader._read_instructions] if is_records else []
+
     def can_read_beside(self, key: int) -> bool:
         """Whether the first or the last record of that record's file can be read."""
         number, _ = self.reader._reader_idx_and_position(key)

@@ -45,20 +45,25 @@ def rules(plan: Plan, lanes: int, *, sequential: bool, split_by_us: bool) -> tup
     return tuple({key: 0 for _, rule, key in found if split_by_us or rule not in _UNDER_WORKERS})
 
 
-def _needed(plan: Plan, lanes: int, sequential: bool) -> Iterator[tuple[Stage, str, str]]:
+def _needed(
+    plan: Plan, lanes: int, sequential: bool, kept: Collection[str] = ()
+) -> Iterator[tuple[Stage, str, str]]:
     uses = collections.Counter(plan.top.below(sliced_only=True))
     for stage in plan.own if lanes > 1 else ():
         is_sliced = stage.is_leaf if sequential else stage.is_stream and not stage.is_indexed
+        path, count = functools.reduce(path_of, plan.branch_of[stage], ""), _count_files(stage)
+        is_alone = len(plan.alike[plan.branch_of[stage], ""]) == 1
+        has_gained_files = count > 0 and is_alone and f"rows: {path}" in kept
         needs = {
             "stream": stage.is_hugging_face,
-            "rows": 0 < _count_files(stage) < lanes or _keeps_fewer(stage, lanes),
+            "rows": 0 < count < lanes or has_gained_files or _keeps_fewer(stage, lanes),
             "once": is_sliced and uses[stage] > 1,
             "limit": stage.kind == "LimitIterDataset",
             "index": stage.kind == "MapWithIndexIterDataset",
             "zip": stage.kind == "ZipIterDataset" and len(set(map(_pattern, stage.inputs))) > 1,
         }
         for rule in filter(needs.get, needs):
-            yield stage, rule, f"{rule}: {functools.reduce(path_of, plan.branch_of[stage], '')}"
+            yield stage, rule, f"{rule}: {path}"
 
 
 def _count_files(stage: Stage) -> int:
@@ -106,7 +111,7 @@ def _pattern(stage: Stage) -> tuple[Any, ...]:
 def slice_lane(plan: Plan, share: Share, given: Collection[str], sequential: bool) -> set[Stage]:
     """Cut a worker's own pipeline down to its lane. Returns the sources that go by rows."""
     by_rows = set()
-    for stage, rule, key in list(_needed(plan, share[1], sequential)):
+    for stage, rule, key in list(_needed(plan, share[1], sequential, given)):
         # Format 3 says only whether all of its streams are divided in this way.
         if key not in given and rule not in given:
             continue

@@ -1,0 +1,137 @@
+"""Digests of the first records that a lane reads from each source.
+
+A later worker reads those keys again, to see that it has the same data. A source that ignores its
+key is not divided by slicing, so its digests show whether lanes read the same records.
+
+The sources' classes are wrapped only until each source has given that many.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import grain
+
+from resilient_loader.core.adapter import data_changed
+from resilient_loader.core.positions import OWN_FILE
+from resilient_loader.core.reading import ReaderOptions
+from resilient_loader.pipelines.plan import files
+from resilient_loader.pipelines.plan.stages import Plan, Stage, length, sources_of
+from resilient_loader.pipelines.sources import contents, coverage
+from resilient_loader.replay.bytecode import ignores_key
+from resilient_loader.replay.probe import Sample, is_like, sample_of
+from resilient_loader.transport.fingerprint import fingerprint
+
+_RECORDS, _SAMPLED = 8, 3
+_MOST_SHARDS, _MOST_OWN_FILES = 32, 16
+_SHARD = "shard "
+
+
+class Samples:
+    """Attributes:
+    known: As a position has them. It is replaced, and never changed.
+    first_records: An entry for each stream that has given enough to be told by.
+    """
+
+    def __init__(self, plan: Plan, reading: ReaderOptions) -> None:
+        self.known: Mapping[str, str] = reading.samples
+        self.first_records: dict[str, str] = {}
+        self._reading, self._undo = reading, contextlib.ExitStack()
+        self._waiting: dict[int, Callable[[int, Any], bool]] = {}
+        for path in _own_files(plan):
+            self._note_file(OWN_FILE + path, path, checks=True)
+        for number, leaf in enumerate(plan.leaves):
+            if leaf.is_indexed and (note := self._noting(leaf, plan, number)):
+                self._waiting[id(leaf.reader)] = note
+        for cls in {type(s.reader) for s in plan.leaves if id(s.reader) in self._waiting}:
+            self._wrap(cls)
+
+    def _noting(self, leaf: Stage, plan: Plan, number: int) -> Callable[[int, Any], bool] | None:
+        """What is called with each key and record, until it says that it has had enough."""
+        reading, name, seen = self._reading, plan.names[leaf], []
+        if not inspect.isfunction(inspect.getattr_static(type(leaf.reader), "__getitem__", None)):
+            return None
+        if leaf.kind == "RangeMapDataset" or isinstance(leaf.reader, grain.sources.RangeDataSource):
+            return None
+
+        def of_keys(key: int, record: Any) -> bool:
+            seen.append(sample_of(key, record))
+            self.known = {**self.known, name: " ".join(seen[:_SAMPLED])}
+            return len(seen) >= _SAMPLED
+
+        def of_a_stream(key: int, record: Any) -> bool:
+            seen.append(fingerprint(record))
+            # Equal records prove nothing, and nor do those whose contents cannot be read.
+            if len(seen) >= _RECORDS and len(set(seen)) > 1 and "?" not in "".join(seen):
+                digest = fingerprint(sorted(seen[:_RECORDS]))
+                self.first_records = self.first_records | {plan.source_names[number]: digest}
+            return len(seen) >= _RECORDS
+
+        if not coverage.streams(sources_of(leaf)[0], reading):
+            return None if len(self.known.get(name, "").split()) >= _SAMPLED else of_keys
+        is_unread = reading.counts is None or reading.counts[number : number + 1] == (0,)
+        return of_a_stream if is_unread and reading.count > 1 else None
+
+    def _wrap(self, cls: Any) -> None:
+        read, own = cls.__getitem__, vars(cls).get("__getitem__")
+
+        def noting(source: Any, key: Any, *others: Any, **named: Any) -> Any:
+            record = read(source, key, *others, **named)
+            if type(source) is cls and (note := self._waiting.get(id(source))):
+                with contextlib.suppress(Exception):  # as for a slice, or a lazy record
+                    if note(int(key), record):
+                        del self._waiting[id(source)]
+            return record
+
+        vars(noting)["guards"], cls.__getitem__ = getattr(read, "guards", read), noting
+        self._undo.callback(
+            *((setattr, cls, "__getitem__", own) if own else (delattr, cls, "__getitem__"))
+        )
+
+    def unwrap_if_done(self) -> None:
+        if not self._waiting:
+            self._undo.close()
+
+    def note_shard(self, path: str) -> None:
+        """Of a Hugging Face stream, as it gives its first rows."""
+        self._note_file(_SHARD + path, path, checks=self._reading.observer.is_replaying)
+        old = [name for name in self.known if name.startswith(_SHARD)][:-_MOST_SHARDS]
+        self.known = {name: text for name, text in self.known.items() if name not in old}
+
+    def _note_file(self, name: str, path: str, *, checks: bool) -> None:
+        if checks and name in self.known:
+            contents.check_file(path, self.known[name])
+        elif found := contents.of_file(path):
+            self.known = {**self.known, name: found}
+
+
+def _own_files(plan: Plan) -> list[str]:
+    """A few that sources of the user's name. One may be a log, so no state records them."""
+    readers = (leaf.reader for leaf in plan.leaves if not leaf.paths and not leaf.is_interleave)
+    held = (value for one in readers for value in getattr(one, "__dict__", {}).values())
+    short = (v for v in held if type(v) not in (list, tuple) or len(v) <= _MOST_OWN_FILES)
+    return [path for value in short for path in files.paths_in(value)][:_MOST_OWN_FILES]
+
+
+def of_sources(plan: Plan, known: Mapping[str, str]) -> Iterator[tuple[Stage, list[Sample]]]:
+    for leaf in (leaf for leaf in plan.leaves if leaf.is_indexed and plan.names[leaf] in known):
+        yield leaf, [Sample.read(text) for text in known[plan.names[leaf]].split()]
+
+
+def check_grains_sources(plan: Plan, known: Mapping[str, str]) -> None:
+    """They are never random, so one record that differs shows other data."""
+    for leaf, samples in of_sources(plan, known):
+        for sample in samples if leaf.paths else ():
+            if is_like(leaf.reader, sample) is False and (file := leaf.file_of(sample.key)):
+                raise data_changed(f"the file {file[0]} has been changed or replaced")
+
+
+def lengths(plan: Plan) -> list[int | None]:
+    return [None if ignores_key(one.reader) else length(one.reader) for one in plan.sources]
+
+
+def check_lengths(plan: Plan, earlier: list[int | None]) -> None:
+    for source, then, now in zip(plan.sources, earlier, lengths(plan), strict=True):
+        if now != then:
+            raise data_changed(f"the source {source.name} had {then} records, and has {now} now")
