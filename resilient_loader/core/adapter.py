@@ -71,6 +71,9 @@ class LaneIterator(Protocol):
     def first_records(self) -> dict[str, str]:
         """A digest of how each stream began, by its name, if this process has seen that."""
 
+    def ask_filters_twice(self, *, is_on: bool) -> None:
+        """So that one which remembers its records gives another batch."""
+
     def read_to(self) -> dict[str, int]:
         """The index up to which each mixture that can change has been read."""
 

@@ -42,11 +42,18 @@ class Skip(NamedTuple):
 class Doubt(NamedTuple):
     """Something that a running lane was seen to keep, and that its state lacks.
 
-    If it `is_generator`, losing it changes random draws, and no record's place.
+    If it `is_generator`, losing it changes random draws, and no record's place. If that
+    `is_unseeded`, no replay can make those draws again.
     """
 
     reason: str
     is_generator: bool = False
+    is_unseeded: bool = False
+
+    @property
+    def weight(self) -> int:
+        """A lane keeps its gravest."""
+        return self.is_unseeded if self.is_generator else 2
 
 
 class Start(NamedTuple):
@@ -158,9 +165,14 @@ class LanePosition(NamedTuple):
         return bool(self.doubt and not self.doubt.is_generator)
 
     @property
+    def is_random(self) -> bool:
+        """Whether its batches are known not to be the same each time that they are made."""
+        return self.inexact or bool(self.doubt and self.doubt.is_unseeded)
+
+    @property
     def is_in_doubt(self) -> bool:
         """A generator is no reason to fast-forward a lane that could not be reproduced anyway."""
-        return self.has_hidden_state or bool(self.doubt and not self.inexact)
+        return self.has_hidden_state or bool(self.doubt and not self.is_random)
 
     @property
     def needs_forward(self) -> bool:

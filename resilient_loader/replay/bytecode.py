@@ -7,6 +7,7 @@ import inspect
 import sys
 import sysconfig
 import types
+from collections.abc import Collection
 from typing import Any
 
 
@@ -27,18 +28,32 @@ def _unguarded(function: types.FunctionType) -> types.FunctionType:
 
 
 def is_the_users(value: Any) -> bool:
-    """A library's objects are not looked into: a tokenizer fills a cache as it goes."""
+    """Whether it is of a module that is not installed, or of a package with a stage's own code."""
     kind = type(value)  # `isinstance` would wake a lazy proxy
     if kind in (functools.partial, types.MethodType):
         return is_the_users(function_of(value))
     return _is_users_module((value if kind is types.FunctionType else kind).__module__)
 
 
-@functools.cache
+_own_packages: set[str] = set()
+
+
+def take_as_own(transform: Any, but: Collection[str]) -> None:
+    """The code that a stage is given is the user's, wherever it is installed."""
+    package = (getattr(function_of(transform), "__module__", "") or "").partition(".")[0]
+    if package and package not in but:
+        _own_packages.add(package)
+
+
 def _is_users_module(name: str | None) -> bool:
     package = (name or "").partition(".")[0]
     if package in sys.stdlib_module_names or package == "resilient_loader":
         return False
+    return package in _own_packages or _is_not_installed(package)
+
+
+@functools.cache
+def _is_not_installed(package: str) -> bool:
     path = getattr(sys.modules.get(package), "__file__", None) or ""
     return "-packages" not in path and not path.startswith(sysconfig.get_path("stdlib"))
 

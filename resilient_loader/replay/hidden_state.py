@@ -3,6 +3,9 @@
 What a transform holds is summarised before each of its first calls, and then ever more rarely. A
 value that is loaded lazily changes once. One that keeps changing is hidden state. The count of
 calls alone decides when to look, so a replay from the start finds what the first run found.
+
+The user's own objects are looked into, so that an attribute can be named. A library's is summarised
+by its pickle. Sources are watched only for random generators, since the probe tells the rest.
 """
 
 import collections
@@ -10,17 +13,26 @@ import contextlib
 import functools
 import inspect
 import itertools
+import pickle
 import random
+import sys
 import threading
+import types
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from resilient_loader.core.positions import Doubt
-from resilient_loader.replay.bytecode import is_only_counted, is_the_users, reached, scopes
+from resilient_loader.replay.bytecode import (
+    is_only_counted,
+    is_the_users,
+    reached,
+    scopes,
+    take_as_own,
+)
 
 CHANGES = 4
 """A value that has been seen to change this often keeps changing."""
@@ -31,32 +43,81 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _GRAINS_OWN = frozenset({"_parents", "_ctx", "_stats", "_closed"})
 CONTAINERS = (dict, list, set, collections.deque, bytearray)
 _LEAST_BYTES, _BYTES_A_CALL = 1 << 20, 4096  # that a look may read of one value
+# Their objects keep nothing but caches, and are slow to pickle.
+_TRUSTED = frozenset(
+    {"transformers", "tokenizers", "sentencepiece", "tiktoken", "grain", "jax", "jaxlib"}
+)
+_CODE = (type, types.FunctionType, types.MethodType, types.ModuleType, functools.partial)
+_LOOKS_AT_GLOBALS = 200  # Later draws may be a client's, as it waits to try again.
 _ADVICE = (
     "If that cannot change a batch, keep it in an attribute that the class's __getstate__ leaves "
-    "out or resets; if the class is a library's, call the object from a lambda."
+    "out or resets; if the class is a library's, keep the object in such an attribute, and make "
+    "it on first use."
 )
 
 
+_unseeded: dict[str, object] | None = None
+
+
+def _global_generators() -> dict[str, object]:
+    found = {
+        "random": hash(random.getstate()),
+        "np.random": _summary(np.random.get_state(), 1 << 20),
+    }
+    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
+        found["torch"] = _summary(generator.get_state().numpy(), 1 << 20)
+    return found
+
+
+def watch_global_generators() -> None:
+    """In a worker, before any user code has run that may seed them."""
+    global _unseeded
+    _unseeded = _global_generators()
+
+
 class Findings:
-    """The gravest doubt that a pipeline has raised while it ran."""
+    """The gravest doubt that a pipeline has raised while it ran.
+
+    While it `asks_twice`, a filter is first shown a copy of each of its first records. One that
+    remembers them anywhere then gives another answer, and the replay another batch.
+    """
 
     def __init__(self) -> None:
         self.doubt: Doubt | None = None
+        self.asks_twice = False
         self._watches = weakref.WeakValueDictionary[int, TransformWatch]()
+        self._first = self._last = {} if _unseeded is None else _global_generators()
+        self._draws: collections.Counter[str] = collections.Counter()
+        self._looks = 0
 
     def watch(self, transform: Any, name: str) -> "TransformWatch":
         """One for each transform, however many sources of a mixture share it."""
         return self._watches.setdefault(id(transform), TransformWatch(transform, name, self))
 
     def add(self, doubt: Doubt) -> None:
-        if self.doubt is None or (self.doubt.is_generator and not doubt.is_generator):
+        if self.doubt is None or self.doubt.weight < doubt.weight:
             self.doubt = doubt
+
+    def look_at_global_generators(self) -> None:
+        self._looks += 1
+        if _unseeded is None or self._looks > _LOOKS_AT_GLOBALS:
+            return
+        last, self._last = self._last, _global_generators()
+        for name in (name for name, now in self._last.items() if last.get(name, now) != now):
+            self._draws[name] += 1
+            if self._draws[name] >= CHANGES:
+                reason = f"Your code draws from {name}. Draw from the generator of a random_map."
+                self.add(Doubt(reason, True, self._first.get(name) == _unseeded.get(name, ())))
 
 
 class TransformWatch:
     """Of one transform, which is looked at before a call if `calls_left` is used up."""
 
-    def __init__(self, transform: Any, name: str, findings: Findings) -> None:
+    def __init__(
+        self, transform: Any, name: str, findings: Findings, *, only_generators: bool = False
+    ) -> None:
+        take_as_own(transform, but={*_TRUSTED, "numpy"})
+        self._only_generators, self._too_large = only_generators, set[str]()
         self._transform, self._name, self._findings = transform, name, findings
         self._seen: dict[str, object] | None = None
         self._changes: collections.Counter[str] = collections.Counter()
@@ -75,14 +136,22 @@ class TransformWatch:
             if (doubt := self._findings.doubt) and not doubt.is_generator:
                 return  # nothing graver can be found
             values, budget = held(self._transform), _LEAST_BYTES + _BYTES_A_CALL * self._calls
-            now = {name: _summary(value, budget) for name, value in values.items()}
+            self._findings.look_at_global_generators()
+            if self._only_generators:
+                values = {n: v for n, v in values.items() if issubclass(type(v), _GENERATORS)}
+            now = {n: _summary(v, budget) for n, v in values.items() if n not in self._too_large}
+            self._too_large.update(name for name, summary in now.items() if summary is _TooLarge)
             seen, self._seen = now if self._seen is None else self._seen, now
             changed = [n for n in now if _has_changed(values[n], seen.get(n), now[n])]
             self._changes.update(changed)
         for name in changed:
             if self._changes[name] >= CHANGES and matters(self._transform, name):
                 reason = f"{self._name} keeps changing {name!r}, which no state holds. {_ADVICE}"
-                self._findings.add(Doubt(reason, isinstance(values[name], _GENERATORS)))
+                self._findings.add(Doubt(reason, _is_random(values[name], now[name])))
+
+
+def _is_random(value: Any, summary: object) -> bool:
+    return isinstance(value, _GENERATORS) or (type(summary) is _Pickled and summary.has_generator)
 
 
 def _has_changed(value: Any, before: Any, now: Any) -> bool:
@@ -220,4 +289,46 @@ def _summary(value: Any, budget: int, depth: int = 2) -> object:
                 return summaries
             is_read = first and type(summaries[0]) is int and len(value) * 256 <= budget
             return len(value), summaries, is_read and hash(tuple(items))
+        is_trusted = kind.__module__.partition(".")[0] in _TRUSTED
+        if not (is_trusted or issubclass(kind, _CODE) or is_the_users(value)):
+            return _Digester(budget).of(value)
     return kind
+
+
+class _Pickled(NamedTuple):
+    digest: int
+    has_generator: bool
+
+
+class _TooLarge(Exception):
+    """As a summary, it says that the value is not to be pickled again."""
+
+
+class _Digester(pickle.Pickler):
+    """Digests a pickle without keeping it. Code stands as its name, and an array as its summary."""
+
+    def __init__(self, budget: int) -> None:
+        self._hash, self._left, self._has_generator = xxhash.xxh3_64(), budget, False
+        super().__init__(types.SimpleNamespace(write=self._write), pickle.HIGHEST_PROTOCOL)
+
+    def of(self, value: Any) -> object:
+        try:
+            self.dump(value)
+        except _TooLarge:
+            return _TooLarge
+        return _Pickled(self._hash.intdigest(), self._has_generator)
+
+    def _write(self, data: Any) -> None:
+        self._left -= memoryview(data).nbytes
+        if self._left < 0:
+            raise _TooLarge
+        self._hash.update(data)
+
+    def persistent_id(self, value: Any) -> str | None:
+        kind = type(value)
+        self._has_generator |= issubclass(kind, _GENERATORS)
+        if issubclass(kind, np.ndarray):
+            return str(_summary(value, self._left))
+        if issubclass(kind, _CODE) or kind.__module__.partition(".")[0] in _TRUSTED:
+            return str(getattr(value, "__name__", ""))
+        return None

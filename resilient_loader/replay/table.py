@@ -62,7 +62,7 @@ def first_strategy(position: LanePosition, mode: Mode, *, has_bookmarks: bool) -
         streams = position.forward or has_bookmarks or position.bookmark or is_unsure(position)
         if (doubt := position.doubt) and not doubt.is_generator:
             return Strategy.FORWARD
-        if doubt and position.made and not position.inexact:
+        if doubt and position.made and not position.is_random:
             # It may have no seed, and then no fast-forward can help.
             can_give_up = not streams or has_way_back(position)
             return Strategy.TRY_FORWARD if can_give_up else Strategy.FORWARD
@@ -104,8 +104,11 @@ def after(
                 doubt = None if is_sure else UNSEEN
                 position = position._replace(forward=position.forward or is_sure, doubt=doubt)
             unchecked = outcome is Outcome.UNCHECKED
-            return Arrived(position, not unchecked, unchecked)
-        case Strategy.REMAKE, _ if mode == "auto" and not position.inexact:
+            # A matching batch says nothing of the draws that follow it.
+            is_remade = strategy in (Strategy.REMAKE, Strategy.BOOKMARK)
+            has_other_draws = is_remade and position.doubt is not None and mode == "auto"
+            return Arrived(position, not (unchecked or has_other_draws), unchecked)
+        case Strategy.REMAKE, _ if mode == "auto" and not position.is_random:
             return Rerouted(position, Strategy.TRY_FORWARD)
         case Strategy.REMAKE, Outcome.SHORT if position.source == "indexed":
             return go_on  # a random filter has dropped the rest
@@ -117,7 +120,7 @@ def after(
             return go_on
         case Strategy.BOOKMARK, Outcome.REFUSED:
             return Rerouted(position._replace(bookmark="", forward=True), Strategy.FORWARD)
-        case Strategy.BOOKMARK, _ if not position.inexact:
+        case Strategy.BOOKMARK, _ if not position.is_random:
             failed = position._replace(bookmarks_failed=True, forward=True)
             other = Strategy.TRY_FORWARD if has_way_back(position) else Strategy.FORWARD
             return Rerouted(failed, other)

@@ -203,6 +203,7 @@ def _write_lane(lane: LanePosition) -> State:
         "state_bookmark": "=" if shares_bookmark else lane.state_bookmark,
         "doubt": doubt.reason,
         "doubt_is_generator": doubt.is_generator,
+        "doubt_is_unseeded": doubt.is_unseeded,
         "delivered": "".join(cast(tuple[str, ...], lane.delivered)),
     }
 
@@ -225,7 +226,8 @@ def _read_lane(saved: Any) -> LanePosition:
     except (TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         raise StateError(f"a lane in the state is damaged: {error}") from None
     state_bookmark, delivered = field(saved, "state_bookmark", str), field(saved, "delivered", str)
-    doubt = Doubt(field(saved, "doubt", str), field(saved, "doubt_is_generator", bool))
+    kind = (field(saved, f"doubt_is_{name}", bool) for name in ("generator", "unseeded"))
+    doubt = Doubt(field(saved, "doubt", str), *kind)
     return LanePosition(
         batches=count(saved, "batches", start.batches),
         start=start,

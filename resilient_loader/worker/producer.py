@@ -10,7 +10,7 @@ from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import CutShort, LaneIterator, LaneRecipe
 from resilient_loader.core.feed import END
 from resilient_loader.core.outages import is_retried
-from resilient_loader.core.positions import UNKNOWN_STATE, LanePosition, Start, is_milestone
+from resilient_loader.core.positions import UNKNOWN_STATE, Doubt, LanePosition, Start, is_milestone
 from resilient_loader.errors import PicklingError, WorkerFailedError
 from resilient_loader.options import Recovery
 from resilient_loader.replay.table import UNSEEN
@@ -26,6 +26,10 @@ from resilient_loader.worker.replay import in_doubt
 LastMessage = p.Ended | p.OverMemory | p.Rerouted
 
 _BATCHES_BEFORE_A_SEEK = 8  # in which hidden state has time to show
+_WILL_FAST_FORWARD = (
+    "From now on each resume and each recovery fast-forwards from the start, which takes as long "
+    "as making all the batches so far."
+)
 
 
 class Producer:
@@ -204,7 +208,7 @@ class Producer:
             skipped=old.skipped + self._observer.new_skips(),
             bookmark="" if old.bookmarks_failed else self._bookmark,
             state_bookmark="" if old.bookmarks_failed else bookmark,
-            doubt=lane.doubt or (None if self._has_made_all and old.doubt != UNSEEN else old.doubt),
+            doubt=self._doubt(old.doubt),
             has_dropped=old.has_dropped or (batch is None and lane.can_seek),
             rereads=", ".join(lane.rereads),
             counts=tuple(map(operator.add, old.counts, lane.new_counts())),
@@ -218,6 +222,15 @@ class Producer:
         )
         self._bookmark, self._has_made = bookmark, True
         self._observer.batch_made()
+
+    def _doubt(self, old: Doubt | None) -> Doubt | None:
+        """One that this process has had the chance to find again, and has not, is dropped."""
+        if (found := self._lane.doubt) is None:
+            is_over = old and old != UNSEEN and (self._has_made_all or old.is_unseeded)
+            return None if is_over else old
+        if found != old and not found.is_unseeded and self._recovery.replay == "auto":
+            self._link.send(p.Notice(p.NO_BOOKMARK, f"{_WILL_FAST_FORWARD} {found.reason}"))
+        return found
 
     def _told(self) -> LanePosition:
         """The position for a message. It lacks the large parts that an earlier one has."""

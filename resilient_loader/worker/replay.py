@@ -111,7 +111,11 @@ class Replay:
                     self._enter(position.state, position.state_bookmark, carries=carries)
                     return Outcome.EXACT
                 case Strategy.REMAKE | Strategy.BOOKMARK:
-                    return self._remake_last(by_bookmark=strategy is Strategy.BOOKMARK)
+                    is_on = self._recovery.replay == "auto" and not position.is_random
+                    self._lane.ask_filters_twice(is_on=is_on)
+                    outcome = self._remake_last(by_bookmark=strategy is Strategy.BOOKMARK)
+                    self._lane.ask_filters_twice(is_on=False)
+                    return outcome
             return self._fast_forward(is_try=strategy is Strategy.TRY_FORWARD)
         except CutShort:
             return Outcome.SHORT
@@ -314,7 +318,7 @@ def in_doubt(lane: LaneIterator, position: LanePosition, mode: table.Mode) -> p.
     """For a lane that was entered midway, and has since been seen to keep what no state holds."""
     if lane.doubt is None or mode != "auto" or not position.state:
         return None
-    if position.doubt and position.doubt.is_generator <= lane.doubt.is_generator:
+    if position.doubt and position.doubt.weight >= lane.doubt.weight:
         return None  # the replay has allowed for that
     before, position = position, position._replace(doubt=lane.doubt)
     strategy = table.first_strategy(position, mode, has_bookmarks=lane.has_bookmarks)

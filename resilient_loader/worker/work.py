@@ -12,6 +12,7 @@ from typing import NoReturn
 from resilient_loader.core import messages as p
 from resilient_loader.core.feed import END
 from resilient_loader.core.reading import ReaderOptions, origin_of
+from resilient_loader.replay.hidden_state import watch_global_generators
 from resilient_loader.state.delivered import contents_of_files
 from resilient_loader.system import kernel, processes
 from resilient_loader.worker import cleanup, failures, identity
@@ -43,6 +44,7 @@ def _serve(link: Link) -> object:
     """Send the worker's last message, and return it."""
     _outlive_the_trainers_signals()
     job, (pipeline_fd, stack_fd) = link.receive()
+    watch_global_generators()
     identity.become_child(job.assignment.number + 1)
     if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = failures.refuse_breakpoint

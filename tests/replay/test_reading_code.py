@@ -3,8 +3,10 @@
 import collections
 import dataclasses
 import functools
+import importlib
 import itertools
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -191,3 +193,17 @@ def test_hidden_state_is_named_wherever_it_is_kept(transform, name):
 )
 def test_what_settles_or_is_declared_harmless_raises_no_doubt(transform):
     assert doubt_of(transform) is None
+
+
+def test_state_is_found_in_a_package_that_is_installed(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "installed_by_a_team.py").write_text(
+        "SEEN = set()\ndef note(row): SEEN.add(row)\ndef is_new(row): return note(row)\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    assert "'SEEN'" in doubt_of(importlib.import_module("installed_by_a_team").is_new).reason
+
+
+def test_a_generator_within_a_librarys_object_counts_as_one():
+    kept = types.SimpleNamespace(rng=np.random.default_rng(0))
+    assert doubt_of(lambda row: kept.rng.random()).is_generator

@@ -93,6 +93,11 @@ def case(name, make, *rest, marks=()):
         case("made on demand", lambda: on_demand(last_is_stateless, 9), "iterator of Own"),
         case("not sampled", lambda: on_demand(one_is_keyless, 9), "has no state_dict"),
         case("a filter", lambda: with_repeats().filter(k.IsNew()), "IsNew keeps changing 'seen'"),
+        case(
+            "a library's object", lambda: with_repeats().filter(k.InANamespace()), "'kept', which"
+        ),
+        case("a database", lambda: with_repeats().filter(k.InADatabase()), "only from its start"),
+        case("a source's generator", lambda: read(k.DrawsRarely()), "keeps changing 'rng'"),
         case("a closure", lambda: with_repeats().filter(k.is_new_by_closure()), "changing 'seen'"),
         case(
             "a filter on reader threads",
@@ -169,6 +174,34 @@ def test_a_seeded_generator_that_is_seldom_seen_is_made_again(warm):
         return numbers().map(lambda row: -row if rng.random() < 0.02 else row).batch(4)
 
     assert_same(through_a_kill_and_a_restore(warm, make)[0], plain_stream(make())[0])
+
+
+def draws_rarely(row):
+    return -row if np.random.random() < 0.02 else row
+
+
+def test_a_seeded_global_generator_is_made_again(warm):
+    def make():
+        rows = numbers().map(draws_rarely).batch(4)
+        return prefetched(rows, workers=1, worker_init_fn=lambda *_: np.random.seed(0))
+
+    batches, inexact = through_a_kill_and_a_restore(warm, make)
+    assert_same(batches, take(warm(make())))
+    assert not inexact and min(np.concatenate(batches)) < 0
+
+
+def test_no_recovery_is_exact_where_an_unseeded_generator_is_seldom_seen(warm, caplog):
+    def make():
+        return numbers().map(lambda row: row + (np.random.random() > 2)).batch(4)
+
+    assert through_a_kill_and_a_restore(warm, make)[1] == 2
+    assert not warm.seen(FastForward) and "fast-forwards" not in "".join(loader_warnings(caplog))
+
+
+def test_state_is_reported_when_it_is_found_with_its_cost_and_the_way_out(warm, caplog):
+    take(warm(with_repeats().filter(k.IsNew()).batch(4)), 20)
+    (line,) = loader_warnings(caplog)
+    assert all(words in line for words in ("each resume", "IsNew", "'seen'", "__getstate__"))
 
 
 def test_a_stream_that_augments_and_mentions_its_key_keeps_its_place(warm):

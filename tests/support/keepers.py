@@ -2,6 +2,8 @@
 
 import os
 import random
+import sqlite3
+import types
 
 import grain
 import numpy as np
@@ -216,3 +218,34 @@ def hugging_face(start, stop, shards=2):
 
     rows = datasets.Dataset.from_dict({"id": range(start, stop)})
     return rows.to_iterable_dataset(num_shards=shards)
+
+
+class InANamespace:
+    def __init__(self):
+        self.kept = types.SimpleNamespace(seen=set())
+
+    def __call__(self, row):
+        return row not in self.kept.seen and not self.kept.seen.add(row)
+
+
+class InADatabase:
+    """Nothing can look into its memory."""
+
+    database = None
+
+    def __call__(self, row):
+        if self.database is None:
+            self.database = sqlite3.connect(":memory:", check_same_thread=False)
+            self.database.execute("create table seen(row primary key)")
+        return self.database.execute("insert or ignore into seen values (?)", (int(row),)).rowcount
+
+
+class DrawsRarely:
+    def __init__(self):
+        self.rng = np.random.default_rng(1)
+
+    def __len__(self):
+        return 600
+
+    def __getitem__(self, key):
+        return -key if self.rng.random() < 0.02 else key

@@ -71,7 +71,7 @@ class Engine:
         by_rows: Collection[Stage] = (),
     ) -> None:
         self.plan, self.reading, self.left_out = plan, reading, KeySet([reading.start.left_out])
-        self.samples = Samples(plan, reading)
+        self.samples = Samples(plan, reading, findings)
         self.has_buffers = self.has_lost_a_count = False
         self.passed_over: list[Key] = []
         self.findings, self.phases, self.by_rows = findings, phases, by_rows

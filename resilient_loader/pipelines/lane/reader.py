@@ -89,6 +89,9 @@ class LaneReader:
     def samples(self) -> Mapping[str, str]:
         return self._samples.known
 
+    def ask_filters_twice(self, *, is_on: bool) -> None:
+        self._findings.asks_twice = is_on
+
     def read_to(self) -> dict[str, int]:
         return {path: mixture.index for path, mixture in self._engine.mixtures.items()}
 

@@ -4,6 +4,8 @@ The wrappers also time them, and watch them for hidden state. Sources are left a
 one ends its data that way.
 """
 
+import contextlib
+import copy
 import functools
 import inspect
 import os
@@ -60,7 +62,7 @@ def guard_stage(stage: Stage, findings: Findings) -> None:
     if name in own and stage.row.gives == "more":
         own[name] = _stand_in(own[name], g.data_loader.transforms.FlatMap, findings)
     elif name in own:
-        own[name] = _guarded(own[name], findings)
+        own[name] = _guarded(own[name], findings, is_filter=stage.row.gives == "fewer")
 
 
 def guard_operation(operation: Any, findings: Findings) -> Any:
@@ -98,7 +100,9 @@ def _stand_in(transform: Any, kind: Any, findings: Findings) -> Any:
     """A transform that calls the user's, which is left as it is."""
     method = _METHODS[kind]
     members = {
-        method: staticmethod(_guarded(getattr(transform, method), findings)),
+        method: staticmethod(
+            _guarded(getattr(transform, method), findings, is_filter=method == "filter")
+        ),
         "max_fan_out": getattr(transform, "max_fan_out", None),
     }
     return type(kind)(type(transform).__name__, (kind,), members)()
@@ -139,7 +143,9 @@ def _not_the_end(name: str) -> RuntimeError:
     )
 
 
-def _guarded(function: Callable[..., Any], findings: Findings) -> Callable[..., Any]:
+def _guarded(
+    function: Callable[..., Any], findings: Findings, *, is_filter: bool = False
+) -> Callable[..., Any]:
     if function is g.batch.make_batch or hasattr(function, "guards"):
         return function
     name = _name(function)
@@ -149,6 +155,9 @@ def _guarded(function: Callable[..., Any], findings: Findings) -> Callable[..., 
         watch.calls_left -= 1  # as `count_call` does, without the cost of a call
         if watch.calls_left <= 0:
             watch.look()
+            if is_filter and findings.asks_twice:
+                with contextlib.suppress(Exception):  # the call that counts raises it
+                    function(*copy.deepcopy(arguments))
         if before_varying_stage is not None and len(arguments) > 1:
             before_varying_stage()
         try:

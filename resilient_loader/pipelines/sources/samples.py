@@ -3,11 +3,13 @@
 A later worker reads those keys again, to see that it has the same data. A source that ignores its
 key is not divided by slicing, so its digests show whether lanes read the same records.
 
-The sources' classes are wrapped only until each source has given that many.
+The sources' classes are wrapped only until each source has given a few records. Meanwhile they
+are watched for random generators.
 """
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -20,6 +22,7 @@ from resilient_loader.pipelines.plan import files
 from resilient_loader.pipelines.plan.stages import Plan, Stage, length, sources_of
 from resilient_loader.pipelines.sources import contents, coverage
 from resilient_loader.replay.bytecode import ignores_key
+from resilient_loader.replay.hidden_state import Findings, TransformWatch
 from resilient_loader.replay.probe import Sample, is_like, sample_of
 from resilient_loader.transport.fingerprint import fingerprint
 
@@ -28,32 +31,33 @@ _MOST_SHARDS, _MOST_OWN_FILES = 32, 16
 _SHARD = "shard "
 
 
+_Note = Callable[[int, Any], bool]
+"""It is called with each key and record, until it says that it has had enough."""
+
+
 class Samples:
     """Attributes:
     known: As a position has them. It is replaced, and never changed.
     first_records: An entry for each stream that has given enough to be told by.
     """
 
-    def __init__(self, plan: Plan, reading: ReaderOptions) -> None:
+    def __init__(self, plan: Plan, reading: ReaderOptions, findings: Findings) -> None:
         self.known: Mapping[str, str] = reading.samples
         self.first_records: dict[str, str] = {}
         self._reading, self._undo = reading, contextlib.ExitStack()
-        self._waiting: dict[int, Callable[[int, Any], bool]] = {}
+        self._waiting: dict[int, list[_Note]] = {}
         for path in _own_files(plan):
             self._note_file(OWN_FILE + path, path, checks=True)
         for number, leaf in enumerate(plan.leaves):
-            if leaf.is_indexed and (note := self._noting(leaf, plan, number)):
-                self._waiting[id(leaf.reader)] = note
+            if _is_wrappable(leaf):
+                notes = [self._noting(leaf, plan, number), _watching(leaf, findings)]
+                self._waiting[id(leaf.reader)] = list(filter(None, notes))
+        self._waiting = {source: notes for source, notes in self._waiting.items() if notes}
         for cls in {type(s.reader) for s in plan.leaves if id(s.reader) in self._waiting}:
             self._wrap(cls)
 
-    def _noting(self, leaf: Stage, plan: Plan, number: int) -> Callable[[int, Any], bool] | None:
-        """What is called with each key and record, until it says that it has had enough."""
+    def _noting(self, leaf: Stage, plan: Plan, number: int) -> _Note | None:
         reading, name, seen = self._reading, plan.names[leaf], []
-        if not inspect.isfunction(inspect.getattr_static(type(leaf.reader), "__getitem__", None)):
-            return None
-        if leaf.kind == "RangeMapDataset" or isinstance(leaf.reader, grain.sources.RangeDataSource):
-            return None
 
         def of_keys(key: int, record: Any) -> bool:
             seen.append(sample_of(key, record))
@@ -78,10 +82,9 @@ class Samples:
 
         def noting(source: Any, key: Any, *others: Any, **named: Any) -> Any:
             record = read(source, key, *others, **named)
-            if type(source) is cls and (note := self._waiting.get(id(source))):
+            if type(source) is cls and (notes := self._waiting.get(id(source))):
                 with contextlib.suppress(Exception):  # as for a slice, or a lazy record
-                    if note(int(key), record):
-                        del self._waiting[id(source)]
+                    notes[:] = [note for note in notes[:] if not note(int(key), record)]
             return record
 
         vars(noting)["guards"], cls.__getitem__ = getattr(read, "guards", read), noting
@@ -90,7 +93,8 @@ class Samples:
         )
 
     def unwrap_if_done(self) -> None:
-        if not self._waiting:
+        if self._waiting and not any(self._waiting.values()):
+            self._waiting = {}
             self._undo.close()
 
     def note_shard(self, path: str) -> None:
@@ -104,6 +108,26 @@ class Samples:
             contents.check_file(path, self.known[name])
         elif found := contents.of_file(path):
             self.known = {**self.known, name: found}
+
+
+def _is_wrappable(leaf: Stage) -> bool:
+    is_range = leaf.kind == "RangeMapDataset" or type(leaf.reader) is grain.sources.RangeDataSource
+    read = inspect.getattr_static(type(leaf.reader), "__getitem__", None)
+    return leaf.is_indexed and inspect.isfunction(read) and not is_range
+
+
+def _watching(leaf: Stage, findings: Findings) -> _Note | None:
+    """For a source of the user's, which may draw from a generator."""
+    if sources_of(leaf)[0].verdict == "indexed":
+        return None
+    watch = TransformWatch(leaf.reader, type(leaf.reader).__name__, findings, only_generators=True)
+    reads = itertools.count(1)
+
+    def look(key: int, record: Any) -> bool:
+        watch.look()
+        return next(reads) >= _RECORDS
+
+    return look
 
 
 def _own_files(plan: Plan) -> list[str]:
