@@ -140,7 +140,7 @@ class TransformWatch:
             if self._only_generators:
                 values = {n: v for n, v in values.items() if issubclass(type(v), _GENERATORS)}
             now = {n: _summary(v, budget) for n, v in values.items() if n not in self._too_large}
-            self._too_large.update(name for name, summary in now.items() if summary is _TooLarge)
+            self._too_large.update(name for name, summary in now.items() if summary is _OverBudget)
             seen, self._seen = now if self._seen is None else self._seen, now
             changed = [n for n in now if _has_changed(values[n], seen.get(n), now[n])]
             self._changes.update(changed)
@@ -300,7 +300,7 @@ class _Pickled(NamedTuple):
     has_generator: bool
 
 
-class _TooLarge(Exception):
+class _OverBudget(Exception):
     """As a summary, it says that the value is not to be pickled again."""
 
 
@@ -314,14 +314,14 @@ class _Digester(pickle.Pickler):
     def of(self, value: Any) -> object:
         try:
             self.dump(value)
-        except _TooLarge:
-            return _TooLarge
+        except _OverBudget:
+            return _OverBudget
         return _Pickled(self._hash.intdigest(), self._has_generator)
 
     def _write(self, data: Any) -> None:
         self._left -= memoryview(data).nbytes
         if self._left < 0:
-            raise _TooLarge
+            raise _OverBudget
         self._hash.update(data)
 
     def persistent_id(self, value: Any) -> str | None:

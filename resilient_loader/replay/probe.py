@@ -44,14 +44,14 @@ class UnreadableSource(Exception):
     """No record of a source could be read. The cause is the last error."""
 
 
-class Sample(NamedTuple):
+class RecordSample(NamedTuple):
     """A record that a lane has read: its key, and short digests of it and of its first parts."""
 
     key: int
     digests: list[str]
 
     @classmethod
-    def read(cls, text: str) -> "Sample":
+    def read(cls, text: str) -> "RecordSample":
         key, *digests = text.split(":")
         return cls(int(key), digests)
 
@@ -63,13 +63,13 @@ def sample_of(key: int, record: Any) -> str:
     )
 
 
-def is_like(source: Any, sample: Sample, but: Collection[str] = ()) -> bool | None:
+def is_like(source: Any, sample: RecordSample, but: Collection[str] = ()) -> bool | None:
     """Whether the source gives that record again, or a part of it that is not among `but`.
 
     It is None if that cannot be told.
     """
     try:
-        whole, *parts = Sample.read(sample_of(sample.key, source[sample.key])).digests
+        whole, *parts = RecordSample.read(sample_of(sample.key, source[sample.key])).digests
     except StopIteration:
         return False
     except Exception:  # which shows if the record is needed
@@ -79,7 +79,7 @@ def is_like(source: Any, sample: Sample, but: Collection[str] = ()) -> bool | No
     return False
 
 
-def changed_sources(sampled: list[tuple[str, Any, list[Sample]]]) -> dict[str, bool]:
+def changed_sources(sampled: list[tuple[str, Any, list[RecordSample]]]) -> dict[str, bool]:
     """The names of those that do not give all their samples again, and whether they give none.
 
     The last is read first, so that a stream cannot pass by beginning as it did.

@@ -1,8 +1,8 @@
 """Replays are checked: pipelines whose state is not the whole truth still go on exactly."""
 
-import io
 import json
 import signal
+import tempfile
 import time
 
 import grain
@@ -199,10 +199,11 @@ class RunningTotal(grain.transforms.Map):
     """State within a library's object, which shows only now and then."""
 
     def __init__(self):
-        self.log = io.StringIO()
+        self.log = None
 
     def map(self, element):
-        self.log.write(".")
+        self.log = self.log or tempfile.TemporaryFile()  # noqa: SIM115 (nothing can look into it)
+        self.log.write(b".")
         return element + self.log.tell() * (element[0] % 40 == 0)
 
 

@@ -41,7 +41,8 @@ def test_a_fresh_iterator_at_step_80050_rereads_one_batch_a_lane(tmp_path):
         iterator.set_state(state)
         assert_same(take(iterator, 6), expected)
     reread = [key for key in keys_read(log) if key < 80_050 * 4]
-    assert sorted(reread) == list(range(80_048 * 4, 80_050 * 4))
+    assert set(reread) == set(range(80_048 * 4, 80_050 * 4))
+    assert len(reread) == 2 * (4 + 3)  # and three samples
 
 
 def test_the_state_is_that_of_the_last_batch_and_never_waits():

@@ -20,6 +20,8 @@ class TrappedRows(Rows):
         self.trap.pass_by("unpickling")
 
     def __getitem__(self, key):
+        if sys._getframe(1).f_code.co_name == "is_like":  # a sample, whose errors do not count
+            return super().__getitem__(key)
         # A replacement's first read is of the batch that it makes again.
         self.trap.pass_by("replay" if self.is_replaying else "source")
         self.is_replaying = False

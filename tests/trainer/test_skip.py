@@ -28,6 +28,7 @@ def where(iterator):
         extra.pop("checksum")
         for lane in extra.get("lanes", ()):
             lane.pop("source"), lane.pop("ended"), lane.pop("history")
+            lane["milestones"] = [one.partition("/")[0] for one in lane["milestones"].split()]
     return json.dumps(state, default=str)
 
 

@@ -23,7 +23,7 @@ from resilient_loader.pipelines.plan.stages import Plan, Stage, length, sources_
 from resilient_loader.pipelines.sources import contents, coverage
 from resilient_loader.replay.bytecode import ignores_key
 from resilient_loader.replay.hidden_state import Findings, TransformWatch
-from resilient_loader.replay.probe import Sample, is_like, sample_of
+from resilient_loader.replay.probe import RecordSample, is_like, sample_of
 from resilient_loader.transport.fingerprint import fingerprint
 
 _RECORDS, _SAMPLED = 8, 3
@@ -50,7 +50,7 @@ class Samples:
             self._note_file(OWN_FILE + path, path, checks=True)
         for number, leaf in enumerate(plan.leaves):
             if _is_wrappable(leaf):
-                notes = [self._noting(leaf, plan, number), _watching(leaf, findings)]
+                notes = [self._noting(leaf, plan, number), _watching(leaf, reading, findings)]
                 self._waiting[id(leaf.reader)] = list(filter(None, notes))
         self._waiting = {source: notes for source, notes in self._waiting.items() if notes}
         for cls in {type(s.reader) for s in plan.leaves if id(s.reader) in self._waiting}:
@@ -116,9 +116,10 @@ def _is_wrappable(leaf: Stage) -> bool:
     return leaf.is_indexed and inspect.isfunction(read) and not is_range
 
 
-def _watching(leaf: Stage, findings: Findings) -> _Note | None:
-    """For a source of the user's, which may draw from a generator."""
-    if sources_of(leaf)[0].verdict == "indexed":
+def _watching(leaf: Stage, reading: ReaderOptions, findings: Findings) -> _Note | None:
+    """For a source of the user's, which may draw from a generator. A stream's is part of its place."""
+    (source,) = sources_of(leaf)
+    if source.verdict == "indexed" or coverage.streams(source, reading):
         return None
     watch = TransformWatch(leaf.reader, type(leaf.reader).__name__, findings, only_generators=True)
     reads = itertools.count(1)
@@ -138,9 +139,9 @@ def _own_files(plan: Plan) -> list[str]:
     return [path for value in short for path in files.paths_in(value)][:_MOST_OWN_FILES]
 
 
-def of_sources(plan: Plan, known: Mapping[str, str]) -> Iterator[tuple[Stage, list[Sample]]]:
+def of_sources(plan: Plan, known: Mapping[str, str]) -> Iterator[tuple[Stage, list[RecordSample]]]:
     for leaf in (leaf for leaf in plan.leaves if leaf.is_indexed and plan.names[leaf] in known):
-        yield leaf, [Sample.read(text) for text in known[plan.names[leaf]].split()]
+        yield leaf, [RecordSample.read(text) for text in known[plan.names[leaf]].split()]
 
 
 def check_grains_sources(plan: Plan, known: Mapping[str, str]) -> None:
