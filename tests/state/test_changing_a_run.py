@@ -9,6 +9,7 @@ import signal
 import grain
 import numpy as np
 import pytest
+import support.tables
 from support import keepers, streamed
 from support.helpers import assert_same, loader_warnings, plain_stream, strike, take, worker_pid
 from support.mixture import PACKERS
@@ -377,3 +378,15 @@ def test_inspect_shows_the_phases_of_all_data_shards(warm, tmp_path, capsys):
     text = capsys.readouterr().out
     assert "from step 0: a 50%, b 50%; records: a 40, b 40" in text
     assert "from step 10: a 75%, b 25%; records: a 30, b 10" in text
+
+
+def test_a_repeated_interleave_reads_all_its_files_in_the_epochs_after_a_change(warm, tmp_path):
+    paths = grain.MapDataset.source(support.tables.write(tmp_path, [10] * 6))
+
+    def make(window):
+        rows = x.RepeatIterDataset(support.tables.interleaved(paths, cycle_length=2), 3)
+        return x.WindowShuffleIterDataset(rows, window_size=window, seed=0)
+
+    seen = take(first := warm(make(8)), 45)
+    (iterator := warm(make(9), allow_changed_pipeline=True)).set_state(first.get_state())
+    assert sorted(seen + take(iterator)) == sorted(make(8))

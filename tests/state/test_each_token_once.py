@@ -20,7 +20,7 @@ x = grain.experimental
 pytestmark = pytest.mark.keeps_sockets
 
 RECORDS, MOST_TOKENS = 300, 100
-DIVISIBLE = ("indexed", "nested", "repeated", "parquet", "lines", "chunked files")
+DIVISIBLE = ("indexed", "nested", "repeated", "parquet", "lines", "chunked files", "repeated files")
 NAMES = (*DIVISIBLE, "positioned", "own", "hf")
 
 
@@ -79,14 +79,15 @@ class Run:
     def source(self, name):
         first = NAMES.index(name) * RECORDS
         middle, stop = first + RECORDS // 2, first + RECORDS
-        if name in ("parquet", "lines", "chunked files"):
+        if name in DIVISIBLE[3:]:
             kind = "parquet" if name == "parquet" else "lines"
             read = functools.partial(read_file, kind, first)
             files = grain.MapDataset.source(self.files[kind]).shuffle(seed=0).map(read)
             files = files.map(lambda rows: rows.map(document))
             if name == "chunked files":
                 files = files.map(lambda rows: x.FlatMapIterDataset(rows, Chunks()))
-            return x.InterleaveIterDataset(files, cycle_length=self.cycle_length)
+            rows = x.InterleaveIterDataset(files, cycle_length=self.cycle_length)
+            return x.RepeatIterDataset(rows, 2) if name == "repeated files" else rows
         if name == "nested":
             halves = grain.IterDataset.mix([numbers(first, middle), numbers(middle, stop)])
             rows = x.WindowShuffleIterDataset(halves, window_size=40, seed=0)
@@ -171,7 +172,7 @@ def files(tmp_path_factory):
 def test_each_token_comes_once_through_random_changes_kills_and_restores(warm, files, seed):
     rng = random.Random(seed)
     workers, fast_path = rng.choice([1, 2]), rng.random() < 0.8
-    names = rng.sample(DIVISIBLE if workers > 1 else NAMES[: 8 + hasattr(x, "HFIterDataset")], 3)
+    names = rng.sample(DIVISIBLE if workers > 1 else NAMES[: 9 + hasattr(x, "HFIterDataset")], 3)
     run = Run(files, {names[0]: 1}, workers, has_chunks=rng.random() < 0.4)
     run, state, seen = changed(run, rng, names, len(CHOICES)), None, []
 

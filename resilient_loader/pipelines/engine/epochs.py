@@ -56,6 +56,7 @@ class Repeat(Node):
         super().enter(self._start[0] if has_gained_epochs else state["parent"])
 
     def carried(self, state: State) -> State:
+        self._start = [super().state()]  # now, since an interleave opens other datasets for that
         state = shapes.find(state, like=None)
         return state | {"parent": super().carried(state["parent"])}
 
