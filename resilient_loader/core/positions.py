@@ -177,13 +177,13 @@ class LanePosition(NamedTuple):
     @property
     def needs_forward(self) -> bool:
         """Whether grain's state alone is known not to be enough."""
-        return self.forward or self.is_in_doubt
+        return self.forward or self.bookmarks_failed or self.is_in_doubt
 
     @property
     def can_be_entered(self) -> bool:
         """Whether its sources can go to their places without every batch being made again."""
         bookmark = self.bookmark if self.made else self.state_bookmark
-        return not self.forward or bool((bookmark or self.rereads) and not self.bookmarks_failed)
+        return not self.bookmarks_failed and bool(bookmark or self.rereads or not self.forward)
 
     @property
     def replays_from_start(self) -> bool:

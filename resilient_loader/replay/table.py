@@ -71,7 +71,7 @@ def first_strategy(position: LanePosition, mode: Mode, *, has_bookmarks: bool) -
                 return Strategy.BOOKMARK
             if not position.fingerprint and (position.state_bookmark or position.can_reread):
                 return go_on
-        if streams:
+        if streams or position.bookmarks_failed:
             return Strategy.FORWARD
     return Strategy.REMAKE if position.fingerprint else go_on
 
@@ -101,8 +101,12 @@ def after(
             if strategy is Strategy.TRY_FORWARD and position.doubt in (None, UNSEEN):
                 # Over a few batches, unseeded code may have drawn the same by chance.
                 is_sure = position.made >= _BEYOND_LUCK
-                doubt = None if is_sure else UNSEEN
-                position = position._replace(forward=position.forward or is_sure, doubt=doubt)
+                position = position._replace(
+                    forward=position.forward or is_sure,
+                    bookmarks_failed=is_sure
+                    and bool(position.bookmarks_failed or position.bookmark),
+                    doubt=None if is_sure else UNSEEN,
+                )
             unchecked = outcome is Outcome.UNCHECKED
             # A matching batch says nothing of the draws that follow it.
             is_remade = strategy in (Strategy.REMAKE, Strategy.BOOKMARK)
@@ -121,7 +125,7 @@ def after(
         case Strategy.BOOKMARK, Outcome.REFUSED:
             return Rerouted(position._replace(bookmark="", forward=True), Strategy.FORWARD)
         case Strategy.BOOKMARK, _ if not position.is_random:
-            failed = position._replace(bookmarks_failed=True, forward=True)
+            failed = position._replace(bookmarks_failed=True)
             other = Strategy.TRY_FORWARD if has_way_back(position) else Strategy.FORWARD
             return Rerouted(failed, other)
         case Strategy.BOOKMARK, Outcome.ASTRAY if position.state_bookmark or position.can_reread:
