@@ -60,6 +60,8 @@ class LaneIterator(Protocol):
     def counted(self) -> dict[str, int]:
         """Up to where each source has been counted, if a buffer may read it again."""
 
+    def trails(self) -> dict[str, tuple[int, int]]: ...
+
     def count_from(self, counted: Mapping[str, int]) -> None:
         """Leave out of the counts what an earlier worker had counted."""
 

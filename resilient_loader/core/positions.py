@@ -105,6 +105,7 @@ class LanePosition(NamedTuple):
         rereads: The names of the sources that have to be read from their start for that.
         counts: The records that each source has given; empty if that was never counted.
         counted: Up to where each source has been counted, if a buffer may read it again.
+        trails: For each stage with no node, how far it had read its inputs.
         read_to: The index up to which each mixture that can change has been read, by its path.
         first_records: A digest of how each source began that ignores its key, by its name.
         samples: Digests of each source's first records, and of some files, by their names.
@@ -143,6 +144,7 @@ class LanePosition(NamedTuple):
     rereads: str = ""
     counts: tuple[int, ...] = ()
     counted: Mapping[str, int] = {}
+    trails: Mapping[str, Sequence[int]] = {}
     read_to: Mapping[str, int] = {}
     first_records: Mapping[str, str] = {}
     samples: Mapping[str, str] = {}

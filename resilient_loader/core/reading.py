@@ -148,6 +148,7 @@ class ReaderOptions:
         recovery: Which errors are retried, and so must not be taken for anything else.
         counts: What each source has given, as far as that is known; None at the start.
         start, samples: Those of the position.
+        trails: Those of the position, if the lane goes on from it with other batches.
         contents: Those of the files from which it has delivered, by the names of their labels.
         notify: Has a text logged, once for each topic.
     """
@@ -166,6 +167,7 @@ class ReaderOptions:
     start: Start = dataclasses.field(default_factory=Start)
     samples: Mapping[str, str] = dataclasses.field(default_factory=dict)
     contents: Mapping[Any, str] = dataclasses.field(default_factory=dict)
+    trails: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
     notify: Callable[[str, str], None] = lambda topic, text: None
 
     def verdict_on(self, name: str) -> SourceKind:

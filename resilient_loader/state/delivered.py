@@ -22,6 +22,10 @@ from resilient_loader.state.keys import FIRST_TOKEN, JOINED, PAST_TOKENS, TOKENS
 from resilient_loader.state.parsing import MAX_BYTES
 
 UNCHANGED_FIRST = "Restore it into the unchanged pipeline, train a few steps, and save it again"
+NO_PACKER = (
+    "Only some tokens of a document have been delivered, and this pipeline has no packer that "
+    "could give the rest. Restore it into one that packs"
+)
 
 Spans = list[tuple[Any, Any]]
 Chunk = bytes | str

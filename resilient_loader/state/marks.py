@@ -61,7 +61,14 @@ def hold_the_same(saved: Any, state: Any) -> bool:
 
 
 def lacks_keys(state: Any) -> bool:
-    """Whether a buffer has given some of its elements, and nothing says which."""
+    """Whether a buffer has given some of its elements, and nothing says which.
+
+    A repeat with no marks cannot say whether it had ended.
+    """
+    if not any(MARK in node for node in nodes(state)) and any(
+        "parent" in node and node.get("epoch") for node in nodes(state)
+    ):
+        return True
     return any(
         any(node.get(name) for name in _GIVEN)
         or any(tuple(span) != (-1, -1) for span in node.get("remainder_slices", {}).values())

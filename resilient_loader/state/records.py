@@ -68,6 +68,7 @@ _AS_JSON: dict[str, Callable[[Any], Any]] = {
     "counts": lambda counts: tuple(map(int, counts)),
     "marks": lambda pairs: tuple((int(node), mark) for node, mark in pairs),
     "counted": numbers,
+    "trails": lambda trails: {name: (int(n), int(digest)) for name, (n, digest) in trails.items()},
     "read_to": numbers,
     **dict.fromkeys(("first_records", "samples"), lambda own: {n: field(own, n, str) for n in own}),
 }

@@ -23,7 +23,7 @@ _TALLY = "resilient_loader/records"
 _BLANK_LANE = {
     **dict.fromkeys(("bookmark", "state_bookmark", "origin_bookmark", "doubt", "rereads"), ""),
     **dict.fromkeys(("bookmarks_failed", "doubt_is_generator", "has_dropped", "is_changed"), False),
-    **dict.fromkeys(("read_to", "counted", "first_records", "samples"), "{}"),
+    **dict.fromkeys(("read_to", "counted", "trails", "first_records", "samples"), "{}"),
     **{"counts": "[]", "tallies": "[]", "delivered": "", "history": "", "doubt_is_unseeded": False},
 }
 _Json = dict[str, Any]

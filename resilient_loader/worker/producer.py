@@ -213,6 +213,7 @@ class Producer:
             rereads=", ".join(lane.rereads),
             counts=tuple(map(operator.add, old.counts, lane.new_counts())),
             counted={**old.counted, **lane.counted()},
+            trails=lane.trails(),
             read_to=_furthest(old.read_to, lane.read_to()),
             first_records={**lane.first_records(), **old.first_records},
             samples=lane.samples(),

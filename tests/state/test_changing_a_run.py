@@ -15,7 +15,14 @@ from support.helpers import assert_same, loader_warnings, plain_stream, strike, 
 from support.mixture import PACKERS
 from support.parts import INLINE, prefetched
 
-from resilient_loader import FastForward, Recovery, StateError, plain_state
+from resilient_loader import (
+    DivergenceError,
+    FastForward,
+    Recovery,
+    StateError,
+    WorkerFailedError,
+    plain_state,
+)
 from resilient_loader.cli import main
 
 x = grain.experimental
@@ -390,3 +397,51 @@ def test_a_repeated_interleave_reads_all_its_files_in_the_epochs_after_a_change(
     seen = take(first := warm(make(8)), 45)
     (iterator := warm(make(9), allow_changed_pipeline=True)).set_state(first.get_state())
     assert sorted(seen + take(iterator)) == sorted(make(8))
+
+
+@pytest.mark.parametrize("edit", ["beneath", "above", "the contents"])
+def test_an_edit_beneath_a_stage_with_no_node_is_refused_under_a_window(warm, edit):
+    def make(edit):
+        rows = numbers(0, 900).filter(lambda n: n % 20 or edit != "beneath")
+        rows = x.RebatchIterDataset(rows.batch(3), 1).map(np.sum)
+        rows = rows.filter(lambda n: n % 20 or edit != "above")
+        return in_a_window(rows.map(lambda n: n + 0.5 * (edit == "the contents"))).batch(5)
+
+    seen = take(first := warm(make("")), 50)
+    (iterator := warm(make(edit))).set_state(first.get_state())
+    if edit == "beneath":
+        with pytest.raises(DivergenceError, match="RebatchIterDataset is now given other records"):
+            next(iterator)
+    else:
+        found = np.concatenate(seen + take(iterator)).astype(int).tolist()
+        assert sorted(n for n in found if n % 20) == [n for n in range(900) if n % 20]
+
+
+@pytest.mark.parametrize(
+    ("above", "message"),
+    [
+        (lambda rows: PACKERS["split"](x.FlatMapIterDataset(rows, Same())), "flat map cannot be"),
+        (lambda rows: rows, "has no packer"),
+    ],
+)
+def test_a_part_of_a_document_needs_the_kind_of_stage_that_cut_it(warm, above, message):
+    rows = in_a_window(numbers(0, 900).map(lambda n: {"tokens": np.full(7, n)}))
+    take(first := warm(PACKERS["split"](rows)), 1)
+    with pytest.raises(StateError, match=message):
+        warm(above(rows), allow_changed_pipeline=True).set_state(first.get_state())
+
+
+class Same(x.FlatMapTransform):
+    def flat_map(self, row):
+        return [row]
+
+
+def test_another_order_within_a_dataset_that_is_made_on_demand_raises(warm):
+    def make(seed):
+        datasets = grain.MapDataset.range(4).map(lambda _: grain.MapDataset.range(99).shuffle(seed))
+        return x.InterleaveIterDataset(datasets, cycle_length=2).batch(5)
+
+    take(first := warm(make(0)), 9)
+    (iterator := warm(make(1))).set_state(first.get_state())
+    with pytest.raises(WorkerFailedError, match="is now read in another order"):
+        next(iterator)

@@ -11,13 +11,8 @@ import numpy as np
 
 from resilient_loader.errors import StateError
 from resilient_loader.pipelines.engine.node import Node
-from resilient_loader.state.delivered import KeySet, Spans
+from resilient_loader.state.delivered import NO_PACKER, KeySet, Spans
 from resilient_loader.state.keys import FIRST_TOKEN, PAST_TOKENS, TOKENS, part
-
-_NO_PACKER = (
-    "the state has delivered only some tokens of a document, and this pipeline has no packer that "
-    "could give the rest; restore it into one that packs"
-)
 
 
 class LeavingOut(Node):
@@ -47,7 +42,7 @@ class LeavingOut(Node):
     def _without(self, element: Any, spans: Spans) -> Any:
         """None if nothing is left, as may be after an edit."""
         if not self._features:
-            raise StateError(_NO_PACKER)
+            raise StateError(NO_PACKER)
         rest = {}
         for number, name in enumerate(self._features):
             if np.ndim(tokens := element[name]):

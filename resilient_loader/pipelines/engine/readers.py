@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from resilient_loader.core.adapter import data_changed
 from resilient_loader.core.reading import ORIGIN, note_origin
 from resilient_loader.errors import ConfigError
 from resilient_loader.pipelines.engine.drops import Drops
@@ -19,8 +20,10 @@ from resilient_loader.pipelines.fast.compiled import compile_dataset
 from resilient_loader.pipelines.plan import hugging_face, keys
 from resilient_loader.pipelines.plan.stages import Plan, Stage, sources_of
 from resilient_loader.pipelines.sources import coverage
+from resilient_loader.pipelines.sources.contents import ORDER
 from resilient_loader.pipelines.sources.keyed import Anchors
 from resilient_loader.state.keys import NO_KEYS, Lookup
+from resilient_loader.transport.fingerprint import fingerprint
 
 _NAMED_AT_ONCE = 256
 _SAMPLE = 4096
@@ -32,7 +35,6 @@ class Reader(SourceNode):
     def __init__(self, stage: Stage, scope: Scope) -> None:
         super().__init__(stage, scope)
         self._plan = scope.plan
-        self.note_file(scope.naming.path)
         self._dataset, self._observer = stage.node.parents[0], scope.observer_of(stage)
         self._drops, self.base = Drops(stage, scope, self._observer), self._observer.base
         self._streaming = [s for s in sources_of(stage) if coverage.streams(s, scope.reading)]
@@ -56,10 +58,25 @@ class Reader(SourceNode):
         for source in (s.reader for s in self._streaming if hugging_face.is_maxtexts(s.reader)):
             for rows in (source.dataset, *source.datasets):
                 watch_shards(rows, self._observer, scope.engine.samples)
+        if scope.naming.outer:
+            self._note_order()
         self._anchors: Anchors | None = None
         if scope.covered and (positions := scope.covered.positions.get(stage)):
             size = math.prod(one.batching[0] for one in beneath if one.row.gives == "batches")
             self._anchors = Anchors(self, positions, size, scope.engine.marks)
+
+    def _note_order(self) -> None:
+        """No fact describes a dataset that is made on demand."""
+        then, found = self.contents, keys.of_elements(self._dataset, self._plan)
+        self.note_file(self._scope.naming.path)
+        first = (next(keys.flat(found[index]), None) for index in range(min(self.length, 8)))
+        order = fingerprint(list(first))[:8]
+        if then.partition(ORDER)[2] not in ("", order):
+            name = (
+                self._scope.naming.path or f"a dataset of {self._scope.naming.source(self._stage)}"
+            )
+            raise data_changed(f"{name} is now read in another order")
+        self._contents += ORDER + order
 
     def state(self) -> State:
         return self.state_at(self._anchors.place() if self._anchors else self.position)

@@ -59,6 +59,7 @@ class Engine:
         has_lost_a_count: Whether a source's state has no room for its place, so that its keys are
             of no use after a restore.
         passed_over: The keys that buffers had given before a state that they have entered.
+        trails: For each opaque stage, its count of elements and a digest of its inputs' last keys.
         waiting: While the lane is built, grain's iterators that are still to learn which it is.
     """
 
@@ -73,6 +74,7 @@ class Engine:
         self.plan, self.reading, self.left_out = plan, reading, KeySet([reading.start.left_out])
         self.samples = Samples(plan, reading, findings)
         self.has_buffers = self.has_lost_a_count = False
+        self.trails: dict[str, tuple[int, int]] = {}
         self.passed_over: list[Key] = []
         self.findings, self.phases, self.by_rows = findings, phases, by_rows
         self.marks, self.handles = Bookmarks(reading.recovery), HandleWatch(reading.notify)

@@ -15,7 +15,14 @@ from resilient_loader.pipelines.kinds.changes import Changes, Fact
 from resilient_loader.pipelines.kinds.formats import Format
 from resilient_loader.pipelines.plan.identity import Identity, part_and_name
 from resilient_loader.pipelines.plan.stages import Plan
-from resilient_loader.state.delivered import UNCHANGED_FIRST, can_carry_over, carried_over
+from resilient_loader.state.delivered import (
+    NO_PACKER,
+    UNCHANGED_FIRST,
+    KeySet,
+    can_carry_over,
+    carried_over,
+)
+from resilient_loader.state.keys import TOKENS
 from resilient_loader.state.marks import MARK
 from resilient_loader.state.mixtures import is_within, path_of
 from resilient_loader.state.parsing import CYCLE_KEY, VERSION, nodes
@@ -141,6 +148,7 @@ def lane_in(
     saved: SavedPipeline,
     *,
     can_start: bool,
+    trusts: bool,
     plan: Plan,
     own: Identity,
 ) -> LanePosition:
@@ -151,7 +159,10 @@ def lane_in(
     refills = bool(changes.removed or names & set(REFILLING))
     if refills or changes.mixtures:
         if can_start and can_carry_over(lane) and not _hides_mixture(changes, plan):
-            return carried_over(lane)._replace(inexact=False, unchecked_shape=False)
+            lane = carried_over(lane)._replace(inexact=False, unchecked_shape=False)
+            if why := _why_parts_are_lost(lane, changes, plan, trusts=trusts):
+                raise StateError(f"the state is of another pipeline: {changes}. {why}")
+            return lane
         if refills or not lane.read_to:
             raise StateError(
                 f"the state is of another pipeline: {changes}. {_why_not(saved, lane)}"
@@ -169,6 +180,20 @@ def _why_not(saved: SavedPipeline, lane: LanePosition) -> str:
         "The state cannot say what the buffers hold, since one lies beneath a stage of your own, "
         "or rows or batches are cut up again. Only weights can change, and sources be added"
     )
+
+
+def _why_parts_are_lost(lane: LanePosition, changes: Changes, plan: Plan, *, trusts: bool) -> str:
+    """A part of a record means something only to the kind of stage that cut it."""
+    stages = [(fact.then, fact.now) for fact in changes.facts if fact.name == "stages"]
+    if not stages or not (parts := KeySet([lane.start.left_out]).parts):
+        return ""
+    if not trusts and any(then.count("FlatMap") != now.count("FlatMap") for then, now in stages):
+        return (
+            "Some records have been delivered in part, so a flat map cannot be added or removed. "
+            'To have those records again whole, restore it once with Recovery(replay="state")'
+        )
+    packs = any(stage.row.node.startswith(("packers", "concat")) for stage in plan.stages)
+    return NO_PACKER if not packs and any(TOKENS in own for own in parts.values()) else ""
 
 
 def _hides_mixture(changes: Changes, plan: Plan) -> bool:

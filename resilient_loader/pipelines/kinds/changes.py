@@ -22,6 +22,8 @@ _LABELS = {
     **dict.fromkeys(("given_seed", "stage_seed"), "seed"),
     "stages": "list of buffers and counting maps",
     "cycle_length": "cycle length",
+    "fixed_stages": "list of repeats, limits and other stages",
+    "fan_out": "max_fan_out",
     "stream_seed": "Hugging Face seed or epoch",
     "weights": "mixture",
     **dict.fromkeys(("stream_files", "appended_files"), "list of files"),

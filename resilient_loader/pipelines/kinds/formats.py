@@ -19,12 +19,16 @@ from resilient_loader.state.shapes import check_shape, exhausted
 
 
 class Lanes(NamedTuple):
-    """What grain's formats record. A lane's state is None until it has delivered."""
+    """What grain's formats record. A lane's state is None until it has delivered.
+
+    If the state `is_ours`, its facts have been compared, and its interleaves may have gained files.
+    """
 
     spec: LaneSpec
     turn: int
     states: list[Any]
     ended: list[bool]
+    is_ours: bool = False
 
 
 class Format(abc.ABC):
@@ -118,7 +122,7 @@ class Bare(Format):
             return False
         for number, state in enumerate(lanes.states):
             if state is not None:
-                check_shape(state, self.start_state, sliced=len(lanes.states) > 1)
+                check_shape(state, self.start_state, sliced=lanes.is_ours or len(lanes.states) > 1)
                 length = lane_length(self._plan, lanes.spec, number)
                 for node in nodes(state):
                     if "next_index" in node and length is not None:

@@ -82,7 +82,7 @@ def restore(
     lanes = form.read(carrying.in_new_batches(plain, changed), strict=not allow_changes)
     if saved is None:
         return _of_plain(adapter, form, lanes, step=0)
-    refills = any(fact.name in (*carrying.REFILLING, *carrying.LONGER) for fact in changed.facts)
+    refills = any(fact.name in carrying.REFILLING for fact in changed.facts)
     is_ours = any(lane.start.is_ours for lane in saved.lanes)  # it may still be of other stages
     check = _is_harmless(changed) and not (refills or is_ours)
     position = _of_ours(adapter, form, lanes, saved, check=check)
@@ -184,6 +184,7 @@ def _carried_over(
             changed,
             saved,
             can_start=carrying.can_start_anew(before, form, recovery),
+            trusts=recovery.replay == "state",
             plan=adapter.plan,
             own=adapter.identity,
         )
@@ -236,7 +237,7 @@ def _of_ours(
         raise StateError(
             f"the state has {len(states)} workers, but its {KEY!r} key gives {saved.spec.lanes}"
         )
-    unchecked = check and not form.check(lanes)
+    unchecked = check and not form.check(lanes._replace(is_ours=True))
     positions = tuple(
         lane._replace(
             state=lane.state

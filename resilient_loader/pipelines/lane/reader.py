@@ -59,6 +59,9 @@ class LaneReader:
         sources = self._engine.sources if self._engine.has_buffers or self._engine.left_out else ()
         return {source.branch: source.counted for source, _ in sources}
 
+    def trails(self) -> dict[str, tuple[int, int]]:
+        return dict(self._engine.trails) if self._engine.has_buffers else {}
+
     def count_from(self, counted: Mapping[str, int]) -> None:
         for source, _ in self._engine.sources:
             source.counted = max(source.counted, counted.get(source.branch, 0))

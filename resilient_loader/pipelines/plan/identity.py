@@ -184,14 +184,27 @@ def shift_batches(plan: Plan, offset: int) -> None:
 def _of_stages(stages: list[Stage]) -> dict[str, str]:
     """`order` has those seeds and windows that choose the records of a source."""
     choosing = [s.node for s in stages if s.is_indexed and s.row.keys != "map"]
+    splitting = (stage for stage in stages if stage.kind == "FlatMapMapDataset")
     windows = (vars(node).get("_window_size") for node in choosing)
     own = [(s, vars(s.node)) for s in stages if s.kind and not (s.is_indexed or is_mp_prefetch(s))]
     return {
         "order": _fact([*_seeds(choosing), *windows]),
         "stages": _shortened(", ".join(s.kind for s, _ in own if s.row.is_replaceable)),
+        "fixed_stages": _shortened(
+            ", ".join(s.kind or "your own" for s in stages if _has_fixed_state(s))
+        ),
+        "fan_out": _fact(getattr(s.function, "max_fan_out", None) for s in splitting),
         "cycle_length": _fact(attributes.get("_cycle_length") for _, attributes in own),
         "limit": _fact(attributes.get("_count") for _, attributes in own),
     }
+
+
+def _has_fixed_state(stage: Stage) -> bool:
+    """grain's workers are left out, since a pipeline may gain or lose those."""
+    is_theirs = not stage.kind and is_grains(stage.node)
+    return stage.kind in ("RepeatIterDataset", "LimitIterDataset") or (
+        stage.is_opaque and not is_theirs
+    )
 
 
 def _of_sources(stages: list[Stage], apart: set[int]) -> dict[str, str]:

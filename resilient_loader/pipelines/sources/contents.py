@@ -9,6 +9,8 @@ from resilient_loader.core.adapter import data_changed
 
 _END_BYTES = 4096
 _FOOTER = "footer "
+ORDER = "#"
+"""In the contents of a dataset that is read by key, a digest of its first keys follows this."""
 
 
 def of_file(path: str, size: int | None = None) -> str:
@@ -27,6 +29,7 @@ def of_file(path: str, size: int | None = None) -> str:
 
 def check_file(path: str, then: str) -> None:
     """A file may have grown at its end, as a log does."""
+    then = then.partition(ORDER)[0]
     if then[:1].isdigit() and of_file(path, int(then.partition(" ")[0])) not in ("", then):
         raise data_changed(f"the file {path} has been changed or replaced")
 
