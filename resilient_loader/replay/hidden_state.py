@@ -15,7 +15,6 @@ import inspect
 import itertools
 import pickle
 import random
-import sys
 import threading
 import types
 import weakref
@@ -26,6 +25,7 @@ import numpy as np
 import xxhash
 
 from resilient_loader.core.positions import Doubt
+from resilient_loader.replay import generators
 from resilient_loader.replay.bytecode import (
     is_only_counted,
     is_the_users,
@@ -48,7 +48,7 @@ _TRUSTED = frozenset(
     {"transformers", "tokenizers", "sentencepiece", "tiktoken", "grain", "jax", "jaxlib"}
 )
 _CODE = (type, types.FunctionType, types.MethodType, types.ModuleType, functools.partial)
-_LOOKS_AT_GLOBALS = 200  # Later draws may be a client's, as it waits to try again.
+_EARLY_CALLS = 200  # Later draws from `random` may be a client's, as it waits to try again.
 _ADVICE = (
     "If that cannot change a batch, keep it in an attribute that the class's __getstate__ leaves "
     "out or resets; if the class is a library's, keep the object in such an attribute, and make "
@@ -56,23 +56,13 @@ _ADVICE = (
 )
 
 
-_unseeded: dict[str, object] | None = None
-
-
-def _global_generators() -> dict[str, object]:
-    found = {
-        "random": hash(random.getstate()),
-        "np.random": _summary(np.random.get_state(), 1 << 20),
-    }
-    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-        found["torch"] = _summary(generator.get_state().numpy(), 1 << 20)
-    return found
+_unseeded: dict[str, generators.State] | None = None
 
 
 def watch_global_generators() -> None:
     """In a worker, before any user code has run that may seed them."""
     global _unseeded
-    _unseeded = _global_generators()
+    _unseeded = generators.states()
 
 
 class Findings:
@@ -86,9 +76,9 @@ class Findings:
         self.doubt: Doubt | None = None
         self.asks_twice = False
         self._watches = weakref.WeakValueDictionary[int, TransformWatch]()
-        self._first = self._last = {} if _unseeded is None else _global_generators()
+        self._first = self._last = {} if _unseeded is None else generators.states()
         self._draws: collections.Counter[str] = collections.Counter()
-        self._looks = 0
+        self._calls = 0
 
     def watch(self, transform: Any, name: str) -> "TransformWatch":
         """One for each transform, however many sources of a mixture share it."""
@@ -98,13 +88,15 @@ class Findings:
         if self.doubt is None or self.doubt.weight < doubt.weight:
             self.doubt = doubt
 
-    def look_at_global_generators(self) -> None:
-        self._looks += 1
-        if _unseeded is None or self._looks > _LOOKS_AT_GLOBALS:
+    def look_at_global_generators(self, calls: int) -> None:
+        """As often as at the busiest transform. To seed them for each record is harmless."""
+        if _unseeded is None or calls <= self._calls:
             return
-        last, self._last = self._last, _global_generators()
-        for name in (name for name, now in self._last.items() if last.get(name, now) != now):
-            self._draws[name] += 1
+        last, self._last, self._calls = self._last, generators.states(), calls
+        for name, now in self._last.items():
+            if last.get(name, now) == now or (name == "random" and calls > _EARLY_CALLS):
+                continue
+            self._draws[name] += generators.is_drawn_from(last[name], now)
             if self._draws[name] >= CHANGES:
                 reason = f"Your code draws from {name}. Draw from the generator of a random_map."
                 self.add(Doubt(reason, True, self._first.get(name) == _unseeded.get(name, ())))
@@ -136,7 +128,7 @@ class TransformWatch:
             if (doubt := self._findings.doubt) and not doubt.is_generator:
                 return  # nothing graver can be found
             values, budget = held(self._transform), _LEAST_BYTES + _BYTES_A_CALL * self._calls
-            self._findings.look_at_global_generators()
+            self._findings.look_at_global_generators(self._calls)
             if self._only_generators:
                 values = {n: v for n, v in values.items() if issubclass(type(v), _GENERATORS)}
             now = {n: _summary(v, budget) for n, v in values.items() if n not in self._too_large}

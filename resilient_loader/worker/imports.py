@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from resilient_loader.core import messages as p
+from resilient_loader.replay import generators
 from resilient_loader.system import kernel
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
@@ -36,7 +37,7 @@ class _Traces:
 
     def __init__(self) -> None:
         self._threads, self._descriptors = kernel.lasting_threads(), kernel.open_descriptors()
-        self._seeds = _global_states()
+        self._seeds = generators.states()
 
     def hazard(self, name: str) -> str:
         # A fork keeps one thread, and any lock that another held stays held for ever.
@@ -45,11 +46,12 @@ class _Traces:
         if kernel.open_descriptors() - self._descriptors:
             return "opens a file or a connection, which forks would share"
         torch = sys.modules.get("torch")
-        earlier, self._seeds = self._seeds, _global_states()
-        if _was_seeded(earlier, self._seeds) or (torch and torch.initial_seed() < 1 << 32):
+        earlier, self._seeds = self._seeds, generators.states()
+        drawn = (generators.is_drawn_from(own, self._seeds[name]) for name, own in earlier.items())
+        if not all(drawn) or (torch and torch.initial_seed() < 1 << 32):
             return "seeds a global random generator"
         # Libraries draw ids as they are imported. What the user's module draws may be a seed.
-        if earlier != self._seeds and "-packages" not in str(
+        if not earlier.items() <= self._seeds.items() and "-packages" not in str(
             getattr(sys.modules.get(name), "__file__", "")
         ):
             return "draws random numbers, which every fork would share"
@@ -64,27 +66,6 @@ class _Traces:
             ):
                 return "makes a random generator, from which every fork would draw the same numbers"
         return ""
-
-
-def _global_states() -> list[tuple[int, ...]]:
-    """Of Python's and NumPy's Mersenne Twisters: 624 words, and how many have been used."""
-    state: Any = np.random.get_state()
-    return [random.getstate()[1], (*state[1].tolist(), state[2])]
-
-
-def _was_seeded(earlier: list[tuple[int, ...]], later: list[tuple[int, ...]]) -> bool:
-    """Whether a state has changed by more than some draws explain."""
-
-    def is_reached(start: tuple[int, ...], goal: tuple[int, ...]) -> bool:
-        twin = random.Random()
-        twin.setstate((3, start, None))
-        for _ in range(16):
-            if twin.getstate()[1][:-1] == goal[:-1]:
-                return True
-            twin.getrandbits(32 * 624)
-        return False
-
-    return not all(map(is_reached, earlier, later))
 
 
 def _global_generators() -> list[Any]:

@@ -63,6 +63,11 @@ def on_demand(make, count):
     return ex.InterleaveIterDataset(grain.MapDataset.range(count).map(make), cycle_length=count)
 
 
+def seeds_first(row):
+    np.random.seed(row)
+    return np.random.randint(1000)
+
+
 def kill(iterator):
     wait_for(lambda: iterator.stats().buffer_fill == 1)
     strike(iterator, worker_pid(iterator), signal.SIGKILL)
@@ -138,6 +143,7 @@ def test_what_no_state_holds_is_made_again_and_the_reason_is_given_once(warm, ca
         case("a complete buffer", lambda: Own(k.Buffers, numbers(), saves=True), False),
         case("shuffled shards", shuffled_shards, False, marks=pytest.mark.hugging_face),
         case("a lazy load", lambda: numbers().map(k.LoadsLazily()), False),
+        case("a seed for each record", lambda: numbers().map(seeds_first), False),
         case("a declared cache", lambda: numbers().map(k.Caches()), False),
         case("a rebatch", lambda: ex.RebatchIterDataset(numbers().batch(6), 1), False),
         case("a source that augments", lambda: read(k.Augments()), True),
@@ -180,9 +186,14 @@ def draws_rarely(row):
     return -row if np.random.random() < 0.02 else row
 
 
-def test_a_seeded_global_generator_is_made_again(warm):
+def seldom_draws(row):
+    return row if row % 60 else -np.random.randint(1, 10**6)
+
+
+@pytest.mark.parametrize(("function", "size"), [(draws_rarely, 4), (seldom_draws, 40)])
+def test_a_seeded_global_generator_is_made_again(warm, function, size):
     def make():
-        rows = numbers().map(draws_rarely).batch(4)
+        rows = numbers(150 * size).map(abs).map(int).map(function).batch(size)
         return prefetched(rows, workers=1, worker_init_fn=lambda *_: np.random.seed(0))
 
     batches, inexact = through_a_kill_and_a_restore(warm, make)
