@@ -216,9 +216,9 @@ class Forgetful(PositionedStream):
 
 
 def test_a_wrong_bookmark_is_noticed_once_and_not_used_again(warm, caplog):
-    expected, _ = plain_stream(of_source(Forgetful(10**6)), 80)
+    expected, _ = plain_stream(of_source(Forgetful(10**6)), 110)
     iterator = warm(of_source(Forgetful(10**6)))
-    batches = take(iterator, 40)
+    batches = take(iterator, 70)
     for _ in range(2):
         strike(iterator, worker_pid(iterator), signal.SIGKILL)
         batches += take(iterator, 20)

@@ -117,7 +117,7 @@ def _is_wrappable(leaf: Stage) -> bool:
 
 
 def _watching(leaf: Stage, reading: ReaderOptions, findings: Findings) -> _Note | None:
-    """For a source of the user's, which may draw from a generator. A stream's is part of its place."""
+    """A source of the user's may draw from a generator. A stream's is part of its place."""
     (source,) = sources_of(leaf)
     if source.verdict == "indexed" or coverage.streams(source, reading):
         return None
