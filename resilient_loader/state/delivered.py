@@ -9,6 +9,7 @@ import base64
 import collections
 import itertools
 import json
+import math
 import operator
 import pickle
 import zlib
@@ -18,7 +19,16 @@ from typing import Any
 from resilient_loader.core.positions import LanePosition
 from resilient_loader.errors import StateError
 from resilient_loader.state import marks
-from resilient_loader.state.keys import FIRST_TOKEN, JOINED, PAST_TOKENS, TOKENS, Key, Label, Name
+from resilient_loader.state.keys import (
+    FIRST_TOKEN,
+    JOINED,
+    PAST_TOKENS,
+    TOKENS,
+    Key,
+    Label,
+    Name,
+    number_of,
+)
 from resilient_loader.state.parsing import MAX_BYTES
 
 UNCHANGED_FIRST = "Restore it into the unchanged pipeline, train a few steps, and save it again"
@@ -34,12 +44,14 @@ Chunk = bytes | str
 
 class KeySet:
     """Attributes:
+    labels: Those that its keys may have, by their numbers.
     whole: The places of each source's records.
     parts: For an element of which there is only some: its spans, by its count of pieces.
     """
 
     def __init__(self, chunks: Iterable[Chunk] = ()) -> None:
-        self.whole: dict[Label, set[int]] = collections.defaultdict(set)
+        self.labels: dict[int, Label] = {}
+        self.whole: dict[int, set[int]] = collections.defaultdict(set)
         self.parts: dict[Key, dict[int, Spans]] = {}
         self.update(chunks)
 
@@ -52,8 +64,9 @@ class KeySet:
             if not isinstance(found, KeySet):
                 self.add([found])
                 continue
-            for label, places in found.whole.items():
-                self.whole[label] |= places
+            self.labels |= found.labels
+            for number, places in found.whole.items():
+                self.whole[number] |= places
             for (first, place), own in found.parts.items():
                 self.add(((first, n, *span), place) for n in own for span in own[n])
 
@@ -96,37 +109,28 @@ class KeySet:
         """Whether it has only some of a batch or a row. Nothing says of which records that is."""
         return any(_innermost(first) == JOINED for first, _ in self.parts)
 
-    def labels(self) -> set[Label]:
-        return {*self.whole, *(_record(key)[0] for key in self.parts)}
+    def used_labels(self) -> dict[int, Label]:
+        numbers = {*self.whole, *(_record(key)[0] for key in self.parts)}
+        return {number: self.labels[number] for number in sorted(numbers)}
 
     def forget_before(self, state: Any) -> None:
-        """Keep only what a restore of this state would read."""
-        places = {cursor.name: cursor.place for cursor in marks.cursors(state)}
-        entered = {name[:end] for name in places for end in range(len(name) + 1)}
-
-        def first_place(label: Label) -> float:
-            for depth, step in enumerate(label.name):
-                if label.name[: depth + 1] not in entered:  # another file, or another epoch
-                    reached = places.get(label.name[:depth])
-                    is_ahead = type(step) is int and reached is not None and step >= reached
-                    return 0 if is_ahead else float("inf")
-            return places.get(label.name, 0)
-
-        firsts = {label: first_place(label) for label in self.labels()}
+        """Keep only the keys that a restore of this state would read."""
+        first_place = marks.first_places(state)
+        firsts = {number: first_place(label.name) for number, label in self.labels.items()}
         whole = collections.defaultdict(set)
-        for label, own in self.whole.items():
-            first = firsts[label]
+        for number, own in self.whole.items():
+            first = firsts.get(number, math.inf)
             if kept := own if min(own) >= first else {place for place in own if place >= first}:
-                whole[label] = kept
+                whole[number] = kept
         records = zip(self.parts.items(), map(_record, self.parts), strict=True)
         self.whole = whole
-        self.parts = dict(item for item, (label, place) in records if place >= firsts[label])
+        self.parts = dict(item for item, (n, place) in records if place >= firsts.get(n, math.inf))
 
     def text(self) -> str:
         """Compressed JSON: the labels, the gaps between each one's places, and the parts."""
         if not self:
             return ""
-        labels = sorted(self.labels())
+        labels = self.used_labels()
         numbers = {label: number for number, label in enumerate(labels, 1)}
         gaps = [_gaps(sorted(self.whole.get(label, ()))) for label in labels]
         keys = sorted(self.parts, key=lambda key: (_record(key), hash(key)))
@@ -135,7 +139,9 @@ class KeySet:
             [_numbered(key, numbers, step), sorted(self.parts[key].items())]
             for key, step in zip(keys, steps, strict=True)
         ]
-        whole = [[one.name, one.contents, own] for one, own in zip(labels, gaps, strict=True)]
+        whole = [
+            [one.name, one.contents, own] for one, own in zip(labels.values(), gaps, strict=True)
+        ]
         text = json.dumps([whole, parts], separators=(",", ":"))
         return base64.b64encode(zlib.compress(text.encode(), 4)).decode()
 
@@ -153,7 +159,7 @@ def _record(key: Key) -> Key:
     return (first, key[1]) if (first := _innermost(key[0])) else _record(key[1][0])
 
 
-def _numbered(key: Key, numbers: dict[Label, int], step: int) -> list[Any]:
+def _numbered(key: Key, numbers: dict[int, int], step: int) -> list[Any]:
     """Of a join, which is never looked up again, only the first record is kept."""
 
     def number(first: Any) -> Any:
@@ -170,8 +176,8 @@ def _parsed(text: str) -> KeySet:
         data = zlib.decompressobj().decompress(base64.b64decode(text), MAX_BYTES)
         (whole, parts), labels, place = json.loads(data or "[[], []]"), [], 0
         for name, contents, gaps in whole:
-            labels.append(label := Label.of(tuple(name)))
-            label.contents = contents
+            labels.append(label := number_of(tuple(name)))
+            found.labels[label] = Label(tuple(name), contents)
             found.add(zip(itertools.repeat(label), itertools.accumulate(gaps)))
         for (first, step), own in parts:
             place += step
@@ -182,7 +188,7 @@ def _parsed(text: str) -> KeySet:
     return found
 
 
-def _labelled(first: Any, labels: list[Label], place: int) -> Key:
+def _labelled(first: Any, labels: list[int], place: int) -> Key:
     if type(first) is tuple:
         inner, second = _labelled(first[0], labels, place)
         return (inner, *first[1:]), second
@@ -215,6 +221,11 @@ class Texts:
         return text
 
 
+def labels_in(chunks: Iterable[Any]) -> dict[int, Label]:
+    sets = (found for found in map(pickle.loads, chunks) if isinstance(found, KeySet))
+    return {number: label for found in sets for number, label in found.labels.items()}
+
+
 def _to_leave_out(position: LanePosition) -> KeySet:
     found = KeySet([position.start.left_out, *position.delivered])
     found.forget_before(pickle.loads(position.state))
@@ -245,6 +256,6 @@ def contents_of_files(position: LanePosition) -> dict[Name, str]:
     """Of those from which the lane has delivered, and that a restore opens again."""
     if not position.state:
         return {}
-    labels = KeySet([position.start.left_out, *position.delivered]).labels()
+    labels = KeySet([position.start.left_out, *position.delivered]).used_labels().values()
     found: list[Label | marks.Cursor] = [*labels, *marks.cursors(pickle.loads(position.state))]
     return {one.name: one.contents for one in found if one.contents not in ("", marks.SHRINKING)}

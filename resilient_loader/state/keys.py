@@ -1,8 +1,9 @@
 """The keys that say what each element of a lane was made from.
 
-Every element has one, so a key is a plain pair, which is cheap to make, hash and pickle:
+Every element has one, so a key is a pair of plain numbers or tuples. That is cheap to make, hash and
+pickle, and the garbage collector leaves it alone:
 
-    (label, place)                            One record of a source.
+    (number, place)                           One record of a source, with its label's number.
     ((first, pieces, start, stop), second)    A part of the element whose key is (first, second).
     (JOINED, keys)                            Several elements, as in a packed row or a batch.
 
@@ -11,6 +12,7 @@ have `TOKENS` there, and run between two offsets: one for all features, or one f
 """
 
 import pickle
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import xxhash
@@ -47,37 +49,24 @@ class TooLarge(LoaderError):
         super().__init__("record_keys cannot pickle the sampler, or the order of a MapDataset")
 
 
-class Label(int):
-    """One pass over one source or file. As a number it is a digest of its name, and never zero.
-
-    Attributes:
-        source: In a worker, the node that reads it.
-        contents: For a file, as in a `marks.Cursor`.
-        epoch: One number for the epochs of all the repeats above it.
-    """
+class Label(NamedTuple):
+    """One pass over one source or file. For a file, `contents` are as in a `marks.Cursor`."""
 
     name: Name
-    source: Any = None
-    contents = ""
-    epoch = 0
-    lookup: tuple[Any, ...] = ()
+    contents: str = ""
+    lookup: Lookup = Lookup()
 
-    @classmethod
-    def of(cls, name: Name) -> "Label":
-        label = cls(xxhash.xxh3_64_intdigest(ascii(name).encode()) >> 4 | 1)
-        label.name = name
-        return label
 
-    def __getstate__(self) -> dict[str, Any]:
-        known = self.source or self
-        return {"name": self.name, "contents": known.contents, "lookup": known.lookup}
+def number_of(name: Name) -> int:
+    """What stands for a label in keys. It is never zero."""
+    return xxhash.xxh3_64_intdigest(ascii(name).encode()) >> 4 | 1
 
 
 def part(key: Key, pieces: int, start: Any, stop: Any) -> Key:
     return (key[0], pieces, start, stop), key[1]
 
 
-def for_users(pickled: bytes) -> Any:
+def for_users(pickled: bytes, labels: Mapping[int, Label]) -> Any:
     """A batch's key as `record_keys` gives it."""
     datasets: dict[bytes, Any] = {}
 
@@ -86,7 +75,7 @@ def for_users(pickled: bytes) -> Any:
             return named(first[0], place)
         if first == JOINED:
             return [named(*key) for key in place]
-        dataset, prefixes, problem = first.lookup
+        dataset, prefixes, problem = labels[first].lookup
         if problem:
             raise LoaderError(problem)
         if dataset is None:

@@ -8,7 +8,8 @@ under our own key instead, so that grain's part stays as grain would write it.
     A mixture                             For a state of format 3: what sources must pass over.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from resilient_loader.state.keys import Name
@@ -52,6 +53,22 @@ def cursor_of(state: Any) -> Cursor | None:
 
 def cursors(state: Any) -> Iterator[Cursor]:
     return filter(None, map(cursor_of, nodes(state)))
+
+
+def first_places(state: Any) -> Callable[[Name], float]:
+    """Gives the first place that a restore of the state reads of a pass; infinity if it is over."""
+    places = {cursor.name: cursor.place for cursor in cursors(state)}
+    entered = {name[:end] for name in places for end in range(len(name) + 1)}
+
+    def first_place(name: Name) -> float:
+        for depth, step in enumerate(name):
+            if name[: depth + 1] not in entered:  # another file, or another epoch
+                reached = places.get(name[:depth])
+                is_ahead = type(step) is int and reached is not None and step >= reached
+                return 0 if is_ahead else math.inf
+        return places.get(name, 0)
+
+    return first_place
 
 
 def hold_the_same(saved: Any, state: Any) -> bool:

@@ -8,9 +8,10 @@ from typing import Any
 from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import Adapter
 from resilient_loader.core.feed import Feed, Position
-from resilient_loader.core.positions import PipelinePosition
+from resilient_loader.core.positions import LanePosition, PipelinePosition
 from resilient_loader.errors import LoaderError
 from resilient_loader.state import keys
+from resilient_loader.state.delivered import labels_in
 from resilient_loader.state.parsing import parse
 from resilient_loader.trainer.lane_buffer import History, LaneBuffer, ReceivedBatch
 from resilient_loader.trainer.round_robin import RoundRobin
@@ -87,13 +88,13 @@ class HostOpener:
             )
         found = None
         with contextlib.suppress(keys.TooLarge):
-            found = keys.for_users(lane.keys) if lane.keys else None
+            found = _keys_of(lane) if lane.keys else None
         if found is None:
-            found = keys.for_users(self._keys_from_a_worker(position, number))
+            found = _keys_of(self._from_a_worker(position, number))
         return found if isinstance(found, list) else [found]
 
-    def _keys_from_a_worker(self, position: PipelinePosition, number: int) -> bytes:
-        """A saved state has none, but a worker that restores it makes the last batch again."""
+    def _from_a_worker(self, position: PipelinePosition, number: int) -> LanePosition:
+        """A saved state has no keys, but a worker that restores it makes the last batch again."""
         buffer = self._buffer(position, number, 0, lambda _: position.step - 1, names_keys=True)
         try:
             self._run.open(buffer)
@@ -103,4 +104,8 @@ class HostOpener:
             self._run.release(buffer)
         if not first.position.keys:
             raise LoaderError("record_keys could not make the last batch again; seed every filter")
-        return first.position.keys
+        return first.position
+
+
+def _keys_of(lane: LanePosition) -> Any:
+    return keys.for_users(lane.keys, labels_in(lane.delivered))

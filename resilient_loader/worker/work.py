@@ -109,7 +109,8 @@ def _run(link: Link, job: p.Job, startup: Startup, observer: BadRecordObserver) 
     link.send(p.Resumed(arrived.exact, arrived.unchecked))
     if job.assignment.names_keys:
         keys = lane.keys() if replay.has_remade_the_batch else b""
-        return p.Ended(job.position._replace(keys=keys, ended=True))
+        labels = lane.delivered((), keys, lane.take()[0])
+        return p.Ended(job.position._replace(keys=keys, delivered=labels, ended=True))
     if job.suspects:
         made = next(lane, END) is not END
         replay_has_read = bool(job.position.fingerprint) and not job.position.inexact

@@ -396,7 +396,9 @@ def test_a_repeated_interleave_reads_all_its_files_in_the_epochs_after_a_change(
 
     seen = take(first := warm(make(8)), 45)
     (iterator := warm(make(9), allow_changed_pipeline=True)).set_state(first.get_state())
-    assert sorted(seen + take(iterator)) == sorted([1000 * n + i for n in range(6) for i in range(10)] * 3)
+    assert sorted(seen + take(iterator)) == sorted(
+        [1000 * n + i for n in range(6) for i in range(10)] * 3
+    )
 
 
 @pytest.mark.parametrize("edit", ["beneath", "above", "the contents"])

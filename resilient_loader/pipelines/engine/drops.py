@@ -35,7 +35,10 @@ class Drops:
             self.places[skip.key].add(skip.place)
 
     def has(self, key: Key) -> bool:
-        if not (record := Record.of(key)) or (text := record.text) not in self.places:
+        if (
+            not (record := Record.of(key, self._scope.engine.ledger))
+            or (text := record.text) not in self.places
+        ):
             return False
         place = record.unique_place
         if place in self.places[text] or place >= self._observer.skipped_keys.get(text, place + 1):
@@ -54,7 +57,7 @@ class Drops:
 
     def drop(self, error: Exception, key: Key) -> bool:
         """Whether the record is dropped. If it is not, the error now says where it came from."""
-        if not (record := Record.of(key)):
+        if not (record := Record.of(key, self._scope.engine.ledger)):
             return False
         note_origin(error, **record.source.origin(record.place))
         recovery, text = self._scope.reading.recovery, record.text

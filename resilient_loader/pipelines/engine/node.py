@@ -14,10 +14,11 @@ import grain
 
 from resilient_loader.core.positions import PLACE_BITS
 from resilient_loader.pipelines.engine import timing
+from resilient_loader.pipelines.engine.ledger import Ledger
 from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.pipelines.sources import contents
 from resilient_loader.state import shapes
-from resilient_loader.state.keys import JOINED, NO_KEYS, TOKENS, Key, Label, Lookup
+from resilient_loader.state.keys import JOINED, NO_KEYS, Key, Lookup, Name
 from resilient_loader.state.marks import MARK, Cursor, cursor_of
 from resilient_loader.stats import OVERHEAD
 
@@ -100,19 +101,28 @@ class SourceNode(Node):
 
     def __init__(self, stage: Stage, scope: "Scope") -> None:
         self._stage, self._scope, self.last = stage, scope, Last()
-        self._label: Label | None = None
+        self._name: Name | None = None
+        self._label, self.is_beneath_opaque = 0, scope.route.is_opaque
         self._is_marked = not scope.route.is_hidden
 
     @property
     def contents(self) -> str:
         """Those of its file, as it has found them or else as the position has them."""
-        return self._contents or self._scope.reading.contents.get(self._scope.route.now()[0], "")
+        return self.contents_in(self._scope.route.now()[0])
+
+    def contents_in(self, name: Name) -> str:
+        return self._contents or self._scope.reading.contents.get(name, "")
 
     def note_file(self, path: str) -> None:
         """It is being opened, and must still have what has been delivered from it."""
         if path and not self._contents:
             contents.check_file(path, self.contents)
-            self._contents = contents.of_file(path)
+            self.note_contents(contents.of_file(path))
+
+    def note_contents(self, found: str) -> None:
+        self._contents = found
+        if self._name is not None:
+            self._scope.engine.ledger.note_pass(self, *self._scope.route.now())
 
     @functools.cached_property
     def branch(self) -> str:
@@ -121,9 +131,11 @@ class SourceNode(Node):
     def marked(self, state: dict[str, Any], place: int, total: int = 0) -> State:
         """Add its cursor to a new dict."""
         if self._is_marked:
-            total *= not self._scope.naming.outer  # an interleave counts for all of its datasets
-            name, found = self._scope.route.now()[0], self.contents if place else ""
-            state[MARK] = [name, place, total, found, state.get(MARK)]
+            scope = self._scope
+            name = scope.route.now()[0]
+            found = self.contents_in(name) if place else ""
+            # An interleave counts for all of its datasets.
+            state[MARK] = [name, place, 0 if scope.naming.outer else total, found, state.get(MARK)]
         return state
 
     def unmarked(self, state: State) -> tuple[State, Cursor | None]:
@@ -138,23 +150,22 @@ class SourceNode(Node):
         return shapes.find(state, like=None)
 
     @property
-    def label(self) -> Label:
-        """That of the pass that it is in."""
+    def label(self) -> int:
+        """The number of the pass that it is in."""
         name, epoch = self._scope.route.now()
-        if self._label is None or self._label.name != name:
-            self._label = Label.of(name)
-            self._label.source, self._label.epoch = self, epoch
+        if name != self._name:
+            self._name, self._label = name, self._scope.engine.ledger.note_pass(self, name, epoch)
         return self._label
 
-    @functools.cached_property
-    def lookup(self) -> tuple[Any, ...]:
-        return tuple(self.make_lookup())  # a plain tuple is quicker to pickle
+    def is_in(self, name: Name) -> bool:
+        return name == self._name
 
-    def make_lookup(self) -> Lookup:
+    @functools.cached_property
+    def lookup(self) -> Lookup:
         return Lookup(problem=NO_KEYS.format(self._stage.name))
 
     def close(self) -> None:
-        self._label, self.last.key = None, (JOINED, ())  # they refer to it
+        self._name = None
 
     def text(self, place: int) -> str:
         """As messages and skips have it; "" if the place is not that of one record."""
@@ -193,18 +204,19 @@ class Buffer(Replaceable):
     """
 
     def __init__(self, scope: "Scope") -> None:
-        self.last, self._engine, self._route = Last(), scope.engine, scope.route
-        self._engine.has_buffers = True
+        self.last, self._route = Last(), scope.route
+        self._ledger = scope.engine.ledger
+        self._ledger.has_buffers = True
 
     def marked(self, state: dict[str, Any], digest: int) -> State:
-        if not (self._route.is_hidden or self._engine.has_lost_a_count):
+        if not (self._route.is_hidden or self._ledger.has_lost_a_count):
             state[MARK] = digest
         return state
 
     def pass_over(self, keys: Iterable[Key]) -> None:
         """Note the elements that it had given before the state that it enters."""
         if not self._route.is_opaque:
-            self._engine.passed_over.extend(keys)
+            self._ledger.passed_over.extend(keys)
 
 
 class Record(NamedTuple):
@@ -219,15 +231,12 @@ class Record(NamedTuple):
     epoch: int = 0
 
     @classmethod
-    def of(cls, key: Key) -> "Record | None":
+    def of(cls, key: Key, ledger: Ledger) -> "Record | None":
         """None unless the element is one record, or a piece of one."""
-        (first, place), piece = key, []
-        while type(first) is tuple and first[1] != TOKENS:
-            first, _, number, _ = first
-            piece.append(number)
-        if not (isinstance(first, Label) and first.source.is_of_records):
+        if (found := ledger.record_of(key)) is None:
             return None
-        return cls(first.source, place, tuple(piece), first.epoch)
+        (source, _, epoch), place, pieces = found
+        return cls(source, place, pieces, epoch)
 
     @property
     def unique_place(self) -> int:

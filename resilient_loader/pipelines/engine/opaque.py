@@ -83,7 +83,7 @@ class Opaque(SourceNode):
     def state(self) -> State:
         if type(state := snapshot(self.iterator.get_state())) is dict:
             return self.marked(state, self.position)
-        self._scope.engine.has_lost_a_count |= not self._scope.route.is_opaque
+        self._scope.engine.ledger.has_lost_a_count |= not self._scope.route.is_opaque
         return state
 
     def carried(self, state: State) -> State:

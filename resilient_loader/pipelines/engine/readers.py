@@ -134,7 +134,8 @@ class Reader(SourceNode):
         if not self._observer.skipped_files:  # those have a limit of their own
             self._drops.passed()
 
-    def make_lookup(self) -> Lookup:
+    @functools.cached_property
+    def lookup(self) -> Lookup:
         naming, plan = self._scope.naming, Plan(self._dataset)
         for stage in (one for one in plan.stages if one.inputs and not one.row.keys):
             return Lookup(problem=NO_KEYS.format(stage.name))

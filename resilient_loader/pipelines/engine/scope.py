@@ -15,6 +15,7 @@ from resilient_loader.core.positions import Doubt, MixturePhase
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.errors import ConfigError
 from resilient_loader.pipelines.engine.leaving_out import LeavingOut
+from resilient_loader.pipelines.engine.ledger import Ledger
 from resilient_loader.pipelines.engine.naming import Epoch, Naming, Route
 from resilient_loader.pipelines.engine.node import LookingBack, Node, SourceNode
 from resilient_loader.pipelines.fast.handles import HandleWatch
@@ -29,8 +30,6 @@ from resilient_loader.pipelines.sources.division import WHOLE, Share
 from resilient_loader.pipelines.sources.places import Unsupported
 from resilient_loader.pipelines.sources.samples import Samples
 from resilient_loader.replay.hidden_state import Findings
-from resilient_loader.state.delivered import KeySet
-from resilient_loader.state.keys import Key
 
 
 @functools.cache
@@ -55,10 +54,6 @@ class Engine:
         by_rows: The sources whose rows the lanes divide, and not their files.
         random_stages: Those that draw from a sampler's generator, which their class does not show.
         mixtures: The nodes of the mixtures that can change, by their paths.
-        left_out: What had been delivered before the lane was carried over.
-        has_lost_a_count: Whether a source's state has no room for its place, so that its keys are
-            of no use after a restore.
-        passed_over: The keys that buffers had given before a state that they have entered.
         trails: For each opaque stage, its count of elements and a digest of its inputs' last keys.
         waiting: While the lane is built, grain's iterators that are still to learn which it is.
     """
@@ -71,11 +66,9 @@ class Engine:
         phases: tuple[MixturePhase, ...] = (),
         by_rows: Collection[Stage] = (),
     ) -> None:
-        self.plan, self.reading, self.left_out = plan, reading, KeySet([reading.start.left_out])
+        self.plan, self.reading, self.ledger = plan, reading, Ledger(reading.start.left_out)
         self.samples = Samples(plan, reading, findings)
-        self.has_buffers = self.has_lost_a_count = False
         self.trails: dict[str, tuple[int, int]] = {}
-        self.passed_over: list[Key] = []
         self.findings, self.phases, self.by_rows = findings, phases, by_rows
         self.marks, self.handles = Bookmarks(reading.recovery), HandleWatch(reading.notify)
         self.paths = {s: path for path, s in mixtures.changeable(plan).items()} if phases else {}
@@ -210,7 +203,7 @@ class Scope:
 
     def leaving_out(self, node: Node, features: Sequence[str] | None = ()) -> Node:
         """For the input of a stage that holds or joins elements, and for the top of the lane."""
-        delivered = self.engine.left_out
+        delivered = self.engine.ledger.left_out
         return LeavingOut(node, delivered, features) if delivered else node
 
     def count(self, source: SourceNode, stage: Stage) -> None:

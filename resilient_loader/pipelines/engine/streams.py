@@ -1,6 +1,7 @@
 """Sources that are read from their start to their end: files, streams and the user's iterators."""
 
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -89,7 +90,8 @@ class Stream(SourceNode):
         if self.path:
             note_origin(error, path=self.path, row=self.next_row(), is_unreadable=True)
 
-    def make_lookup(self) -> Lookup:
+    @functools.cached_property
+    def lookup(self) -> Lookup:
         naming, file = self._scope.naming, (self.path,) * bool(self.path)
         around = naming.prefixes(names_a_file=bool(file))
         return Lookup(prefixes=(*file, *naming.number(self._stage), *around))
@@ -187,7 +189,7 @@ class OwnIterator(Stream):
             state = snapshot(iterator.get_state())
         if type(state) is dict:
             return self.marked(state, self.next_row(), self.position)
-        self._scope.engine.has_lost_a_count |= not self._scope.route.is_opaque
+        self._scope.engine.ledger.has_lost_a_count |= not self._scope.route.is_opaque
         if self._scope.observer.alone:
             raise ConfigError(
                 f"the state of {self.name} is no dict, so its records cannot be counted, and a "

@@ -136,6 +136,7 @@ class FlatMap(Buffer):
     def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
         super().__init__(scope)
         self.inputs = [scope.build(stage.inputs[0])]
+        self._notify = scope.reading.notify
         self._function, self._drops = stage.function.flat_map, Drops(stage, scope)
         # With other streams beside it, to drop a record at its source would move their turns.
         is_alone = not scope.naming.outer and sum(one.is_stream for one in scope.plan.own) == 1
@@ -168,7 +169,7 @@ class FlatMap(Buffer):
             except Exception as error:
                 if not drops.drop(error, self._key):
                     raise
-            if parts := self._engine.left_out.parts:
+            if parts := self._ledger.left_out.parts:
                 self._check_count(parts.get(self._key, {}).keys() - {TOKENS, len(self._pieces)})
             return True
         return False
@@ -187,7 +188,7 @@ class FlatMap(Buffer):
 
     def _check_count(self, other_counts: set[int]) -> None:
         if other_counts:
-            self._engine.reading.notify("other pieces", _OTHER_PIECES)
+            self._notify("other pieces", _OTHER_PIECES)
 
     def _key_of(self, number: int) -> Key:
         pieces = len(self._pieces)

@@ -46,7 +46,8 @@ class Window(Buffer):
                 if place not in observer.skipped:
                     break
             if observer.report:
-                observer.report(place, record.text if (record := Record.of(last.key)) else "")
+                record = Record.of(last.key, self._ledger)
+                observer.report(place, record.text if record else "")
                 observer.before_varying_stage()
             yield element
             if not observer.is_active:  # all but the last of a window need no more than this

@@ -13,13 +13,9 @@ from resilient_loader.pipelines.engine.scope import Engine
 from resilient_loader.pipelines.engine.timing import StageTimer
 from resilient_loader.pipelines.lane import user_code
 from resilient_loader.pipelines.plan.counting import Regular
-from resilient_loader.state.delivered import Chunk, KeySet
-from resilient_loader.state.keys import Key
+from resilient_loader.state.delivered import Chunk
 from resilient_loader.state.marks import hold_the_same
 from resilient_loader.state.mixtures import reopened
-
-# How often a position gets all its delivered keys anew, in place of those of one more batch.
-_LEAST_BYTES_BETWEEN, _MOST_BATCHES_BETWEEN = 1 << 15, 4096
 
 
 class LaneReader:
@@ -30,8 +26,7 @@ class LaneReader:
         self._iterator, self._bookmarks = NodeIterator(top), engine.marks
         self._findings, self._samples = engine.findings, engine.samples
         self._regular, self._timer = Regular.of(engine.plan), StageTimer(engine.plan)
-        self._delivered, self._bytes_until_due = KeySet(), 0
-        self._new_keys: list[Key] = []
+        self._ledger = engine.ledger
 
     @property
     def has_bookmarks(self) -> bool:
@@ -56,35 +51,18 @@ class LaneReader:
         return self._engine.new_counts()
 
     def counted(self) -> dict[str, int]:
-        sources = self._engine.sources if self._engine.has_buffers or self._engine.left_out else ()
+        sources = self._engine.sources if self._ledger.has_buffers or self._ledger.left_out else ()
         return {source.branch: source.counted for source, _ in sources}
 
     def trails(self) -> dict[str, tuple[int, int]]:
-        return dict(self._engine.trails) if self._engine.has_buffers else {}
+        return dict(self._engine.trails) if self._ledger.has_buffers else {}
 
     def count_from(self, counted: Mapping[str, int]) -> None:
         for source, _ in self._engine.sources:
             source.counted = max(source.counted, counted.get(source.branch, 0))
 
     def delivered(self, chunks: tuple[Chunk, ...], keys: bytes, state: Any) -> tuple[Chunk, ...]:
-        engine = self._engine
-        if not (engine.has_buffers or engine.left_out) or engine.has_lost_a_count:
-            return ()
-        self._bytes_until_due -= len(keys)
-        if chunks and self._bytes_until_due > 0 and not engine.passed_over:
-            return (*chunks, keys)
-        self._take_in_keys(state)
-        whole = pickle.dumps(self._delivered, pickle.HIGHEST_PROTOCOL)
-        self._bytes_until_due = max(2 * len(whole), _LEAST_BYTES_BETWEEN)
-        return (whole,)
-
-    def _take_in_keys(self, state: Any) -> None:
-        passed = self._engine.passed_over
-        self._delivered.add([passed.pop() for _ in range(len(passed))] + self._new_keys)
-        self._new_keys.clear()
-        self._delivered.forget_before(state)
-        if self._engine.left_out:
-            self._engine.left_out.forget_before(state)
+        return self._ledger.chunks(chunks, keys, state)
 
     def first_records(self) -> dict[str, str]:
         return self._samples.first_records
@@ -113,11 +91,8 @@ class LaneReader:
         return self._bookmarks.why_not
 
     def __next__(self) -> Any:
-        if len(self._new_keys) > _MOST_BATCHES_BETWEEN:  # as in a fast-forward
-            self._take_in_keys(self._iterator.get_state())
         batch = next(self._iterator)
-        if self._engine.has_buffers:
-            self._new_keys.append(self._iterator.node.last.key)
+        self._ledger.note_batch(self._iterator.node.last.key, self._iterator.get_state)
         return batch
 
     def keys(self) -> bytes:
