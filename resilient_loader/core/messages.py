@@ -7,7 +7,7 @@ named tuples because several travel with every batch, and those pickle fastest.
 import enum
 from typing import NamedTuple
 
-from resilient_loader.core.positions import LanePosition, LaneSpec, SourceKind
+from resilient_loader.core.positions import LanePosition, LaneSpec, SourceKind, Update
 from resilient_loader.events import FaultKind
 
 CLEAN_UP_SECONDS = 2.0
@@ -277,7 +277,7 @@ class NeedSegment(NamedTuple):
 class BatchReady(NamedTuple):
     """A batch, of `nbytes` in `segment`, or in `inline` if there is no segment."""
 
-    position: LanePosition
+    position: LanePosition | Update
     skeleton: bytes | int
     nbytes: int
     segment: int | None

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, cast
 
 SourceKind = Literal["", "indexed", "streams", "unrepeatable", "random", "unknown", "opaque"]
 """What the probe found: "" before it has run, and "opaque" if there is no source to read by key.
@@ -117,8 +117,6 @@ class LanePosition(NamedTuple):
             they gave none.
         is_astray: Whether a replay has found that the stages now take other records.
         is_read_again: Whether a stage after the loader needs the same batches as it had before.
-        told: In a message only: it lacks `start`, that many skips and chunks, and `samples` if the
-            flag is set, since earlier ones had them.
     """
 
     batches: int = 0
@@ -155,7 +153,6 @@ class LanePosition(NamedTuple):
     suspects: Mapping[str, bool] = {}
     is_astray: bool = False
     is_read_again: bool = False
-    told: tuple[int, int, bool] | None = None
 
     @property
     def made(self) -> int:
@@ -209,17 +206,36 @@ class LanePosition(NamedTuple):
             keys=b"",
         )
 
-    def following(self, earlier: "LanePosition") -> "LanePosition":
-        """The whole position, from one in a message and the one before that."""
-        if self.told is None:
-            return self
-        return self._replace(
-            start=earlier.start,
-            skipped=earlier.skipped[: self.told[0]] + self.skipped,
-            delivered=earlier.delivered[: self.told[1]] + self.delivered,
-            samples=earlier.samples if self.told[2] else self.samples,
-            told=None,
-        )
+    def changes_from(self, earlier: "LanePosition") -> "Update":
+        """For the message of the next batch, which is then small however large the position is."""
+        update: Update = {
+            field: new
+            for field, old, new in zip(itertools.count(), earlier, self)
+            if old is not new and old != new
+        }
+        if self.before is earlier.state:
+            update.pop(_BEFORE, None)
+        else:
+            update[_BEFORE] = self.before
+        for field in update.keys() & _GROWING:
+            old, new = cast(Any, earlier[field]), update[field]
+            kept = len(old) if old[:1] == new[:1] else 0
+            update[field] = kept, new[kept:]
+        return update
+
+    def updated(self, update: "Update | LanePosition") -> "LanePosition":
+        if isinstance(update, LanePosition):
+            return update
+        fields: list[Any] = list(self)
+        fields[_BEFORE] = self.state
+        for field, new in update.items():
+            fields[field] = fields[field][: new[0]] + new[1] if field in _GROWING else new
+        return self._make(fields)
+
+
+Update = dict[int, Any]
+"""The fields of a position that differ from the one before, by their numbers."""
+_BEFORE, *_GROWING = map(LanePosition._fields.index, ("before", "skipped", "delivered"))
 
 
 def is_milestone(batches: int) -> bool:

@@ -296,7 +296,7 @@ class Lane:
         self.deadline = math.inf if self._idle else now + self._retries.stall_timeout
 
     def _progressed(self, message: p.BatchReady | p.Passed, now: float) -> None:
-        self._position = message.position.following(self._position)
+        self._position = self._position.updated(message.position)
         self._tell(message)
         self.attempt.record = None
         self._outage = Outage(self._new_retries(proven=True))

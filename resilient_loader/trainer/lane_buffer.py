@@ -177,7 +177,7 @@ class LaneBuffer:
             problem = f"a batch of {self.name} cannot be unpickled in the trainer: {error!r}"
             self.fail(functools.partial(PicklingError, problem))
         else:
-            self.add(made.position, batch)
+            self.add(self.position.updated(made.position), batch)
 
     def passed(self, report: p.Passed) -> None:
         self._blanks = (self._blanks or 0) + report.blanks
@@ -193,7 +193,7 @@ class LaneBuffer:
         self.wakeup.wake()
 
     def _move_to(self, position: LanePosition) -> None:
-        self.position, self.waypoint = position.following(self.position), None
+        self.position, self.waypoint = position, None
         self.tally.has_delivered |= position.batches > self.opened_at
         self._history.source, self._history.trial = position.source, position.trial
         self._history.verdicts = position.verdicts

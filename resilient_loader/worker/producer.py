@@ -10,7 +10,7 @@ from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import CutShort, LaneIterator, LaneRecipe
 from resilient_loader.core.feed import END
 from resilient_loader.core.outages import is_retried
-from resilient_loader.core.positions import UNKNOWN_STATE, Doubt, LanePosition, Start, is_milestone
+from resilient_loader.core.positions import UNKNOWN_STATE, Doubt, LanePosition, Update, is_milestone
 from resilient_loader.errors import PicklingError, WorkerFailedError
 from resilient_loader.options import Recovery
 from resilient_loader.replay.table import UNSEEN
@@ -114,19 +114,19 @@ class Producer:
             if doubted := self._doubted(blanks):
                 return doubted
             if batch is END:
-                self._link.send(p.Passed(self._told(), blanks))
+                self._link.send(p.Passed(self._position, blanks))
                 return self._ended()
             self._advance(batch)
             blanks, made = blanks + (batch is None), made + 1
             is_due = made == _BATCHES_BEFORE_A_SEEK and self._position.batches < goal - 1
             if is_due and self._lane.can_seek and self._may_seek():
                 if not self._is_repeatable():
-                    self._link.send(p.Passed(self._told(), blanks))
+                    self._link.send(p.Passed(self._position, blanks))
                     return p.Rerouted(self._position, p.Strategy.TRY_FORWARD)
                 self._jump(goal)
             excess = self._memory_limit and self._excess(self._memory_limit)
             if excess or job.careful or self._position.batches == goal or time.monotonic() >= due:
-                self._link.send(p.Passed(self._told(), blanks))
+                self._link.send(p.Passed(self._position, blanks))
                 blanks, due = 0, time.monotonic() + job.options.progress_interval
             if excess:
                 return excess
@@ -138,7 +138,7 @@ class Producer:
         if (doubted := in_doubt(self._lane, self._position, self._recovery.replay)) is None:
             return None
         if self._position.batches < self._job.assignment.skip_to:
-            self._link.send(p.Passed(self._told(), blanks))
+            self._link.send(p.Passed(self._position, blanks))
         return doubted
 
     def _may_seek(self) -> bool:
@@ -233,21 +233,10 @@ class Producer:
             self._link.send(p.Notice(p.NO_BOOKMARK, f"{_WILL_FAST_FORWARD} {found.reason}"))
         return found
 
-    def _told(self) -> LanePosition:
-        """The position for a message. It lacks the large parts that an earlier one has."""
-        last, position = self._last_told, self._position
-        self._last_told = position
-        if last is None or not (last.skipped or last.delivered or last.start.state or last.samples):
-            return position
-        skips = len(last.skipped)
-        chunks = len(last.delivered) * (last.delivered[:1] == position.delivered[:1])
-        return position._replace(
-            start=Start(),
-            skipped=position.skipped[skips:],
-            delivered=position.delivered[chunks:],
-            samples={} if last.samples is position.samples else position.samples,
-            told=(skips, chunks, last.samples is position.samples),
-        )
+    def _told(self) -> LanePosition | Update:
+        """The position for a batch's message. The first has all of it."""
+        last, self._last_told = self._last_told, self._position
+        return self._position if last is None else self._position.changes_from(last)
 
     def _ended(self) -> p.Ended:
         if (last := self._observer.new_skips()) and not self._position.state:
