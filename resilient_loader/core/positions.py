@@ -230,7 +230,7 @@ class LanePosition(NamedTuple):
         fields[_BEFORE] = self.state
         for field, new in update.items():
             fields[field] = fields[field][: new[0]] + new[1] if field in _GROWING else new
-        return self._make(fields)
+        return LanePosition(*fields)
 
 
 Update = dict[int, Any]

@@ -71,14 +71,32 @@ class KeySet:
                 self.add(((first, n, *span), place) for n in own for span in own[n])
 
     def add(self, keys: Iterable[Key]) -> None:
-        whole = self.whole
-        for first, place in keys:
-            if type(first) is tuple:
-                self._add_part((first[0], place), *first[1:])
-            elif first:
-                whole[first].add(place)
-            else:
-                self.add(place)
+        whole, joins = self.whole, [keys]
+        head: Any = None  # a document's first tokens, which the rest mostly follow at once
+        for own in joins:  # it grows
+            for first, place in own:
+                if type(first) is not tuple:
+                    if first:
+                        whole[first].add(place)
+                    else:
+                        joins.append(place)
+                    continue
+                inner, pieces, start, stop = first
+                if stop == PAST_TOKENS and head == (inner, place, start):
+                    head = None
+                    if type(inner) is int and inner:
+                        whole[inner].add(place)
+                    else:
+                        self.add([(inner, place)])
+                elif start == FIRST_TOKEN and stop != PAST_TOKENS and head is None:
+                    head = inner, place, stop
+                else:
+                    if head:
+                        self._add_part(head[:2], TOKENS, FIRST_TOKEN, head[2])
+                    head = None
+                    self._add_part((inner, place), pieces, start, stop)
+        if head:
+            self._add_part(head[:2], TOKENS, FIRST_TOKEN, head[2])
 
     def _add_part(self, key: Key, pieces: int, start: Any, stop: Any) -> None:
         spans = self.parts.setdefault(key, {}).setdefault(pieces, [])

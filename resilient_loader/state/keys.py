@@ -1,7 +1,7 @@
 """The keys that say what each element of a lane was made from.
 
-Every element has one, so a key is a pair of plain numbers or tuples. That is cheap to make, hash and
-pickle, and the garbage collector leaves it alone:
+Every element has one, so a key is a pair of plain numbers or tuples. That is cheap to make, hash
+and pickle, and the garbage collector leaves it alone:
 
     (number, place)                           One record of a source, with its label's number.
     ((first, pieces, start, stop), second)    A part of the element whose key is (first, second).

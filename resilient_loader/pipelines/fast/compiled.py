@@ -86,12 +86,12 @@ def _array_records(source: Any) -> CompiledDataset:
     own, files = type(source).__getitem__, getattr(source, "_readers", None)
     if type(files) is not list:
         return through_grain(source)
-    stops = source._prefix_sums
+    own, stops = getattr(own, "guards", own), source._prefix_sums
     shifts = [part.end - stop for part, stop in zip(source._read_instructions, stops, strict=True)]
 
     def read(key: int) -> Any:
         number = bisect.bisect_right(stops, key)
-        if type(source).__getitem__ is own:  # it is not while the stages are timed
+        if type(source).__getitem__ is own:  # it is not while it is timed or sampled
             try:
                 return files[number].read([key + shifts[number]])[0]
             except Exception:
