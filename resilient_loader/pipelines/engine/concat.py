@@ -1,8 +1,8 @@
 """Concat-then-split.
 
 Rows are cut here if all features have one length, as have each element's vectors. On meeting any
-other element, the row is begun again by grain's own iterator, from the elements that were read for
-it. Both keep their state in that iterator's attributes.
+other element, or the end, the row is begun again by grain's own iterator, from the elements that
+were read for it. That has the state until it has no row left to give.
 """
 
 import collections
@@ -36,6 +36,10 @@ class _Cut(NamedTuple):
     first: int
 
 
+_Rest = tuple[State, Any, Key, int, int]
+"""What a row leaves over: the state before an element, that, its key, its used and all tokens."""
+
+
 class _GivingAgain(NodeIterator):
     """First gives the elements of `again`, each with the state before it and its key.
 
@@ -55,6 +59,8 @@ class _GivingAgain(NodeIterator):
             _, element, key = self.again.popleft()
         else:
             element, key = super().__next__(), self.node.last.key
+        if element is END:
+            raise StopIteration
         self.keys[id(element := copy.copy(element))] = key
         return element
 
@@ -77,6 +83,9 @@ class Concat(Packer):
         super().__init__(copy.copy(stage.node), scope, self._reader)
         self._steps, self._gives_cuts = self._iterator._arange, False
         self._iterator._pack_elements = self._pack
+        # While rows are cut here: what the last one began with, and what it has left over.
+        self._start: _Rest | None = None
+        self._rest: _Rest | None = None
 
     def _pack(self, parts: list[Any]) -> tuple[Any, Key]:
         """For grain's iterator, which hands each row on as it is, and so with its key."""
@@ -84,84 +93,95 @@ class Concat(Packer):
         return row, _key_of_row(parts, self._reader.keys)
 
     def elements(self) -> Iterator[Any]:
-        own, source = self._iterator, iter(self.inputs[0])
+        own, keys = self._iterator, self._reader.keys
         while True:
-            is_grains = not self._cuts or own._packed_elements or own._stop_iteration
-            row: Any = None if is_grains else self._cut(source)
-            if row is None:
-                self._reader.forget()
-                row, self.last.key = next(own, (END, self.last.key))
-                source, rest = iter(self.inputs[0]), own._remainder_element
-                self._keep_key(rest, rest and self._reader.keys[id(rest.features)])
-            elif row is not END and not self._gives_cuts:
-                row = self._write([row])
+            if self._start or self._take_over():
+                yield from self._cut_rows()
+            self._reader.forget()
+            row, self.last.key = next(own, (END, self.last.key))
             if row is END:
                 return
+            for done in keys.keys() - {id(getattr(own._remainder_element, "features", None))}:
+                del keys[done]
             self._observer.blame_none()
             yield row
 
-    def _keep_key(self, rest: Any, key: Any) -> None:
-        """Only that of the element which is left over."""
-        self._reader.keys.clear()
-        if rest is not None:
-            self._reader.keys[id(rest.features)] = key
+    def _take_over(self) -> bool:
+        """From grain's iterator, if what that has left over can be cut here."""
+        own, self._rest = self._iterator, None
+        if not self._cuts or own._packed_elements or own._stop_iteration:
+            return False
+        if (rest := own._remainder_element) is not None:
+            used, length = self._span_of(rest)
+            if length <= used:
+                return False
+            key = self._reader.keys[id(rest.features)]
+            self._rest = rest.parent_state, rest.features, key, used, length
+        return True
 
-    def _cut(self, source: Iterator[Any]) -> Any:
-        """The next row; END; or None, if grain's iterator is to make it."""
-        own, node, room = self._iterator, self.inputs[0], len(self._steps)
-        left_over, length_of, theirs = own._remainder_element, self._length_of, node.last
-        start, first, elements, lengths, keys = own._checkpoint(), 0, [], [], []
-        if left_over is not None:
-            first, stop = self._span_of(left_over)
-            if stop <= first:
-                return None
-            key, begin = self._reader.keys[id(left_over.features)], (first,) * bool(first)
-            if stop - first > room:
-                self.last.key = JOINED, (part(key, TOKENS, begin, (first + room,)),)
-                cut = _Cut([left_over.features], [room], first)
-                return self._leaving(start, cut, left_over, stop)
-            elements, lengths, room = [left_over.features], [stop - first], room - stop + first
-            keys = [part(key, TOKENS, begin, PAST_TOKENS) if first else key]
-        for element in source:
-            if not (length := length_of(element)):
-                # Those before it have fitted, so of their states grain keeps at most the first.
-                fitted = list(zip(elements, keys, strict=True))[left_over is not None :]
-                self._reader.again.extend((start.parent_state, *one) for one in fitted)
-                self._reader.again.append((node.state_before(), element, theirs.key))
-                return None
-            if length > room:
-                break
-            elements.append(element)
-            lengths.append(length)
-            keys.append(theirs.key)
-            room -= length
-        else:
-            own._stop_iteration, own._remainder_element = True, None
-            own._state = start if elements else own._checkpoint()
-            own._state.elements_from_buffer_after_checkpoint = int(bool(elements))
-            self.last.key = JOINED, tuple(keys)
-            return _Cut(elements, lengths, first) if elements else END
-        rest = grains._CtsElement(parent_state=node.state_before(), features=element, slices={})
-        self._keep_key(rest, theirs.key)
-        if room:
-            elements.append(element)
-            lengths.append(room)
-            keys.append(part(theirs.key, TOKENS, FIRST_TOKEN, (room,)))
-        self.last.key = JOINED, tuple(keys)
-        return self._leaving(start, _Cut(elements, lengths, first), rest, length if room else 0)
+    def _cut_rows(self) -> Iterator[Any]:
+        """Until grain's iterator is to make the next row."""
+        (node,), size, length_of = self.inputs, len(self._steps), self._length_of
+        source, theirs, last = iter(node), node.last, self.last
+        element: Any
+        while True:
+            start = self._rest or (node.state(), None, last.key, 0, 0)
+            state, element, key, first, length = start
+            begin, room = (first,) if first else FIRST_TOKEN, size - length + first
+            if room < 0:
+                elements, lengths, keys = (
+                    [element],
+                    [size],
+                    [part(key, TOKENS, begin, (first + size,))],
+                )
+                self._rest = state, element, key, first + size, length
+            else:
+                elements, lengths, keys = [], [], []
+                if length:
+                    elements, lengths = [element], [length - first]
+                    keys = [part(key, TOKENS, begin, PAST_TOKENS) if first else key]
+                for element in source:
+                    if not 0 < (length := length_of(element)) <= room:
+                        break
+                    elements.append(element)
+                    lengths.append(length)
+                    keys.append(theirs.key)
+                    room -= length
+                else:
+                    element, length = END, 0
+                if not length:
+                    self._hand_back(start, list(zip(elements, keys, strict=True)), element)
+                    return
+                self._rest = node.state_before(), element, theirs.key, room, length
+                if room:
+                    elements.append(element)
+                    lengths.append(room)
+                    keys.append(part(theirs.key, TOKENS, FIRST_TOKEN, (room,)))
+            self._start, last.key, cut = (
+                start,
+                (JOINED, tuple(keys)),
+                _Cut(elements, lengths, first),
+            )
+            self._observer.blame_none()
+            yield cut if self._gives_cuts else self._write([cut])
 
-    def _leaving(self, start: Any, cut: _Cut, rest: Any, stop: int) -> _Cut:
-        """Note that the element `rest` is left over up to `stop`, or all of it if that is zero."""
-        used = cut.lengths[-1] + (cut.first if len(cut.lengths) == 1 else 0)
-        slices = dict.fromkeys(
-            self._config.length_struct, (used, stop) if stop else grains._EMPTY_SLICE
+    def _hand_back(self, start: _Rest, fitted: list[tuple[Any, Key]], element: Any) -> None:
+        """grain's iterator is to begin this row again, and `element` is the last that was read."""
+        (state, rest, key, used, length), (node,) = start, self.inputs
+        self._start, self._iterator._remainder_element = None, None
+        if length:
+            self._reader.keys[id(rest)] = key
+            self._iterator._remainder_element = grains._CtsElement(
+                parent_state=state, features=rest, slices=self._slices(used, length)
+            )
+        # Of the states before those that have fitted, grain keeps at most the first.
+        self._reader.again.extend((state, *one) for one in fitted[bool(length) :])
+        self._reader.again.append((node.state_before(), element, node.last.key))
+
+    def _slices(self, used: int, length: int) -> dict[str, tuple[int, int]]:
+        return dict.fromkeys(
+            self._config.length_struct, (used, length) if used else grains._EMPTY_SLICE
         )
-        own, start.elements_from_buffer_after_checkpoint = self._iterator, 1
-        own._state = start
-        own._remainder_element = grains._CtsElement(
-            parent_state=rest.parent_state, features=rest.features, slices=slices
-        )
-        return cut
 
     @functools.cached_property
     def _length_of(self) -> Callable[[Any], int]:
@@ -238,6 +258,10 @@ class Concat(Packer):
 
     def state(self) -> State:
         state = dict(vars(self._iterator._state))
+        if self._start:
+            state["parent_state"], _, _, used, length = self._start
+            state["remainder_slices"] = self._slices(used, length)
+            state["elements_from_buffer_after_checkpoint"] = 1
         has_given = state["elements_from_buffer_after_checkpoint"]
         return self.marked(state, hash(self.last.key) if has_given else 0)
 
@@ -245,7 +269,7 @@ class Concat(Packer):
         """grain's iterator would keep the state that it is given, whose bookmark may be stale."""
         own, node = self._iterator, self.inputs[0]
         own._packed_elements.clear()
-        own._remainder_element, own._stop_iteration = None, False
+        own._remainder_element, own._stop_iteration, self._start = None, False, None
         self._reader.set_state(state["parent_state"])
         start = grains._CtsState(
             parent_state=node.state(),

@@ -7,6 +7,7 @@ a message is small, and the work of the whole is spread over many batches.
 import collections
 import math
 import pickle
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from resilient_loader.state import marks
@@ -44,9 +45,12 @@ class Ledger:
         self.passed_over: list[Key] = []
         self._passes: dict[int, SourcePass] = {}
         self._untold: collections.deque[int] = collections.deque()
-        self._new_keys: list[Key] = []
-        self._bytes_until_due = 0
+        self._bytes_until_due = self._batches_since = 0
         self._before: Any = None
+
+    @property
+    def _keeps_keys(self) -> bool:
+        return self.has_buffers and not self.has_lost_a_count
 
     def note_pass(self, source: Any, name: Name, epoch: int) -> int:
         """It has begun, or its label has changed. This may be called on any thread."""
@@ -63,10 +67,11 @@ class Ledger:
         found = self._passes.get(first)
         return (found, place, tuple(pieces)) if found and found.source.is_of_records else None
 
-    def note_batch(self, key: Key, get_state: Any) -> None:
-        if self.has_buffers and not self.has_lost_a_count:
-            self._new_keys.append(key)
-        if len(self._new_keys) + len(self._untold) > _MOST_BATCHES_BETWEEN:  # in a fast-forward
+    def note_batch(self, key: Key, get_state: Callable[[], Any]) -> None:
+        if self._keeps_keys:
+            self._delivered.add((key,))
+            self._batches_since += 1
+        if self._batches_since + len(self._untold) > _MOST_BATCHES_BETWEEN:  # in a fast-forward
             self.whole(state := get_state())
             self._before = state
 
@@ -76,7 +81,7 @@ class Ledger:
             whole = self.whole(state)
             self._bytes_until_due, self._before = max(2 * len(whole), _LEAST_BYTES_BETWEEN), state
             return (whole,)
-        self._before, added = state, (keys,) if self._new_keys else ()
+        self._before, added = state, (keys,) if self._keeps_keys else ()
         if self._untold:
             new = KeySet()
             new.labels = self._labels([self._untold.popleft() for _ in range(len(self._untold))])
@@ -89,8 +94,8 @@ class Ledger:
         delivered, passed, self._bytes_until_due = self._delivered, self.passed_over, 0
         self._untold.clear()
         delivered.labels = self._labels(list(self._passes))
-        delivered.add([passed.pop() for _ in range(len(passed))] + self._new_keys)
-        self._new_keys.clear()
+        delivered.add([passed.pop() for _ in range(len(passed))])
+        self._batches_since = 0
         delivered.forget_before(state)
         if self.left_out:
             self.left_out.forget_before(state)
