@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 _TAG = "resilient_loader/type"
+_PLAIN = frozenset({type(None), bool, int, float, str})
 
 
 def dumps(state: Any) -> str:
@@ -23,17 +24,17 @@ def loads(text: str) -> Any:
 def encode(value: Any) -> Any:
     """A copy that JSON does not change."""
     kind = type(value)
-    if value is None or kind in (bool, int, float, str):
+    if kind in _PLAIN:
         return value
     if kind is list:
-        return [encode(child) for child in value]
+        return [child if type(child) in _PLAIN else encode(child) for child in value]
     if kind is tuple:
         return {_TAG: "tuple", "value": encode(list(value))}
     if kind is bytes:
         return {_TAG: "bytes", "value": base64.b64encode(value).decode()}
     if isinstance(value, dict):
         if all(type(key) is str and key != _TAG for key in value):
-            return {key: encode(child) for key, child in value.items()}
+            return {key: v if type(v) in _PLAIN else encode(v) for key, v in value.items()}
         return {_TAG: "dict", "value": encode([list(item) for item in value.items()])}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         shape = list(value.shape) if isinstance(value, np.ndarray) else None

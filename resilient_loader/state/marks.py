@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from resilient_loader.state.keys import Name
+from resilient_loader.state.parsing import MARK as MARK
 from resilient_loader.state.parsing import nodes
 
-MARK = "resilient_loader/mark"
 SHRINKING = "shrinking"
 """The `contents` of an interleave that still has more datasets open than its cycle length."""
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 from resilient_loader.errors import StateError
 
 KEY = "resilient_loader"
+MARK = "resilient_loader/mark"
 ELASTIC_KEY = "global_next_index"
 CYCLE_KEY = "iterators_in_use_states"
 VERSION = 4
@@ -145,13 +146,14 @@ def count(state: Mapping[str, Any], name: str, least: int = 0, most: int = 2**63
 
 
 def nodes(state: Any, key: Callable[[Any], str] | None = None) -> Iterator[dict[str, Any]]:
-    """Every dict in a parsed state, outermost first. `key` sorts the entries of each."""
-    if isinstance(state, dict):
-        yield state
-        state = [state[name] for name in sorted(state, key=key)] if key else list(state.values())
-    if isinstance(state, list | tuple):
-        for child in state:
-            yield from nodes(child, key)
+    """Every dict in a parsed state, outermost first, but for marks. `key` sorts their entries."""
+    waiting = [state]
+    while waiting:
+        if isinstance(state := waiting.pop(), dict):
+            yield state
+            state = [state[n] for n in (sorted(state, key=key) if key else state) if n != MARK]
+        if isinstance(state, list | tuple):
+            waiting += [child for child in state[::-1] if type(child) not in _SCALARS]
 
 
 def our_node(state: dict[str, Any]) -> dict[str, Any] | None:
