@@ -12,10 +12,34 @@ from typing import Any, NamedTuple
 
 from resilient_loader.state import marks
 from resilient_loader.state.delivered import Chunk, KeySet
-from resilient_loader.state.keys import TOKENS, Key, Label, Name, number_of
+from resilient_loader.state.keys import TOKENS, Key, Label, Lookup, Name, number_of
 
 _LEAST_BYTES_BETWEEN, _MOST_BATCHES_BETWEEN = 1 << 15, 4096
-_MOST_UNMARKED = 1024
+_MOST_UNMARKED = 64
+
+
+class ClosedSource(NamedTuple):
+    """Stands for a node that has been closed, whose dataset may hold all of a file."""
+
+    contents: str
+    lookup: Lookup
+    source: str
+    path: str
+    is_of_records: bool
+    is_beneath_opaque: bool
+
+    def contents_in(self, name: Name) -> str:
+        return self.contents
+
+    def is_in(self, name: Name) -> bool:
+        return False
+
+    def text(self, place: int) -> str:
+        return ""
+
+    def origin(self, place: int) -> dict[str, Any]:
+        row = place if self.lookup.dataset == b"" else None
+        return {"source": self.source, "path": self.path, "row": row if self.path else None}
 
 
 class SourcePass(NamedTuple):
@@ -57,6 +81,13 @@ class Ledger:
         self._passes[number := number_of(name)] = SourcePass(source, name, epoch)
         self._untold.append(number)
         return number
+
+    def note_closed(self, number: int, stand_in: ClosedSource | None) -> None:
+        """Without a stand-in, the node is let go as soon as no buffer holds its records."""
+        if stand_in is None:
+            self._bytes_until_due -= _LEAST_BYTES_BETWEEN // 2
+        elif found := self._passes.get(number):
+            self._passes[number] = found._replace(source=stand_in)
 
     def record_of(self, key: Key) -> tuple[SourcePass, int, tuple[int, ...]] | None:
         """Its pass, its place and its pieces; None unless it is one record, or a piece of one."""

@@ -14,7 +14,7 @@ import grain
 
 from resilient_loader.core.positions import PLACE_BITS
 from resilient_loader.pipelines.engine import timing
-from resilient_loader.pipelines.engine.ledger import Ledger
+from resilient_loader.pipelines.engine.ledger import ClosedSource, Ledger
 from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.pipelines.sources import contents
 from resilient_loader.state import shapes
@@ -165,7 +165,20 @@ class SourceNode(Node):
         return Lookup(problem=NO_KEYS.format(self._stage.name))
 
     def close(self) -> None:
-        self._name = None
+        if self._name is None or not self._scope.naming.outer:
+            return
+        naming, observer = self._scope.naming, self._scope.observer
+        stand_in = ClosedSource(
+            self.contents_in(self._name),
+            self.lookup,
+            naming.source(self._stage),
+            getattr(self, "path", naming.path),
+            self.is_of_records,
+            self.is_beneath_opaque,
+        )
+        # To skip a record needs its exact name, which only the node can give.
+        may_skip, self._name = observer.alone or observer.is_active, None
+        self._scope.engine.ledger.note_closed(self._label, None if may_skip else stand_in)
 
     def text(self, place: int) -> str:
         """As messages and skips have it; "" if the place is not that of one record."""

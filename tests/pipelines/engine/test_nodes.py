@@ -7,6 +7,7 @@ import json
 import pickle
 import random
 import threading
+import weakref
 
 import grain
 import pytest
@@ -153,3 +154,24 @@ def test_a_source_that_fills_one_buffer_again_meets_each_map_in_grains_order():
 
     rows = grain.MapDataset.range(500).map(fill).to_iter_dataset(INLINE).map(sum).batch(50)
     assert tables.flat(ours(lambda: rows.map(list), True)) == list(range(500))
+
+
+def test_a_dataset_that_has_been_read_is_let_go_although_a_window_holds_its_records():
+    alive = weakref.WeakSet()
+
+    class Loaded:
+        def __len__(self):
+            return 5
+
+        def __getitem__(self, key):
+            return key
+
+    def load(_):
+        alive.add(records := Loaded())
+        return grain.MapDataset.source(records).to_iter_dataset(INLINE)
+
+    rows = ex.InterleaveIterDataset(grain.MapDataset.range(99).map(load), cycle_length=2)
+    iterator = ours(lambda: ex.WindowShuffleIterDataset(rows, window_size=400, seed=0), True)
+    next(iterator)
+    wait_for(lambda: gc.collect() >= 0 and len(alive) <= 4)
+    iterator.close()

@@ -76,22 +76,24 @@ def impatient(**seconds):
 
 
 def a_reweighted_mixture_loses_and_repeats_no_record_on_any_host(host):
-    def factory(weights, shard):
+    def factory(weights, size, shard):
         parts = [grain.MapDataset.range(start, start + 1000) for start in (0, 1000)]
         own = [part[shard.shard_index :: shard.shard_count].to_iter_dataset() for part in parts]
         mixed = grain.IterDataset.mix(own, weights)
-        return grain.experimental.WindowShuffleIterDataset(mixed, window_size=120, seed=0).batch(4)
+        return grain.experimental.WindowShuffleIterDataset(mixed, window_size=size, seed=0).batch(4)
 
     state, seen = None, []
-    for weights, steps in (([1, 1], 13), ([3, 1], 47)):
-        loader = ResilientLoader(functools.partial(factory, weights), sharding=by_rows())
-        with iter(loader) as iterator:
+    for weights, size, steps in (([1, 1], 120, 13), ([3, 1], 100, 50)):
+        make = functools.partial(factory, weights, size)
+        with iter(
+            ResilientLoader(make, sharding=by_rows(), allow_changed_pipeline=True)
+        ) as iterator:
             if state:
                 iterator.set_state(state)
             for batch in itertools.islice(iterator, steps):
                 seen += [n for shard in batch.addressable_shards for n in shard.data.tolist()]
             state = iterator.get_state()
-    assert sorted(seen) == [*range(host.index, 300, 2), *range(1000 + host.index, 1180, 2)]
+    assert sorted(seen) == [*range(host.index, 378, 2), *range(1000 + host.index, 1126, 2)]
 
 
 def a_fixed_shard_count_gives_one_stream_on_every_mesh(host):
