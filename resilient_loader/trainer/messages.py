@@ -103,8 +103,9 @@ def failure(failed: p.Failed, worker: str, step: int, could_skip: bool) -> BaseE
 def divergence(worker: str, step: int) -> str:
     return (
         f"{worker} could not reproduce its batches at step {step}, so this recovery is "
-        "inexact: each record still comes once, in other batches than an undisturbed run's. "
-        "Unseeded randomness does this, and so does an edit to a transform or a filter."
+        "inexact: it goes on with other batches than an undisturbed run's. An edit to a transform "
+        "or a filter does this, and so does unseeded randomness, which the generator of a "
+        "random_map avoids."
     )
 
 

@@ -52,12 +52,12 @@ def report(error: BaseException, origin: Origin, job: p.Job, recovery: Recovery)
     if origin.path and not record:
         record = origin.path if origin.is_unreadable else f"{origin.row} of {origin.path}"
     is_file, is_outage = record == origin.path != "", retryable and outlook is Prospect.OUTAGE
-    if origin.is_unreadable and recovery.max_skipped_files:
+    if origin.is_unreadable and recovery.max_skipped_files and not final:
         error.add_note(
             "A file is skipped only if its worker can read another file of that source, and if no "
             "replay needs rows that were read from it earlier."
         )
-    elif origin.is_unreadable and not is_outage:
+    elif origin.is_unreadable and not (is_outage or final):
         error.add_note(
             "To drop the rest of a file that always fails, set Recovery(max_skipped_files=...)."
         )

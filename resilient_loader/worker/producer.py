@@ -28,7 +28,7 @@ LastMessage = p.Ended | p.OverMemory | p.Rerouted
 _BATCHES_BEFORE_A_SEEK = 8  # in which hidden state has time to show
 _WILL_FAST_FORWARD = (
     "From now on each resume and each recovery fast-forwards from the start, which takes as long "
-    "as making all the batches so far."
+    "as making all the batches so far, and most changes at a restart may be refused."
 )
 
 

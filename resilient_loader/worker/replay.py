@@ -70,7 +70,7 @@ class Replay:
         if isinstance(verdict, table.TryAgain):
             raise CutShort
         if isinstance(verdict, table.Lost):
-            raise DivergenceError(f"{self._why_lost(strategy)} {_GO_ON_REGARDLESS}")
+            verdict = self._without_its_state(strategy)
         if isinstance(verdict, p.Rerouted):
             if verdict.strategy in (Strategy.RESTORE, Strategy.CARRY):
                 return self._going_on(verdict)
@@ -79,7 +79,22 @@ class Replay:
                 self._send(p.Notice("bookmark", text))
         elif not verdict.exact and self._recovery.on_divergence == "raise":
             raise DivergenceError(_UNCHECKED if verdict.unchecked else _DIVERGED)
+        elif mode == "state" and position.has_hidden_state:  # what was kept begins again here
+            return verdict._replace(position=verdict.position._replace(doubt=None).started_anew())
+        elif outcome is Outcome.ASTRAY:
+            self._send(p.Notice("astray", _ASTRAY))
         return verdict
+
+    def _without_its_state(self, strategy: Strategy) -> p.Rerouted:
+        """A lane that is lost can still be carried over, if the code that kept state has gone."""
+        position = self._position
+        if not (
+            strategy is Strategy.FORWARD and position.has_hidden_state and position.can_be_entered
+        ):
+            raise DivergenceError(f"{self._why_lost(strategy)} {_GO_ON_REGARDLESS}")
+        if self._lane.doubt and not self._lane.doubt.is_generator:
+            raise DivergenceError(f"{self._why_lost(strategy)} {_FORGET}")
+        return p.Rerouted(position._replace(doubt=None, inexact=True), Strategy.CARRY)
 
     def _going_on(self, verdict: p.Rerouted) -> p.Rerouted:
         """From the position's state, with other batches than it had."""
@@ -345,6 +360,11 @@ def _compare(made: str, saved: str) -> Outcome:
 
 
 _GO_ON_REGARDLESS = 'To go on all the same, set Recovery(replay="from_start").'
+_FORGET = 'To go on from its place and forget what was kept, restore it once with Recovery(replay="state").'
+_ASTRAY = (
+    "Making its batches again led to another place in the data. It goes on from there, as "
+    'replay="from_start" asks, so records are repeated or lost.'
+)
 _NO_KEYS = (
     "the stages now take other records than before, as after an edit to a filter or with unseeded "
     "randomness, and the state cannot say which ones the buffers had given. It is of an earlier "

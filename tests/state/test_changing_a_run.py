@@ -447,3 +447,23 @@ def test_another_order_within_a_dataset_that_is_made_on_demand_raises(warm):
     (iterator := warm(make(1))).set_state(first.get_state())
     with pytest.raises(WorkerFailedError, match="is now read in another order"):
         next(iterator)
+
+
+def test_a_filter_that_remembers_can_be_removed_and_is_forgotten_only_if_that_is_asked(warm):
+    def make(*filters):
+        rows = grain.MapDataset.range(600).to_iter_dataset(INLINE).map(lambda n: n // 2)
+        return functools.reduce(grain.IterDataset.filter, filters, rows).batch(4)
+
+    last = take(first := warm(make(keepers.IsNew())), 20)[-1][-1]
+    (removed := warm(make())).set_state(state := first.get_state())
+    assert next(removed).tolist() == [last, last + 1, last + 1, last + 2]
+
+    edited = make(lambda n: n % 7, keepers.IsNew())
+    (refusing := warm(edited)).set_state(state)
+    with pytest.raises(DivergenceError, match=r'forget what was kept.*replay="state"'):
+        next(refusing)
+    (forgetting := warm(edited, recovery=Recovery(replay="state"))).set_state(state)
+    seen = take(forgetting, 3)
+    refusing.set_state(forgetting.get_state())
+    found = np.concatenate(seen + take(refusing)).tolist()
+    assert [n for n in found if n > last] == [n for n in range(last + 1, 300) if n % 7]
