@@ -360,7 +360,10 @@ def _compare(made: str, saved: str) -> Outcome:
 
 
 _GO_ON_REGARDLESS = 'To go on all the same, set Recovery(replay="from_start").'
-_FORGET = 'To go on from its place and forget what was kept, restore it once with Recovery(replay="state").'
+_FORGET = (
+    "To go on from its place and forget what was kept, restore it once with "
+    'Recovery(replay="state").'
+)
 _ASTRAY = (
     "Making its batches again led to another place in the data. It goes on from there, as "
     'replay="from_start" asks, so records are repeated or lost.'

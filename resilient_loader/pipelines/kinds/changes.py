@@ -89,13 +89,11 @@ class Changes(NamedTuple):
         for _, then, now, part in self.mixtures:
             mixture = f"the mixture in {part!r}" if part else "the mixture"
             words.append(f"{mixture} was {_excerpt(then, now)}, and is now {_excerpt(now, then)}")
-        # The length of a list of files says nothing that their names do not.
+        # Counts say nothing that the files' names do not, and a new stage brings its seed.
         listed = {fact.part for fact in self.facts if fact.name in ("stream_files", "record_files")}
-        words += [
-            str(f)
-            for f in self.facts
-            if f.name not in ("records", "record_counts") or f.part not in listed
-        ]
+        said = {(part, name) for part in listed for name in ("records", "record_counts")}
+        said |= {(fact.part, "stage_seed") for fact in self.facts if fact.name == "stages"}
+        words += [str(fact) for fact in self.facts if (fact.part, fact.name) not in said]
         return "; ".join(words[:_MOST_CHANGES]) + "; and more" * (len(words) > _MOST_CHANGES)
 
 
