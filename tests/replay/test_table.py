@@ -76,6 +76,17 @@ def test_a_lane_that_has_gone_astray_never_goes_on_by_default():
             )
 
 
+def test_buffers_that_fill_otherwise_are_carried_over_once():
+    position = LanePosition(batches=1, state=b"state", fingerprint="digest", source="indexed")
+    verdict = table.after(Strategy.REMAKE, Outcome.ASTRAY, position, "auto")
+    verdict = table.after(verdict.strategy, Outcome.ASTRAY, verdict.position, "auto")
+    assert verdict.strategy is Strategy.CARRY
+    assert (
+        table.after(Strategy.RESTORE, Outcome.ASTRAY, position, "auto").strategy is Strategy.CARRY
+    )
+    assert type(table.after(Strategy.CARRY, Outcome.ASTRAY, position, "auto")) is table.Lost
+
+
 def test_a_fast_forward_that_ends_early_is_a_failure_and_no_verdict():
     for _, position, mode in starts():
         for strategy in (Strategy.FORWARD, Strategy.TRY_FORWARD, Strategy.BOOKMARK):

@@ -82,7 +82,8 @@ class Opaque(SourceNode):
 
     def state(self) -> State:
         if type(state := snapshot(self.iterator.get_state())) is dict:
-            return self.marked(state, self.position)
+            # Its cursor's total says whether a rebatch stands at the end, before any more epochs.
+            return self.marked(state, self.position, getattr(self.iterator, "has_met_the_end", 0))
         self._scope.engine.ledger.has_lost_a_count |= not self._scope.route.is_opaque
         return state
 
@@ -92,6 +93,8 @@ class Opaque(SourceNode):
     def enter(self, state: State) -> None:
         state, cursor = self.unmarked(state)
         self.position = cursor.place if cursor else 0
+        if cursor and cursor.total:
+            state = state | {"batch_idx": 0}
         self.iterator.set_state(snapshot(state))
 
     def close(self) -> None:

@@ -14,14 +14,24 @@ from resilient_loader.state.parsing import nodes
 
 
 class _RebatchDatasetIterator(rebatch._RebatchDatasetIterator):  # type: ignore[misc]
-    """Restored at the end of an input batch, grain's takes an empty slice of it for a batch."""
+    """Restored at the end of an input batch, grain's takes an empty slice of it for a batch.
+
+    Once it `has_met_the_end`, its state counts rows of an input batch that is not there.
+    """
 
     _current_batch: Any
+    has_met_the_end = False
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.has_met_the_end = False
+        super().set_state(state)
 
     def __next__(self) -> Any:
         if self._current_batch is None and self._batch_idx:
             self._current_batch = self._flatten(next(self._parent))
-        return super().__next__()
+        batch = super().__next__()
+        self.has_met_the_end = len(self._flatten(batch)[0]) < self._batch_size
+        return batch
 
 
 class InterleaveIterator(interleave.InterleaveDatasetIterator):  # type: ignore[misc]

@@ -84,7 +84,7 @@ def test_a_grain_whose_stage_differs_from_its_node_is_refused(tmp_path):
     [
         ("_mp_context", "workers of mp_prefetch"),
         ("_seed", "facts of a dataset"),
-        ("_transform", "StopIteration in a stage"),
+        ("_transform", "no attribute '_transform'"),
         ("_cur_batch", "grain has _cur_batch"),
         ("_LazyWorkerSliceIterDataset", "AttributeError"),
     ],

@@ -130,8 +130,10 @@ class Worker(Process):
                     self._send(p.Forwarding(done, position.batches))
         elif strategy in (p.Strategy.REMAKE, p.Strategy.BOOKMARK):
             yield from self._remake(position)
-        unchecked = strategy in (p.Strategy.START, p.Strategy.RESTORE)
+        unchecked = strategy in (p.Strategy.START, p.Strategy.RESTORE, p.Strategy.CARRY)
         outcome = Outcome.EXACT if reproduces or unchecked else Outcome.DIFFERS
+        if outcome is Outcome.DIFFERS and strategy is p.Strategy.REMAKE and position.batches % 2:
+            outcome = Outcome.ASTRAY
         verdict = table.after(strategy, outcome, position, "auto")
         if isinstance(verdict, p.Rerouted):
             self.world.note("reroute")
