@@ -127,10 +127,13 @@ def configure(base_config, tmp_path):
 
 @pytest.fixture
 def warnings(caplog):
+    """But for that of slow imports, which depends on the machine."""
     return lambda: [
         record.getMessage()
         for record in caplog.records
-        if record.name == "resilient_loader" and record.levelno == logging.WARNING
+        if record.name == "resilient_loader"
+        and record.levelno == logging.WARNING
+        and "Its imports took" not in record.getMessage()
     ]
 
 
