@@ -83,7 +83,9 @@ class Opaque(SourceNode):
     def state(self) -> State:
         if type(state := snapshot(self.iterator.get_state())) is dict:
             # Its cursor's total says whether a rebatch stands at the end, before any more epochs.
-            return self.marked(state, self.position, getattr(self.iterator, "has_met_the_end", 0))
+            is_rebatch = self._stage.kind == "RebatchIterDataset"
+            has_ended = is_rebatch and getattr(self.iterator, "has_met_the_end", False)
+            return self.marked(state, self.position, int(has_ended))
         self._scope.engine.ledger.has_lost_a_count |= not self._scope.route.is_opaque
         return state
 

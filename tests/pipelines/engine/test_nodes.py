@@ -19,7 +19,7 @@ from support.stages import INLINE, STAGES, ex
 
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.pipelines.plan.mends import _RebatchDatasetIterator, mend_state
-from resilient_loader.state.marks import take_out
+from resilient_loader.state.marks import hold_the_same, take_out
 
 UPPER = {name: stage for name, stage in STAGES.items() if "Iter" in name}
 END = "the end"
@@ -92,6 +92,7 @@ def check(build, fast):
         mend_state(state := json.loads(json.dumps(state)))
         for restored in (iterator, ours(build, not fast)):
             restored.set_state(copy.deepcopy(state))
+            assert hold_the_same(state, restored.get_state()), step
             later = [element for element, _ in steps[step:-1]][:4]
             assert list(itertools.islice(restored, 4)) == later, step
         restored.close()
