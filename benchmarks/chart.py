@@ -24,7 +24,7 @@ def draw(workloads: dict[str, dict[str, Any]], path: Path) -> None:
         rate = {name: figure["batches_per_second"] for name, figure in figures.items()}
         names = sorted(rate.keys() - {BARE, OURS_SLOW}, key=lambda name: -rate[name])
         rates = [rate[name] for name in names]
-        colours = [_OUR_COLOUR if name == OURS else _PEER_COLOUR for name in names]
+        colours = [_OUR_COLOUR if name.startswith(OURS) else _PEER_COLOUR for name in names]
         turns = [figures[name]["rates"] for name in names]
         below = [rate - min(own) for rate, own in zip(rates, turns, strict=True)]
         above = [max(own) - rate for rate, own in zip(rates, turns, strict=True)]

@@ -16,6 +16,10 @@ WORKERS = 2
 
 OURS = "ResilientLoader"
 OURS_SLOW = "ResilientLoader, ReadOptions(0, 0), fast_path=False"
+OURS_SAVING = "ResilientLoader, get_state at every step"
+OURS_SHARDED = "ResilientLoader, sharding="
+OURS_THEN_PUT = "ResilientLoader, then jax.device_put"
+OURS_LOCAL = "ResilientLoader, from local files"
 SPDL = "SPDL"
 GRAIN = "grain"
 GRAIN_INLINE = "grain, ReadOptions(0, 0)"
@@ -30,9 +34,9 @@ _SPDL_BUFFER = 3  # its default
 def open_batches(contender: str, case: str) -> Iterator[Any]:
     """`case` is a workload's name, followed for the Dataset API by "/" and the pipeline's form.
 
-    After "files/" comes the name of a workload on real files.
+    After "files/" comes the name of a workload on real files, and then any label.
     """
-    name, _, form = case.partition("/")
+    name, form, *_ = *case.split("/"), ""
     if contender == ZEPHON:
         return real_files.zephon()
     work = None if name == "files" else getattr(workloads, name)()
@@ -42,17 +46,49 @@ def open_batches(contender: str, case: str) -> Iterator[Any]:
     if contender == SPDL:
         return _spdl(loop)
     if contender in (TORCH, TORCH_NUMPY):
-        return _torchdata(work, _stack if contender == TORCH_NUMPY else None)
+        return _torchdata(work, real_files.stacked if contender == TORCH_NUMPY else None)
 
     from benchmarks import pipelines
     from resilient_loader import ResilientLoader
 
-    read = None if contender in (OURS, GRAIN) else pipelines.inline()
+    read = pipelines.inline() if contender in (OURS_SLOW, GRAIN_INLINE) else None
+    form = form.replace("bucket", "tokenizer") if contender == OURS_LOCAL else form
     build = getattr(pipelines, form or "data_loader") if work else real_files.pipeline
     pipeline = build(work or form, WORKERS, read)
     if contender in (GRAIN, GRAIN_INLINE):
         return iter(pipeline)
-    return iter(ResilientLoader(pipeline, fast_path=contender != OURS_SLOW))
+    if contender in (OURS_SHARDED, OURS_THEN_PUT):
+        return _on_devices(pipeline, by_the_loader=contender == OURS_SHARDED)
+    batches = iter(ResilientLoader(pipeline, fast_path=contender != OURS_SLOW))
+    return (
+        _Stepping(batches, lambda _: batches.get_state()) if contender == OURS_SAVING else batches
+    )
+
+
+class _Stepping:
+    """A loader's iterator, and what the trainer does with each batch."""
+
+    def __init__(self, batches: Any, step: Callable[[Any], Any]) -> None:
+        self._batches, self._step, self.stats = batches, step, batches.stats
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> None:
+        self._step(next(self._batches))
+
+
+def _on_devices(pipeline: Any, *, by_the_loader: bool) -> Iterator[Any]:
+    import jax
+
+    from resilient_loader import ResilientLoader
+
+    jax.config.update("jax_num_cpu_devices", 4)
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "data"), jax.P("data"))
+    if by_the_loader:
+        return _Stepping(iter(ResilientLoader(pipeline, sharding=rows)), jax.block_until_ready)
+    batches = iter(ResilientLoader(pipeline))
+    return _Stepping(batches, lambda batch: jax.block_until_ready(jax.device_put(batch, rows)))
 
 
 class _Examples:
@@ -69,17 +105,13 @@ class _Examples:
         return self.transform(self.source[index], *self.extra)
 
 
-def _stack(records: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    return {name: np.stack([record[name] for record in records]) for name in records[0]}
-
-
 def _bare_loop(work: workloads.Workload, seed: int = 0) -> Iterator[Any]:
     """One worker's share with no loader: nothing crosses a process. Slow reads get 16 threads."""
     examples, rng = _Examples(work), np.random.default_rng(seed)
     each = concurrent.futures.ThreadPoolExecutor(16).map if work.source.delay else map
     while True:
         for keys in rng.permutation(len(examples)).reshape(-1, work.batch_size):
-            yield _stack(list(each(examples.__getitem__, keys.tolist())))
+            yield real_files.stacked(list(each(examples.__getitem__, keys.tolist())))
 
 
 def _spdl(loop: Callable[..., Iterator[Any]]) -> Iterator[Any]:

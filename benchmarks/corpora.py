@@ -4,6 +4,7 @@ grain is imported only where it is used, so that a peer's memory does not includ
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -66,10 +67,10 @@ class Corpus:
         return shuffled.map(of_bytes).to_iter_dataset(read)
 
 
-def interleaved(paths: list[str]) -> Any:
+def interleaved(paths: list[str], **options: Any) -> Any:
     """The rows of Parquet files, without end."""
     import grain
 
     files = grain.MapDataset.source(paths).shuffle(seed=1).repeat()
-    tables = files.map(grain.experimental.ParquetIterDataset)
+    tables = files.map(functools.partial(grain.experimental.ParquetIterDataset, **options))
     return grain.experimental.InterleaveIterDataset(tables, cycle_length=4)

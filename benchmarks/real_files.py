@@ -3,41 +3,61 @@
 import dataclasses
 import functools
 import itertools
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import corpora, streaming_data
+from benchmarks import bucket, corpora, streaming_data, text_records
 from benchmarks.corpora import Corpus, of_bytes, of_row
 
-ROWS, LENGTH, BINS, WINDOW = 8, 2048, 64, 1000
+BINS = 64
 FOLDER = "BENCHMARK_FILES"  # the environment variable that tells contenders where the files are
-
 Documents = Iterator[dict[str, np.ndarray]]
+
+
+class Size(NamedTuple):
+    """`window` is also the rows of a Parquet row group."""
+
+    rows: int
+    length: int
+    window: int
+
+
+SMALL, LARGE = Size(8, 2048, 1000), Size(32, 4096, 10_000)
+
+
+def _sized(name: str) -> tuple[str, Size]:
+    return name.removeprefix("large_"), LARGE if name.startswith("large_") else SMALL
 
 
 def write(folder: Path) -> None:
     from tokenizers import ByteLevelBPETokenizer
 
     os.environ.update({FOLDER: str(folder), "TOKENIZERS_PARALLELISM": "false"})
-    corpus().write()
-    corpus(10).write()
-    (folder / "text").mkdir()
-    streaming_data.write_corpus(folder / "text", 80_000)
+    for size in (SMALL, LARGE):
+        corpus(size).write()
+        (texts := folder / f"text-{size.window}").mkdir()
+        streaming_data.write_corpus(texts, 80_000, group_rows=size.window)
+    text_records.write(folder)
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(streaming_data.topics.values(), 8000, show_progress=False)
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def corpus(scale: int = 1) -> Corpus:
-    return Corpus(Path(os.environ[FOLDER]) / f"tokens-{scale}", group_rows=1000 * scale)
+def corpus(size: Size = SMALL) -> Corpus:
+    return Corpus(Path(os.environ[FOLDER]) / f"tokens-{size.window}", group_rows=size.window)
 
 
-def _texts() -> list[str]:
-    return sorted(map(str, Path(os.environ[FOLDER], "text").iterdir()))
+def _paths(pattern: str) -> list[str]:
+    return sorted(map(str, Path(os.environ[FOLDER]).glob(pattern)))
+
+
+def texts(size: Size = SMALL) -> list[str]:
+    return _paths(f"text-{size.window}/*")
 
 
 @functools.cache
@@ -51,49 +71,66 @@ def encode(row: dict[str, str]) -> dict[str, np.ndarray]:
     return {"tokens": np.array(_tokenizer().encode(row["text"]).ids, np.int32)}
 
 
-def _hugging_face() -> Any:
+def _hugging_face(size: Size) -> Any:
     cache = Path(os.environ[FOLDER]) / "cache"
-    rows = streaming_data.load(corpus().paths("parquet"), cache).with_format("numpy")
-    return rows.shuffle(seed=0, buffer_size=WINDOW).repeat(None)
+    rows = streaming_data.load(corpus(size).paths("parquet"), cache).with_format("numpy")
+    return rows.shuffle(seed=0, buffer_size=size.window).repeat(None)
 
 
 # As grain pipelines
 
 
-def pipeline(name: str, workers: int, read: Any) -> Any:
+def pipeline(case: str, workers: int, read: Any) -> Any:
+    """With no workers, it has no `mp_prefetch`."""
     import grain
+
+    batches = _batches(*_sized(case), read)
+    options = grain.MultiprocessingOptions(workers, per_worker_buffer_size=2)
+    return batches.mp_prefetch(options) if workers else batches
+
+
+def _batches(name: str, size: Size, read: Any) -> Any:
+    import grain
+
+    from benchmarks import text_pipelines
 
     x = grain.experimental
 
-    def shuffled(scale: int = 1) -> Any:
-        rows = corpora.interleaved(corpus(scale).paths("parquet")).map(of_row)
-        return x.WindowShuffleIterDataset(rows, window_size=WINDOW * scale, seed=1)
+    def shuffled(rows: Any) -> Any:
+        return x.WindowShuffleIterDataset(rows, window_size=size.window, seed=1)
+
+    def web() -> Any:
+        return shuffled(corpora.interleaved(corpus(size).paths("parquet")).map(of_row))
 
     def mixed() -> Any:
-        sources = {"web": shuffled(), "code": corpus().array_record(read)}
+        sources = {"web": web(), "code": corpus(size).array_record(read)}
         return grain.IterDataset.mix(sources, {"web": 3, "code": 1})
 
-    options = grain.MultiprocessingOptions(workers, per_worker_buffer_size=2)
+    def in_bucket() -> Any:
+        keys = [os.path.relpath(path, os.environ[FOLDER]) for path in texts(size)]
+        return shuffled(corpora.interleaved(keys, filesystem=bucket.filesystem())).map(encode)
+
     if name == "500_sources":
         own = (grain.MapDataset.range(10**6).shuffle(seed=n).repeat().map(abs) for n in range(500))
         sources = [one.to_iter_dataset(grain.ReadOptions(0, 0)) for one in own]
-        return grain.IterDataset.mix(sources).batch(ROWS).mp_prefetch(options)
+        return grain.IterDataset.mix(sources).batch(size.rows)
+    if name == "fine_tuning":
+        chats = text_pipelines.fine_tuning(_paths("*.chats"), size.length // 4, read)
+        return chats.batch(4 * size.rows)
     documents = {
-        "array_record": lambda: corpus().array_record(read),
-        "parquet": shuffled,
-        "large_parquet": lambda: shuffled(10),
+        "array_record": lambda: corpus(size).array_record(read),
+        "parquet": web,
         "mixture": mixed,
         "first_fit_mixture": mixed,
-        "hugging_face": lambda: x.HFIterDataset(_hugging_face()).map(of_row),
-        "tokenizer": lambda: x.WindowShuffleIterDataset(
-            corpora.interleaved(_texts()), window_size=WINDOW, seed=1
-        ).map(encode),
+        "hugging_face": lambda: x.HFIterDataset(_hugging_face(size)).map(of_row),
+        "tokenizer": lambda: shuffled(corpora.interleaved(texts(size))).map(encode),
+        "bucket": in_bucket,
+        "jsonl": lambda: text_pipelines.jsonl(_paths("*.jsonl.gz")),
     }[name]()
     packer = x.ConcatThenSplitIterDataset
     if name == "first_fit_mixture":
         packer = functools.partial(x.FirstFitPackIterDataset, num_packing_bins=BINS)
-    batches = packer(documents, length_struct={"tokens": LENGTH}).batch(ROWS)
-    return batches.mp_prefetch(options)
+    return packer(documents, length_struct={"tokens": size.length}).batch(size.rows)
 
 
 # By hand, with no state
@@ -103,27 +140,31 @@ def pipeline(name: str, workers: int, read: Any) -> Any:
 class ByHand:
     """Called with a seed, it gives one worker's batches."""
 
-    name: str
+    case: str
 
-    def __call__(self, seed: int = 0) -> Iterator[dict[str, np.ndarray]]:
-        rng = np.random.default_rng(seed)
-        code, web = _array_records(rng), map(of_row, _rows(corpus().paths("parquet"), rng))
-        if self.name == "hugging_face":
-            return _concatenated(map(of_row, _hugging_face()))
-        mixture = map(next, itertools.cycle([web, web, web, code]))
-        text = map(encode, _rows(_texts(), rng))
-        documents = {"array_record": code, "parquet": web, "tokenizer": text}.get(
-            self.name, mixture
-        )
-        return (_first_fit if self.name == "first_fit_mixture" else _concatenated)(documents)
+    def __call__(self, seed: int = 0) -> Iterator[dict[str, Any]]:
+        (name, size), rng = _sized(self.case), np.random.default_rng(seed)
+        if name == "fine_tuning":
+            return _fine_tuning(rng, size)
+        if name == "hugging_face":
+            return _concatenated(map(of_row, _hugging_face(size)), size)
+        code = map(of_bytes, _array_records(corpus(size).paths("array_record"), rng))
+        web = map(of_row, _rows(corpus(size).paths("parquet"), rng))
+        documents = {
+            "array_record": code,
+            "parquet": web,
+            "tokenizer": map(encode, _rows(texts(size), rng)),
+            "jsonl": _jsonl(),
+        }.get(name, map(next, itertools.cycle([web, web, web, code])))
+        return (_first_fit if name == "first_fit_mixture" else _concatenated)(documents, size)
 
 
-def _array_records(rng: np.random.Generator) -> Documents:
+def _array_records(paths: list[str], rng: np.random.Generator) -> Iterator[bytes]:
     from array_record.python.array_record_data_source import ArrayRecordDataSource
 
-    source = ArrayRecordDataSource(corpus().paths("array_record"))
+    source = ArrayRecordDataSource(paths)
     while True:
-        yield from map(of_bytes, map(source.__getitem__, rng.permutation(len(source)).tolist()))
+        yield from map(source.__getitem__, rng.permutation(len(source)).tolist())
 
 
 def _rows(paths: list[str], rng: np.random.Generator) -> Iterator[dict[str, Any]]:
@@ -137,6 +178,25 @@ def _rows(paths: list[str], rng: np.random.Generator) -> Iterator[dict[str, Any]
             yield from ({name: value} for value in rng.permutation(values))
 
 
+def _jsonl() -> Documents:
+    for path in itertools.cycle(_paths("*.jsonl.gz")):
+        for page in filter(text_records.is_good, map(json.loads, text_records.lines(path))):
+            yield from text_records.chunks(page)
+
+
+def _fine_tuning(rng: np.random.Generator, size: Size) -> Iterator[dict[str, Any]]:
+    chats = map(text_records.with_template, map(json.loads, _array_records(_paths("*.chats"), rng)))
+    rows = (text_records.padded(text_records.tokenized(one), size.length // 4) for one in chats)
+    while True:
+        yield stacked(list(itertools.islice(rows, 4 * size.rows)))
+
+
+def stacked(rows: list[Any]) -> Any:
+    if isinstance(first := rows[0], dict):
+        return {name: stacked([row[name] for row in rows]) for name in first}
+    return np.stack(rows) if isinstance(first, np.ndarray) else np.array(rows)
+
+
 def _leaves(pieces: list[np.ndarray]) -> dict[str, np.ndarray]:
     sizes = list(map(len, pieces))
     return {
@@ -146,32 +206,32 @@ def _leaves(pieces: list[np.ndarray]) -> dict[str, np.ndarray]:
     }
 
 
-def _concatenated(documents: Documents) -> Iterator[dict[str, np.ndarray]]:
-    pieces, tokens, full = [], 0, ROWS * LENGTH
+def _concatenated(documents: Documents, size: Size) -> Iterator[dict[str, np.ndarray]]:
+    pieces, tokens, full = [], 0, size.rows * size.length
     for document in documents:
         pieces.append(document["tokens"])
         if (tokens := tokens + len(pieces[-1])) >= full:
             leaves = _leaves(pieces)
-            yield {name: leaf[:full].reshape(ROWS, LENGTH) for name, leaf in leaves.items()}
+            yield {name: leaf[:full].reshape(size.rows, -1) for name, leaf in leaves.items()}
             pieces, tokens = [leaves["tokens"][full:]], tokens - full
 
 
-def _first_fit(documents: Documents) -> Iterator[dict[str, np.ndarray]]:
+def _first_fit(documents: Documents, size: Size) -> Iterator[dict[str, np.ndarray]]:
     bins: list[list[np.ndarray]] = [[] for _ in range(BINS)]
-    room = np.full(BINS, LENGTH)
+    room = np.full(BINS, size.length)
     for document in documents:
-        size = len(document["tokens"])
-        if room[row := int((room >= size).argmax())] < size:
-            yield from _padded(bins)
-            bins, room[:], row = [[] for _ in range(BINS)], LENGTH, 0
+        length = len(document["tokens"])
+        if room[row := int((room >= length).argmax())] < length:
+            yield from _padded(bins, size)
+            bins, room[:], row = [[] for _ in range(BINS)], size.length, 0
         bins[row].append(document["tokens"])
-        room[row] -= size
+        room[row] -= length
 
 
-def _padded(bins: list[list[np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
-    for first in range(0, BINS, ROWS):
-        rows = list(map(_leaves, bins[first : first + ROWS]))
-        batch = {name: np.zeros((ROWS, LENGTH), np.int32) for name in rows[0]}
+def _padded(bins: list[list[np.ndarray]], size: Size) -> Iterator[dict[str, np.ndarray]]:
+    for first in range(0, BINS, size.rows):
+        rows = list(map(_leaves, bins[first : first + size.rows]))
+        batch = {name: np.zeros((size.rows, size.length), np.int32) for name in rows[0]}
         for number, row in enumerate(rows):
             for name, values in row.items():
                 batch[name][number, : len(values)] = values
@@ -194,5 +254,5 @@ def zephon() -> Iterator[Any]:
         seed=0,
         exhausted_policy="repeat",
     )
-    rows = Pipeline(work).pack_flat(LENGTH, algorithm="wrap", tokens_field="tokens")
-    return (batch.to_training(dtype=np.int32) for batch in rows.batch(microbatch_size=ROWS))
+    rows = Pipeline(work).pack_flat(SMALL.length, algorithm="wrap", tokens_field="tokens")
+    return (batch.to_training(dtype=np.int32) for batch in rows.batch(microbatch_size=SMALL.rows))

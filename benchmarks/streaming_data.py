@@ -19,7 +19,9 @@ BATCH_SIZE, LENGTH = 4, 512
 _WORD = re.compile(rb"\w+|\S")
 
 
-def write_corpus(directory: Path, documents: int, *, per_file: int = 10_000) -> list[str]:
+def write_corpus(
+    directory: Path, documents: int, *, per_file: int = 10_000, group_rows: int = 1000
+) -> list[str]:
     """Write the files, and return their paths. Each document begins with its own number."""
     parts = (" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
     paragraphs = list(filter(None, parts))
@@ -28,7 +30,7 @@ def write_corpus(directory: Path, documents: int, *, per_file: int = 10_000) -> 
         drawn = rng.integers(len(paragraphs), size=min(per_file, documents - first))
         texts = [f"{number} {paragraphs[i]}" for number, i in enumerate(drawn, first)]
         paths.append(str(directory / f"part-{len(paths):05}.parquet"))
-        write_parquet(Path(paths[-1]), {"text": texts}, 1000)
+        write_parquet(Path(paths[-1]), {"text": texts}, group_rows)
     return paths
 
 

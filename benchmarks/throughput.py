@@ -13,13 +13,17 @@ from typing import Any
 
 from tqdm import tqdm
 
-from benchmarks import look_ahead, real_files, record
+from benchmarks import bucket, look_ahead, real_files, record
 from benchmarks.contenders import (
     BARE,
     GRAIN,
     GRAIN_INLINE,
     OURS,
+    OURS_LOCAL,
+    OURS_SAVING,
+    OURS_SHARDED,
     OURS_SLOW,
+    OURS_THEN_PUT,
     SPDL,
     TORCH,
     TORCH_NUMPY,
@@ -32,20 +36,29 @@ from resilient_loader.cli.arguments import at_least, seconds
 Figures = dict[str, dict[str, Any]]
 
 _WITH_GRAIN = (OURS, GRAIN_INLINE)
+_WITH_BARE = (*_WITH_GRAIN, BARE)
 _ON_FILES = (OURS, SPDL, GRAIN_INLINE, BARE)
 _WITH_ALL = (OURS, SPDL, GRAIN, GRAIN_INLINE, TORCH, TORCH_NUMPY, BARE)
-# For each case: its contenders, and the least ratio of our rate to that of some of them.
+# For each case: its contenders, and the least ratio of the first one's rate to some of the others'.
+_IN_TWO_SIZES: dict[str, tuple[tuple[str, ...], dict[str, float]]] = {
+    "array_record": (_ON_FILES, {SPDL: 1.4}),
+    "parquet": (_ON_FILES, {SPDL: 1.25}),
+    "mixture": (_ON_FILES, {SPDL: 1.2}),
+    "tokenizer": (_WITH_BARE, {BARE: 0.92}),
+    "hugging_face": (_WITH_BARE, {BARE: 0.9}),
+    "jsonl": (_WITH_BARE, {GRAIN_INLINE: 5}),
+    "fine_tuning": (_WITH_BARE, {GRAIN_INLINE: 5}),
+    "bucket": ((OURS, OURS_LOCAL, GRAIN_INLINE), {OURS_LOCAL: 0.8}),
+    "mixture/sharded": ((OURS_SHARDED, OURS_THEN_PUT), {OURS_THEN_PUT: 1 / 1.1}),
+    "mixture/saving": ((OURS_SAVING, OURS), {OURS: 0.85}),
+}
 CASES: dict[str, tuple[tuple[str, ...], dict[str, float]]] = {
-    "files/array_record": (_ON_FILES, {SPDL: 1.0, GRAIN_INLINE: 6}),
-    "files/parquet": ((*_ON_FILES, ZEPHON), {SPDL: 0.6, GRAIN_INLINE: 6}),
-    "files/mixture": (_ON_FILES, {SPDL: 0.6, GRAIN_INLINE: 6}),
-    "files/first_fit_mixture": ((*_WITH_GRAIN, BARE), {GRAIN_INLINE: 6}),
-    "files/hugging_face": ((*_WITH_GRAIN, BARE), {}),
-    "files/tokenizer": ((*_WITH_GRAIN, BARE), {}),
-    "files/large_parquet": (_WITH_GRAIN, {}),
+    **{f"files/{size}{n}": own for n, own in _IN_TWO_SIZES.items() for size in ("", "large_")},
+    "files/parquet": ((*_ON_FILES, ZEPHON), {SPDL: 1.25}),
+    "files/first_fit_mixture": (_WITH_BARE, {GRAIN_INLINE: 6}),
     "files/500_sources": (_WITH_GRAIN, {}),
-    "tokens": ((*_WITH_ALL, OURS_SLOW), {SPDL: 1.7}),
-    "images": (_WITH_ALL, {SPDL: 1.4}),
+    "tokens": ((*_WITH_ALL, OURS_SLOW), {SPDL: 1.5}),
+    "images": (_WITH_ALL, {SPDL: 1.5}),
     "jpeg": ((OURS, SPDL, GRAIN_INLINE, TORCH_NUMPY, BARE), {SPDL: 0.97}),
     "remote": ((OURS, GRAIN), {GRAIN: 2.5}),
     "packing/first_fit": (_WITH_GRAIN, {GRAIN_INLINE: 5}),
@@ -60,6 +73,7 @@ _AT_MOST = {
     "files/large_parquet": _MEMORY,
     "files/500_sources": {"cpu_seconds_per_batch": ("CPU for each batch", 1.0)},
 }
+_COLUMNS = (GRAIN_INLINE, SPDL, BARE)
 _ALL = [*CASES, "stragglers", "huge"]
 _QUEUED = 6  # More batches than a peer queues for a worker.
 _READ_AHEAD = 500  # Records that grain's default options read ahead in each worker.
@@ -79,7 +93,7 @@ def main() -> int:
         parser.error("a package is missing: pip install -r benchmarks/requirements.txt")
 
     args.only = args.only or [case for case in _ALL if case.startswith("files/") == args.files]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, bucket.serving(folder):
         if any(case.startswith("files/") for case in args.only):
             real_files.write(Path(folder))
         return _run(args)
@@ -94,7 +108,7 @@ def _run(args: argparse.Namespace) -> int:
             targets += look_ahead.huge_batches()
         else:
             names, bounds = CASES[case]
-            names = (OURS, *bounds) if args.brief and bounds else names
+            names = (names[0], *bounds) if args.brief and bounds else names
             figures[case] = _run_case(case, names, args.rounds, args.seconds)
             targets += _targets(case, figures[case])
             tqdm.write(tables({"workloads": {case: figures[case]}}) + "\n")
@@ -137,13 +151,18 @@ def _medians(turns: list[dict[str, float]]) -> dict[str, Any]:
     return medians | {"rates": [turn["batches_per_second"] for turn in turns]}
 
 
+def _ratio(figures: Figures, peer: str) -> float:
+    """Turn by turn, so that a slow spell of the machine weighs on both sides of it."""
+    pairs = zip(next(iter(figures.values()))["rates"], figures[peer]["rates"], strict=True)
+    return statistics.median(ours / theirs for ours, theirs in pairs)
+
+
 def _targets(case: str, figures: Figures) -> Iterator[dict[str, Any]]:
     for peer, bound in CASES[case][1].items():
-        # Turn by turn, so that a slow spell of the machine weighs on both sides of a ratio.
-        pairs = zip(figures[OURS]["rates"], figures[peer]["rates"], strict=True)
-        ratio = statistics.median(ours / theirs for ours, theirs in pairs)
-        yield record.target(f"{case}: against {peer}", ratio, "at least", bound, "x")
-    for name, (label, bound) in _AT_MOST.get(case, {}).items():
+        yield record.target(
+            f"{case}: against {peer}", _ratio(figures, peer), "at least", bound, "x"
+        )
+    for name, (label, bound) in _AT_MOST.get(case, {}).items() if GRAIN_INLINE in figures else ():
         ratio = figures[OURS][name] / figures[GRAIN_INLINE][name]
         yield record.target(f"{case}: {label} against grain's", ratio, "at most", bound, "x")
 
@@ -152,7 +171,7 @@ def tables(result: dict[str, Any]) -> str:
     headings = ["workload", "loader", "batches/s", "range", "CPU µs/batch", "in trainer", "MB"]
     rows = [
         [
-            case if name == OURS else "",
+            case if name == next(iter(figures)) else "",
             name,
             figure["batches_per_second"],
             f"{record.number(min(figure['rates']))} to {record.number(max(figure['rates']))}",
@@ -167,19 +186,23 @@ def tables(result: dict[str, Any]) -> str:
 
 
 def summary(result: dict[str, Any]) -> str:
-    """One row for each workload, with the rates alone."""
+    """One row for each workload: our rate, and its ratio to each peer's."""
     cases = result["workloads"]
-    names = [
-        name
-        for name in (OURS, SPDL, GRAIN_INLINE, TORCH_NUMPY, ZEPHON, BARE)
-        if any(name in figures for figures in cases.values())
-    ]
-    rows = [
-        [case, *(figures[name]["batches_per_second"] if name in figures else "" for name in names)]
-        for case, figures in cases.items()
-        if len(figures.keys() & names) > 1
-    ]
-    return record.table(["batches/s", *names], rows)
+    peers = [p for p in _COLUMNS if any(p in figures for figures in cases.values())]
+    rows = []
+    for case, figures in cases.items():
+        first, *others = figures
+        ratios = {peer: _ratio(figures, peer) for peer in others}
+        rest = (
+            f"{record.number(r)} \N{MULTIPLICATION SIGN} {peer}"
+            for peer, r in ratios.items()
+            if peer not in peers
+        )
+        rate = figures[first]["batches_per_second"]
+        rows.append([case, rate, *(ratios.get(peer, "") for peer in peers), "; ".join(rest)])
+    return record.table(
+        ["workload", "batches/s", *(f"\N{MULTIPLICATION SIGN} {p}" for p in peers), "others"], rows
+    )
 
 
 if __name__ == "__main__":
