@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from resilient_loader.transport.classes import ReplyPickler
-from resilient_loader.transport.stack import Array, Stack, is_flat
+from resilient_loader.transport.stack import Array, Stack
 
 ALIGNMENT = 64  # JAX on CPU takes an array without a copy if it is aligned so
 _LONG_SKELETON_BYTES = 16 << 10
@@ -52,13 +52,15 @@ class EncodedBatch:
     """
 
     def __init__(self, batch: Any) -> None:
-        file = io.BytesIO()
+        file, found = io.BytesIO(), list[Array | Stack]()
         pickler = _LayoutPickler(file)
         pickler.dump(batch)
         self._leaves, self.nbytes = pickler.leaves, pickler.nbytes
         self._offsets = [offset for _, offset in pickler.leaves]
         pickled = file.getvalue()
-        self._form = _form(batch) if len(pickled) <= _LONG_SKELETON_BYTES else None
+        self._form = _form(batch, found) if len(pickled) <= _LONG_SKELETON_BYTES else None
+        if len(found) != len(self._leaves):  # one is empty, holds objects, or stands in two places
+            self._form = None
         self.skeleton: bytes | int = pickled
         if len(pickled) > _LONG_SKELETON_BYTES:
             self._leaves.append((np.frombuffer(pickled, np.uint8), self.nbytes))
@@ -66,9 +68,12 @@ class EncodedBatch:
 
     def refill(self, batch: Any) -> bool:
         """Take on another batch if it differs only in its bytes, which saves pickling it."""
-        if self._form is None or self._form != _form(batch):
+        found: list[Array | Stack] = []
+        if self._form is None or self._form != _form(batch, found):
             return False
-        self._leaves = list(zip(batch.values(), self._offsets, strict=True))
+        if len(set(map(id, found))) < len(found):
+            return False
+        self._leaves = list(zip(found, self._offsets, strict=True))
         return True
 
     def write(self, block: Any) -> None:
@@ -81,11 +86,22 @@ class EncodedBatch:
         self._leaves = []
 
 
-def _form(batch: Any) -> list[Any] | None:
-    """All that the skeleton depends on, for the commonest kind of batch: a dict of stacks."""
-    if not is_flat(batch) or not all(leaf.nbytes for leaf in batch.values()):
+def _form(batch: Any, leaves: list[Array | Stack], depth: int = 4) -> list[Any] | None:
+    """All that the skeleton depends on, for the commonest kind of batch: dicts of arrays."""
+    if type(batch) is not dict or not depth:
         return None
-    return [(key, leaf.shape, leaf.dtype, leaf.dtype.char) for key, leaf in batch.items()]
+    form: list[Any] = []
+    for key, value in batch.items():
+        if type(key) is not str:
+            return None
+        if type(value) in (Stack, np.ndarray) and value.dtype.metadata is None:
+            leaves.append(value)
+            form.append((key, value.shape, value.dtype, value.dtype.char))
+        elif (inner := _form(value, leaves, depth - 1)) is not None:
+            form.append((key, inner))
+        else:
+            return None
+    return form
 
 
 def decode(skeleton: bytes | int, root: Array) -> Any:

@@ -48,8 +48,3 @@ def _copy_image(image: Array, out: Array) -> None:
     # NumPy would copy a flipped image one pixel at a time, which takes three times as long.
     for channel in range(channels):
         out[..., channel] = image[..., channel]
-
-
-def is_flat(batch: Any) -> bool:
-    """Whether a batch is a dict of nothing but stacks. The fast path has then sorted its keys."""
-    return type(batch) is dict and set(map(type, batch.values())) == {Stack}

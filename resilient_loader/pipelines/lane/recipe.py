@@ -20,7 +20,6 @@ from resilient_loader.pipelines.plan import identity, table, workers
 from resilient_loader.pipelines.plan.stages import Plan, offers_position, sources_of
 from resilient_loader.pipelines.sources import division, samples
 from resilient_loader.replay.hidden_state import Findings
-from resilient_loader.transport.stack import is_flat
 
 # Now, so that the template has imported every node before it forks.
 for _row in table.ROWS.values():
@@ -116,9 +115,7 @@ class Recipe:
 
     def as_delivered(self, batch: Any) -> Any:
         """grain's workers sort the keys of dicts, and copy an array for each place that it has."""
-        if not self.parallel or is_flat(batch):
-            return batch
-        return jax.tree_util.tree_map(_distinct, batch)
+        return jax.tree_util.tree_map(_distinct, batch) if self.parallel else batch
 
     def open(self, spec: LaneSpec, reading: ReaderOptions) -> LaneReader:
         findings = Findings()
