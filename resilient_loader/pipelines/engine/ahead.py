@@ -14,37 +14,68 @@ from resilient_loader.pipelines.plan.stages import Stage
 # Waking a thread costs more than a quick element does, so it is asked for several at once.
 _QUICK_SECONDS, _LONGEST_STEP = 0.001, 64
 
+_SLOW_READ_SECONDS, _SLOW_SHARE, _TOLERATED_SECONDS, _THREADED_SECONDS = 300e-6, 0.1, 0.05, 60.0
 _Read = tuple[Any, State, Any, BaseException | None]
 
 
 def of_stage(stage: Stage, scope: Scope, looks_back: bool) -> Node:
     size = int(stage.node._prefetch_buffer_size)
-    return Ahead(scope.build(stage.inputs[0]), scope, size, takes_steps=False)
+    return Ahead(scope.build(stage.inputs[0]), scope, size)
+
+
+class SlowReads:
+    """Decides whether the datasets of an interleave are read on threads.
+
+    Threads that take turns at the GIL make quick reads several times slower. So they are used only
+    for a while after slow reads have taken more than a tenth of the time.
+    """
+
+    def __init__(self) -> None:
+        self._excess = self._noted_at = self._threads_until = 0.0
+
+    def note(self, seconds: float) -> None:
+        now, earlier = time.perf_counter(), self._noted_at
+        self._excess = max(self._excess - (now - seconds - earlier) * _SLOW_SHARE, 0.0) + seconds
+        self._noted_at = now
+        if self._excess > _TOLERATED_SECONDS:
+            self._threads_until = now + _THREADED_SECONDS
+
+    @property
+    def want_threads(self) -> bool:
+        return bool(self._threads_until) and time.perf_counter() < self._threads_until
 
 
 class Ahead(Node):
-    """Keeps `size` elements ready, or a few milliseconds' worth if it `takes_steps`.
+    """Keeps `size` elements ready, or with `slow_reads` a few milliseconds' worth, if that pays.
 
     While a failure has to be pinned on one record, it reads on the calling thread.
     """
 
     can_look_back = True
 
-    def __init__(self, source: Node, scope: Scope, size: int, *, takes_steps: bool) -> None:
+    def __init__(
+        self, source: Node, scope: Scope, size: int, slow_reads: SlowReads | None = None
+    ) -> None:
         self.inputs, self._observer, self._size = [source], scope.observer, size
-        self._longest = _LONGEST_STEP if takes_steps and scope.reading.fast else 1
+        self._slow_reads, self._longest = slow_reads, _LONGEST_STEP if slow_reads else 1
         self._thread: threading.Thread | None = None
         self._state: list[State] = []
         self._before: State = None
         self.last = Last()
 
     def elements(self) -> Iterator[Any]:
-        source = iter(self.inputs[0])
+        source, slow_reads = iter(self.inputs[0]), self._slow_reads
         while True:
             self._before = self.state()
-            if self._thread is None:
+            if self._thread is None and (slow_reads is None or slow_reads.want_threads):
                 self.start()
-            element, state, key, error = self._take() if self._thread else self._read(source)
+            if self._thread:
+                element, state, key, error = self._take()
+            else:
+                began = time.perf_counter()
+                element, state, key, error = self._read(source)
+                if (seconds := time.perf_counter() - began) > _SLOW_READ_SECONDS and slow_reads:
+                    slow_reads.note(seconds)
             if element is END:
                 self._stop()
                 if error:
@@ -73,6 +104,8 @@ class Ahead(Node):
         if self._thread or not self._size or self._observer.holds_threads:
             return
         self.state()
+        if self._slow_reads and not self._slow_reads.want_threads:
+            return
         self._wanted: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._ready: queue.SimpleQueue[_Read] = queue.SimpleQueue()
         self._step, self._pending, self._is_wanted = 1, self._size, True

@@ -11,7 +11,7 @@ from resilient_loader.core.feed import END
 from resilient_loader.core.reading import note_origin
 from resilient_loader.errors import LoaderError
 from resilient_loader.pipelines.engine import files
-from resilient_loader.pipelines.engine.ahead import Ahead
+from resilient_loader.pipelines.engine.ahead import Ahead, SlowReads
 from resilient_loader.pipelines.engine.node import Node, SourceNode, State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.plan.stages import Stage
@@ -40,6 +40,7 @@ class Interleaver(SourceNode):
         self._opener = own["_num_make_iter_threads"] and ThreadPoolExecutor(
             own["_num_make_iter_threads"], "grain-prefetch"
         )
+        self._slow_reads = SlowReads() if scope.reading.fast else None
         self._opening: dict[int, Future[Node]] = {}
         self._size = size = min(int(own["_cycle_length"]), len(self._listing))
         self._slots: list[Node] = []  # opened when they are first needed
@@ -104,7 +105,7 @@ class Interleaver(SourceNode):
         is_one_table = top.kind == "ParquetIterDataset" and len(top.paths) == 1
         if isinstance(dataset, grain.MapDataset) or is_one_table:  # these have their own threads
             return scope.build(top, self._looks_back)
-        return Ahead(scope.build(top), scope, self._ahead, takes_steps=True)
+        return Ahead(scope.build(top), scope, self._ahead, self._slow_reads)
 
     def _opened(self) -> list[Node]:
         self._slots = self._slots or list(map(self._open, self._numbers))
