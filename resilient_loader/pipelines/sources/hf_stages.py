@@ -44,7 +44,12 @@ class Pass:
         return getattr(self._dataset, name)
 
     def __iter__(self) -> Items:
-        yield from type(self._dataset).__iter__(self)
+        if getattr(self._formatting, "format_type", None) == "numpy" and _has_tables(self._dataset):
+            format_row = _numpy_rows(self.features)
+            for _, table in self._prepare_ex_iterable_for_iteration()._iter_arrow():
+                yield format_row(table)
+        else:
+            yield from type(self._dataset).__iter__(self)
         self._ended = True
 
     def address(self) -> Address:
@@ -62,6 +67,23 @@ class Pass:
             return self._follower.items()
 
         return Watched(stage, read)
+
+
+def _has_tables(dataset: Any) -> bool:
+    return bool(dataset._ex_iterable.iter_arrow)
+
+
+def _numpy_rows(features: Any) -> Callable[[Any], Any]:
+    """The formatter of `datasets`, without the progress bar that it makes for every row."""
+    formatter = sys.modules["datasets.formatting"].get_formatter("numpy", features=features)
+
+    def tensorize(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: tensorize(inner) for name, inner in value.items()}
+        return formatter._recursive_tensorize(value)
+
+    formatter.recursive_tensorize = tensorize
+    return formatter.format_row  # type: ignore[no-any-return]
 
 
 class Watched:
