@@ -9,23 +9,30 @@ from resilient_loader.errors import StateError
 from resilient_loader.state.parsing import KEY, brief, field
 
 
-def checksum(node: dict[str, Any]) -> str:
-    """A digest of a node's state that survives any trip through JSON."""
+def checksum(node: dict[str, Any], *, is_new: bool = False) -> str:
+    """A digest of a node's state that survives any trip through JSON.
+
+    If our key `is_new`, it has just been written, and holds only what JSON leaves as it is.
+    """
 
     def opaque(value: Any) -> Any:
         if isinstance(value, bytes) and node[KEY].get("version") != 1:
             return value.hex()
         return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
-    unsealed = {**node, KEY: {**node[KEY], "checksum": ""}}
     # Through JSON once first, because that turns integer keys into strings, which sort otherwise.
-    plain = json.loads(json.dumps(unsealed, default=opaque, skipkeys=True))
+    ours = {**node[KEY], "checksum": ""}
+    plain = json.loads(
+        json.dumps({**node, KEY: 0 if is_new else ours}, default=opaque, skipkeys=True)
+    )
+    if is_new:
+        plain[KEY] = ours
     return xxhash.xxh3_64_hexdigest(json.dumps(plain, sort_keys=True).encode())
 
 
-def seal(node: dict[str, Any]) -> dict[str, Any]:
+def seal(node: dict[str, Any], *, is_new: bool = False) -> dict[str, Any]:
     """Set the checksum of a node that has our key, and return the node."""
-    node[KEY]["checksum"] = checksum(node)
+    node[KEY]["checksum"] = checksum(node, is_new=is_new)
     return node
 
 

@@ -39,7 +39,7 @@ from resilient_loader.core.positions import (
 from resilient_loader.errors import StateError
 from resilient_loader.state import lossless, marks, upgrade
 from resilient_loader.state.checksum import check_seal, seal
-from resilient_loader.state.delivered import KeySet
+from resilient_loader.state.delivered import KeySet, Texts
 from resilient_loader.state.mixtures import mixtures_in, numbers, read_phases
 from resilient_loader.state.parsing import (
     CYCLE_KEY,
@@ -55,6 +55,7 @@ from resilient_loader.state.parsing import (
     parse,
     to_json,
 )
+from resilient_loader.transport.classes import dumps_state
 
 State = dict[str, Any]
 MAX_WORKERS = 4096
@@ -152,7 +153,8 @@ class SavedPipeline:
             version=count(ours, "version"),
         )
 
-    def write(self) -> State:
+    def write(self, lanes: list[State]) -> State:
+        """`lanes` are its own, as a `LaneWriter` gives them."""
         ours = {
             "version": VERSION,
             "kind": "lanes",
@@ -164,9 +166,9 @@ class SavedPipeline:
             "cut": self.cut,
             "pipeline": dict(self.facts),
             "sources": json.dumps(self.sources),
-            "lanes": [_write_lane(lane) for lane in self.lanes],
+            "lanes": lanes,
         }
-        return seal({**self.grain, KEY: ours})
+        return seal({**self.grain, KEY: ours}, is_new=True)
 
 
 def _read_names(ours: State, key: str) -> list[str]:
@@ -175,6 +177,27 @@ def _read_names(ours: State, key: str) -> list[str]:
     except (ValueError, RecursionError) as error:
         raise StateError(f"{key!r} in the state is damaged: {error}") from None
     return [expect(f"a name in {key!r}", name, str) for name in expect(repr(key), names, list)]
+
+
+class LaneWriter:
+    """Writes one lane's positions. It keeps the last, since a step moves only one of the lanes."""
+
+    def __init__(self) -> None:
+        self._texts = Texts()
+        self._last: tuple[LanePosition | None, bytes, State] = None, b"", {}
+
+    def write(self, position: LanePosition, grain_holds_it: bool) -> tuple[Any, State]:
+        """grain's state of the lane, or None at its start, and our own entry for it."""
+        last, pickled, ours = self._last
+        if last is position:
+            state = pickle.loads(pickled)
+        else:
+            state = pickle.loads(position.state) if position.state else None
+            lane = position._replace(delivered=(self._texts.of(position.delivered, state),))
+            if grain_holds_it:
+                lane = lane._replace(state=b"", marks=marks.take_out(state))
+            self._last = position, dumps_state(state), (ours := _write_lane(lane))
+        return state, {**ours, "start": {**ours["start"]}}
 
 
 def _write_lane(lane: LanePosition) -> State:
@@ -195,11 +218,11 @@ def _write_lane(lane: LanePosition) -> State:
     lane = lane._replace(samples={n: text for n, text in samples if not n.startswith(OWN_FILE)})
     return {
         **{name: getattr(lane, name) for name in _SCALARS},
-        **{name: json.dumps(getattr(lane, name)) for name in _AS_JSON},
+        **{name: _as_json(getattr(lane, name)) for name in _AS_JSON},
         "batches": lane.batches,
         "state": _as_text(lane.state),
         "before": _as_text(lane.before),
-        "start": start | {"state": _as_text(start["state"]), "phases": json.dumps(start["phases"])},
+        "start": start | {"state": _as_text(start["state"]), "phases": _as_json(start["phases"])},
         "milestones": " ".join(lane.milestones),
         "state_bookmark": "=" if shares_bookmark else lane.state_bookmark,
         "doubt": doubt.reason,
@@ -251,6 +274,10 @@ def _read_start(saved: State) -> Start:
         field(saved, "left_out", str),
         {path: [(int(index), numbers(weights)) for index, weights in own] for path, own in phases},
     )
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value) if value else "{}" if isinstance(value, Mapping) else "[]"
 
 
 def _as_text(pickled: bytes) -> str:

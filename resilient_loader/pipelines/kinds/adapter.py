@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import logging
-import pickle
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Literal
 
@@ -24,10 +23,8 @@ from resilient_loader.pipelines.plan.identity import Identity
 from resilient_loader.pipelines.plan.stages import Plan
 from resilient_loader.pipelines.plan.workers import enter_worker
 from resilient_loader.pipelines.sources import division, samples
-from resilient_loader.state import marks
-from resilient_loader.state.delivered import Texts
 from resilient_loader.state.merge import own_state
-from resilient_loader.state.records import SavedPipeline, Shard, State
+from resilient_loader.state.records import LaneWriter, SavedPipeline, Shard, State
 from resilient_loader.system import kernel
 
 _logger = logging.getLogger("resilient_loader")
@@ -179,20 +176,14 @@ class BaseAdapter:
         return PipelinePosition(self, spec, 0, (LanePosition(),) * spec.lanes, 0)
 
     @functools.cached_property
-    def _texts(self) -> dict[int, Texts]:
-        return collections.defaultdict(Texts)
+    def _writers(self) -> dict[int, LaneWriter]:
+        return collections.defaultdict(LaneWriter)
 
     def write(self, position: PipelinePosition) -> State:
         form, lanes = self.format(position.spec.layout), position.lanes
         assert form is not None
-        states = [pickle.loads(lane.state) if lane.state else None for lane in lanes]
-        lanes = tuple(
-            lane._replace(delivered=(self._texts[number].of(lane.delivered, state),))
-            for number, (lane, state) in enumerate(zip(lanes, states, strict=True))
-        )
-        if form.holds_lanes:
-            pairs = zip(lanes, states, strict=True)
-            lanes = tuple(lane._replace(state=b"", marks=marks.take_out(s)) for lane, s in pairs)
+        written = [self._writers[n].write(lane, form.holds_lanes) for n, lane in enumerate(lanes)]
+        states = [state for state, _ in written]
         where = Lanes(position.spec, position.turn, states, [lane.ended for lane in lanes])
         return SavedPipeline(
             grain=form.write(where, sum(lane.batches for lane in lanes)),
@@ -203,7 +194,7 @@ class BaseAdapter:
             facts=self.identity.facts,
             lanes=lanes,
             sources=self.source_names,
-        ).write()
+        ).write([ours for _, ours in written])
 
     def read(self, state: State, options: HostOptions | None = None) -> PipelinePosition:
         """The position that a parsed state stands for. Raises `StateError` if it does not fit."""
