@@ -1,7 +1,7 @@
 """Making one global batch from the batches of this host's pipelines.
 
-This runs off the trainer's thread, so it must start no collective. `jax.device_put` does, to
-compare the hosts' values; `jax.make_array_from_callback` touches only this host's devices.
+This runs off the trainer's thread, so it must start no collective. `jax.device_put` does for a
+sharding that spans hosts; `jax.make_array_from_callback` touches only this host's devices.
 """
 
 import collections
@@ -54,6 +54,7 @@ class Placer:
         self._x64 = x64
         self._structure: Any = None
         self._plan: list[tuple[str, Sharding | None]] = []
+        self._as_they_are: tuple[Any, list[Sharding], dict[str, str]] = None, [], {}
 
     def place(self, batches: Sequence[Any]) -> Placed:
         """Join one batch from each of this host's shards, and wait for the transfer."""
@@ -66,6 +67,12 @@ class Placer:
                 )
         if self._structure is None or structure != self._structure:
             self._plan, self._structure = self._match(batches[0]), structure
+        own = flat[0][0] if len(flat) == 1 else ()
+        form = structure, [type(one) is np.ndarray and (one.shape, one.dtype) for one in own]
+        if form == self._as_they_are[0]:
+            with _enable_x64(self._x64), jax.transfer_guard_host_to_device("allow"):
+                placed = jax.block_until_ready(jax.device_put(own, self._as_they_are[1]))
+            return Placed(structure.unflatten(placed), self._as_they_are[2], {})
         columns = zip(*(values for values, _ in flat), strict=True)
         shapes: dict[str, str] = {}
         hashes: dict[str, xxhash.xxh3_128] = collections.defaultdict(xxhash.xxh3_128)
@@ -80,6 +87,8 @@ class Placer:
         for leaf in placed:
             if isinstance(leaf, jax.Array):
                 leaf.block_until_ready()
+        if form[1] == [_local_form(leaf) for leaf in placed]:  # so later ones need no checks
+            self._as_they_are = form, [leaf.sharding for leaf in placed], shapes
         digests = {label: hasher.hexdigest() for label, hasher in hashes.items()}
         return Placed(structure.unflatten(placed), shapes, digests)
 
@@ -186,6 +195,11 @@ class Placer:
             rows = first[number * size : (number + 1) * size]
             blocks.append(_Block(tile * size, rows, label if tile in tiles.shared else None))
         return (size * tiles.count, *first.shape[1:]), blocks
+
+
+def _local_form(leaf: Any) -> tuple[Any, ...] | None:
+    is_local = isinstance(leaf, jax.Array) and leaf.is_fully_addressable
+    return (leaf.shape, leaf.dtype) if is_local else None
 
 
 def _refuse_container(name: str, value: object) -> None:
