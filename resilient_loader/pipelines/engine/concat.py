@@ -27,6 +27,8 @@ from resilient_loader.pipelines.fast.bins import are_sizes
 from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.state.keys import FIRST_TOKEN, JOINED, PAST_TOKENS, TOKENS, Key, part
 
+_KEPT_RAMPS = 4096
+
 
 class _Cut(NamedTuple):
     """A row that is still to be written. Of its first element it has the part from `first` on."""
@@ -83,6 +85,8 @@ class Concat(Packer):
         super().__init__(copy.copy(stage.node), scope, self._reader)
         self._steps, self._gives_cuts = self._iterator._arange, False
         self._iterator._pack_elements = self._pack
+        steps = self._steps.data
+        self._ramp = functools.lru_cache(_KEPT_RAMPS)(lambda length: steps[:length])
         # While rows are cut here: what the last one began with, and what it has left over.
         self._start: _Rest | None = None
         self._rest: _Rest | None = None
@@ -157,11 +161,8 @@ class Concat(Packer):
                     elements.append(element)
                     lengths.append(room)
                     keys.append(part(theirs.key, TOKENS, FIRST_TOKEN, (room,)))
-            self._start, last.key, cut = (
-                start,
-                (JOINED, tuple(keys)),
-                _Cut(elements, lengths, first),
-            )
+            self._start, last.key = start, (JOINED, tuple(keys))
+            cut = _Cut(elements, lengths, first)
             self._observer.blame_none()
             yield cut if self._gives_cuts else self._write([cut])
 
@@ -215,10 +216,12 @@ class Concat(Packer):
     def _write(self, cuts: list[_Cut], casting: Any = "unsafe") -> dict[str, Any]:
         """These rows, end to end. Only the last may be short, and is padded."""
         config, steps, row = self._config, self._steps, {}
-        lengths = [length for cut in cuts for length in cut.lengths]
-        numbers = itertools.chain.from_iterable(range(1, len(cut.lengths) + 1) for cut in cuts)
-        segments = np.fromiter(numbers, np.int32, len(lengths)).repeat(lengths)
-        positions = np.concatenate([steps[:length] for length in lengths])
+        lengths, numbers = [], list[int]()
+        for cut in cuts:
+            lengths += cut.lengths
+            numbers += range(1, len(cut.lengths) + 1)
+        segments = np.array(numbers, np.int32).repeat(lengths)
+        positions = np.frombuffer(bytearray().join(map(self._ramp, lengths)), steps.dtype)
         for number, name in enumerate(config.length_struct):
             parts, feature = [], operator.itemgetter(name)
             for elements, own, first in cuts:

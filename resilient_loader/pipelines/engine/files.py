@@ -47,6 +47,7 @@ class Parquet(Stream):
         self._file: Any = None
         self._before: State = None
         self._coming: Future[_RowGroup | None] | None = None
+        self._thread = ThreadPoolExecutor(1, "grain-prefetch")  # it starts when it is first used
         self.enter(START_STATES[stage.kind])
 
     def elements(self) -> Iterator[Any]:
@@ -117,7 +118,7 @@ class Parquet(Stream):
             number, index = number + 1, 0
         if number >= len(lengths):
             return None
-        table = self._file.read_row_group(number)
+        table = self._file.read_row_group(number, use_threads=len(self._file.schema) > 1)
         columns = {n: c.to_numpy() for n, c in zip(table.column_names, table.columns, strict=True)}
         return _RowGroup(number, sum(lengths[:number]), len(table), columns)
 
@@ -127,9 +128,11 @@ class Parquet(Stream):
 
     def _read_ahead(self) -> None:
         if self._reads_ahead and not (self._coming or self._scope.observer.holds_threads):
-            thread = ThreadPoolExecutor(1, "grain-prefetch")
-            self._coming = thread.submit(timing.call, self.name, self._read, self._wanted())
-            thread.shutdown(wait=False)
+            self._coming = self._thread.submit(timing.call, self.name, self._read, self._wanted())
+
+    def close(self) -> None:
+        super().close()
+        self._thread.shutdown(wait=False)
 
     def next_row(self) -> int | None:
         index = self._made - len(self._ready)

@@ -133,6 +133,8 @@ class CountingMap(Transform, Replaceable):
 
 
 class FlatMap(Buffer):
+    can_look_back = True
+
     def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
         super().__init__(scope)
         self.inputs = [scope.build(stage.inputs[0])]
@@ -144,11 +146,14 @@ class FlatMap(Buffer):
         self._start, self._next = self.inputs[0].state(), 0
         self._pieces: Sequence[Any] = ()
         self._key: Any = None  # of the element that is being taken apart
+        self._before: tuple[Any, ...] | None = None  # if that has changed since it was last asked
 
     def elements(self) -> Iterator[Any]:
         source, observer = iter(self.inputs[0]), self._observer
         while True:
+            self._before = None
             while self._next >= len(self._pieces):
+                self._before = self._before or self._place()
                 if not self._split(source):
                     return
             self.last.key = self._key_of(self._next)
@@ -175,8 +180,17 @@ class FlatMap(Buffer):
         return False
 
     def state(self) -> State:
-        digest = hash((self._key, len(self._pieces))) if self._key and self._next else 0
-        return self.marked({"parent": self._start, "next_index_in_buffer": self._next}, digest)
+        return self._state(*self._place())
+
+    def state_before(self) -> State:
+        return self._state(*self._before or self._place(back=1))
+
+    def _place(self, back: int = 0) -> tuple[Any, ...]:
+        return self._start, self._next - back, self._key, len(self._pieces)
+
+    def _state(self, start: State, given: int, key: Key | None, pieces: int) -> State:
+        digest = hash((key, pieces)) if key and given else 0
+        return self.marked({"parent": start, "next_index_in_buffer": given}, digest)
 
     def enter(self, state: State) -> None:
         (node,), given = self.inputs, state["next_index_in_buffer"]

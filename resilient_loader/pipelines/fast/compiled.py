@@ -82,7 +82,7 @@ def _source(node: Any) -> CompiledDataset:
 
 
 def _array_records(source: Any) -> CompiledDataset:
-    """Asks an open file directly. Reading several records in one call is slower."""
+    """Asks an open file directly. A range of one row is the quickest way to ask."""
     own, files = type(source).__getitem__, getattr(source, "_readers", None)
     if type(files) is not list:
         return through_grain(source)
@@ -93,7 +93,8 @@ def _array_records(source: Any) -> CompiledDataset:
         number = bisect.bisect_right(stops, key)
         if type(source).__getitem__ is own:  # it is not while it is timed or sampled
             try:
-                return files[number].read([key + shifts[number]])[0]
+                row = key + shifts[number]
+                return files[number].read(row, row + 1)[0]
             except Exception:
                 pass  # The source opens the file, or raises its own error.
         return source[key]

@@ -11,7 +11,7 @@ import inspect
 import os
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import grain
 
@@ -25,6 +25,7 @@ from resilient_loader.replay.bytecode import may_return_none
 from resilient_loader.replay.hidden_state import Findings, TransformWatch
 
 _WATCH = "_resilient_loader_watch"
+_ABSENT = object()
 _METHODS = dict(
     zip(
         g.OPERATION_KINDS,
@@ -131,9 +132,12 @@ def _guard_class(cls: Any) -> None:
     cls.__getitem__ = call
 
 
-def _of_a_transform(error: Exception, function: Any) -> Exception:
-    note_origin(error, is_from_a_source=False, function=function)
-    return error
+def _raise_from_a_transform(error: Exception, name: str, guard: Any) -> NoReturn:
+    if isinstance(error, StopIteration):
+        stop, error = error, _not_the_end(name)
+        error.__cause__ = stop
+    note_origin(error, is_from_a_source=False, function=guard)
+    raise error
 
 
 def _not_the_end(name: str) -> RuntimeError:
@@ -151,7 +155,14 @@ def _guarded(
     name = _name(function)
     watch = findings.watch(function, name)
 
-    def call(*arguments: Any) -> Any:
+    def call(first: Any, second: Any = _ABSENT) -> Any:
+        if watch.calls_left > 1 and second is _ABSENT and timing.sample is None:
+            watch.calls_left -= 1
+            try:
+                return function(first)  # Python makes such a call far faster than one with a star
+            except Exception as error:
+                _raise_from_a_transform(error, name, call)
+        arguments = (first,) if second is _ABSENT else (first, second)
         watch.calls_left -= 1  # as `count_call` does, without the cost of a call
         if watch.calls_left <= 0:
             watch.look()
@@ -161,14 +172,9 @@ def _guarded(
         if before_varying_stage is not None and len(arguments) > 1:
             before_varying_stage()
         try:
-            if timing.sample is None:
-                return function(*arguments)
-            return timing.call(name, function, *arguments)
-        except StopIteration as error:
-            raise _of_a_transform(_not_the_end(name), call) from error
+            return timing.maybe_call(name, function, *arguments)
         except Exception as error:
-            _of_a_transform(error, call)
-            raise
+            _raise_from_a_transform(error, name, call)
 
     vars(call)["guards"], call.__name__ = function, name
     return call
