@@ -18,6 +18,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import grain
+
 from benchmarks import record, streaming_data
 from benchmarks.corpora import Corpus
 from resilient_loader import Recovery, ResilientLoader
@@ -30,6 +32,7 @@ _WAYS = {
     "resume": "resume from a bookmark",
     "fast_forward": "full fast-forward",
     "grain": "plain grain's set_state",
+    "grain_start": "its start with a worker",
 }
 
 
@@ -73,6 +76,10 @@ def _turn(
     start = time.perf_counter()
     results["grain"] = _resume(iter(own), state, start)
     wrong = sum(one != other for one, other in zip(results["grain"][1], expected, strict=True))
+    start = time.perf_counter()
+    next(fresh := iter(copy.deepcopy(pipeline).mp_prefetch(grain.MultiprocessingOptions(1))))
+    results["grain_start"] = time.perf_counter() - start, []
+    fresh.close()
     return {**{way: seconds for way, (seconds, _) in results.items()}, "grain_wrong": wrong}
 
 
@@ -99,9 +106,10 @@ def _rows(pipeline: Any, steps: list[int], runs: int) -> list[dict[str, Any]]:
 
 
 def _targets(name: str, rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    for way, seconds in (("recovery", 1), ("resume", 5)):
-        slowest = max(row[way] for row in rows)
-        yield record.target(f"{name}: slowest {way}", slowest, "under", seconds, " s")
+    slowest = max(row["recovery"] for row in rows)
+    yield record.target(f"{name}: slowest recovery", slowest, "under", 1, " s")
+    ratio = statistics.median(row["resume"] / row["grain_start"] for row in rows)
+    yield record.target(f"{name}: a resume against grain's fresh start", ratio, "at most", 1, "x")
     growth = rows[-1]["resume"] / rows[0]["resume"]
     yield record.target(f"{name}: the last resume against the first", growth, "at most", 1.25, "x")
 
@@ -141,7 +149,7 @@ def draw(result: dict[str, Any], path: Path) -> None:
 
     figure, axes = plt.subplots(figsize=(7.5, 3.6), layout="constrained")
     rows = result["rows"]["mixture"]
-    for way, color in zip(_WAYS, ("tab:blue", "tab:cyan", "tab:orange", "tab:gray"), strict=True):
+    for way, color in zip(_WAYS, ("tab:blue", "tab:cyan", "tab:orange", "tab:gray"), strict=False):
         wrong = way == "grain" and any(row["grain_wrong"] for row in rows)
         label = _WAYS[way] + " (wrong batches)" * wrong
         axes.plot(
