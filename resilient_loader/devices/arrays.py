@@ -26,6 +26,7 @@ FIX_SHORT = "If this is a short last batch, batch with drop_remainder=True or se
 
 # JAX 0.7 has it only as an experiment.
 _enable_x64 = vars(jax if "enable_x64" in vars(jax) else jax.experimental)["enable_x64"]
+_wait: Any = jax.block_until_ready
 
 
 class Placed(NamedTuple):
@@ -71,7 +72,7 @@ class Placer:
         form = structure, [type(one) is np.ndarray and (one.shape, one.dtype) for one in own]
         if form == self._as_they_are[0]:
             with _enable_x64(self._x64), jax.transfer_guard_host_to_device("allow"):
-                placed = jax.block_until_ready(jax.device_put(own, self._as_they_are[1]))
+                placed = _wait(jax.device_put(own, self._as_they_are[1]))
             return Placed(structure.unflatten(placed), self._as_they_are[2], {})
         columns = zip(*(values for values, _ in flat), strict=True)
         shapes: dict[str, str] = {}

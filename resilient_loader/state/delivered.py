@@ -100,7 +100,9 @@ class KeySet:
 
     def _add_part(self, key: Key, pieces: int, start: Any, stop: Any) -> None:
         spans = self.parts.setdefault(key, {}).setdefault(pieces, [])
-        for span in [span for span in spans if span[0] <= stop and start <= span[1]]:
+        if len(spans) == 1 and spans[0][1] == start:  # as nearly always
+            start = spans.pop()[0]
+        for span in spans and [span for span in spans if span[0] <= stop and start <= span[1]]:
             spans.remove(span)
             start, stop = min(start, span[0]), max(stop, span[1])
         if (start, stop) == ((0, pieces) if pieces else (FIRST_TOKEN, PAST_TOKENS)):
