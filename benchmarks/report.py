@@ -8,9 +8,10 @@ from pathlib import Path
 from benchmarks import chart, record, recovery, streaming, throughput
 
 _ROOT = Path(__file__).parent.parent
+_PEERS = {peer for _, bounds in throughput.CASES.values() for peer in bounds}
 _TABLES = {
     "real_files": throughput.summary,
-    "throughput": None,
+    "throughput": throughput.summary,
     "scaling": None,
     "recovery": recovery.tables,
     "streaming": streaming.tables,
@@ -34,10 +35,15 @@ def main() -> int:
             print(f"{path} is missing, so its figures stay as they are", file=sys.stderr)
             continue
         result = json.loads(path.read_text())
+        # The ratios of rates are in a table of their own.
+        others = [
+            t for t in result["targets"] if t["name"].partition(": against ")[2] not in _PEERS
+        ]
+        rows = [[t["name"], record.number(t["value"]) + t["unit"]] for t in others]
         parts = [
             f"Measured by `{result['command']}` on {result['machine']}.",
-            record.targets_table(result["targets"]),
             *([tables(result)] if tables else []),
+            *([record.table(["figure", "measured"], rows)] if rows else []),
         ]
         try:
             text = record.with_block(text, name, "\n\n".join(parts) + "\n")
