@@ -36,14 +36,15 @@ def build(loader: Any, scope: Scope) -> Node:
     if not (compiled := is_plain and compile_sampled(sampled, slice(index, None, count))):
         return scope.build(scope.plan.top)
     source = indexed.Indexed(reader, scope, compiled, bare=True)
-    generators = _Generators(source, sampled, (index, count))
+    generators = _Generators(sampled, (index, count))
     node: Node = source
     scope.last = stages[-1] if stages else None
     for stage, kind, operation in zip(stages, kinds, operations, strict=True):
         if kind is _t.Batch:
             node = Batch(stage, scope, False, operation.batch_fn or g.batch.make_batch, node)
         elif kind is _t.RandomMap:
-            node = Transform(stage, scope, False, generators.calling(operation.random_map), node)
+            function = generators.calling(operation.random_map)
+            node = Transform(stage, scope, False, function, node, lambda place, _: place)
         else:
             function = operation.map if kind is _t.Map else operation.filter
             node = Transform(stage, scope, False, function, node)
@@ -61,23 +62,23 @@ def _can_run(kinds: list[type | None]) -> bool:
 class _Generators:
     """The generator of the record that was read last, which all its transforms share."""
 
-    def __init__(self, reader: indexed.Indexed, sampled: Any, share: tuple[int, int]) -> None:
-        self._reader, self._seed = reader, sampled._sampler._seed
+    def __init__(self, sampled: Any, share: tuple[int, int]) -> None:
+        self._seed = sampled._sampler._seed
         self._first = sampler_index(sampled, share[0])
         self._step = sampler_index(sampled, sum(share)) - self._first
         self._pool: KeyedGenerators | None = None
         self._current: np.random.Generator | None = None
 
-    def calling(self, function: Callable[..., Any]) -> Callable[[Any], Any]:
-        """What calls the next `RandomMap` of the pipeline."""
+    def calling(self, function: Callable[..., Any]) -> Callable[[Any, int], Any]:
+        """What calls the next `RandomMap` of the pipeline, given an element and its index."""
         if self._seed is None or self._pool is not None:
-            return lambda element: function(element, self._current)
+            return lambda element, _: function(element, self._current)
         self._pool = pool = KeyedGenerators()
-        reader, key, step = self._reader, self._seed + self._first - self._step, self._step
+        key, step = self._seed + self._first, self._step
 
-        def call(element: Any) -> Any:
+        def call(element: Any, index: int) -> Any:
             self._current = None  # Let go, so that it can be used again.
-            self._current = pool.get(key + reader.position * step)
+            self._current = pool.get(key + index * step)
             return function(element, self._current)
 
         return call

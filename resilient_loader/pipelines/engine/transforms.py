@@ -13,6 +13,9 @@ from resilient_loader.pipelines.plan import internals as g
 from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.state.keys import TOKENS, Key, part
 
+Numbering = Callable[[int, int], int]
+"""Takes an element's place in its source, and how many are to come before it."""
+
 _OTHER_PIECES = (
     "A flat map now cuts a record into another count of pieces than those that were being "
     "delivered. Nothing says how they correspond, so all of such a record comes again."
@@ -20,7 +23,10 @@ _OTHER_PIECES = (
 
 
 class Transform(Node):
-    """A map, or a filter. `function` and `source` stand in for the stage's own, if given."""
+    """A map, or a filter. `function` and `source` stand in for the stage's own, if given.
+
+    With a `number`, the function is also given what that says of the element.
+    """
 
     can_look_back = True
 
@@ -31,24 +37,22 @@ class Transform(Node):
         looks_back: bool,
         function: Callable[..., Any] | None = None,
         source: Node | None = None,
+        number: Numbering | None = None,
     ) -> None:
         self.inputs = [source or scope.build(stage.inputs[0], looks_back)]
-        self._function, self._takes_none = function or stage.function, source is not None
+        self.function, self.takes_none = function or stage.function, source is not None
+        self.number = number
         self._drops, self._looks_back = Drops(stage, scope), looks_back
         self._check = None
         if stage.row.gives == "fewer":
             self._check = g.filter_check(
-                f"Filter({getattr(self._function, '__name__', '')})", scope.options
+                f"Filter({getattr(self.function, '__name__', '')})", scope.options
             )
         self._before: list[State] = []  # its state before, if an element has been left out since
 
     def elements(self) -> Iterator[Any]:
-        source, function, check, takes_none = (
-            self.inputs[0],
-            self._function,
-            self._check,
-            self._takes_none,
-        )
+        source, check, takes_none = self.inputs[0], self._check, self.takes_none
+        function = self._call if self.number else self.function
         drops, dropped, before = self._drops, self._drops.places, self._before
         streak = drops.streak
         before.clear()
@@ -77,6 +81,10 @@ class Transform(Node):
             else:
                 self._leave_out()
 
+    def _call(self, element: Any) -> Any:
+        assert self.number is not None
+        return self.function(element, self.number(self.last.key[1], 0))
+
     def _leave_out(self) -> None:
         if self._looks_back and not self._before:
             self._before.append(self.state_before())
@@ -89,20 +97,25 @@ class CountingMap(Transform, Replaceable):
     """`map_with_index` and `random_map`, whose function is also given the count of elements."""
 
     def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
-        super().__init__(stage, scope, looks_back, self._call)
-        self._own, self._takes_none, self._lane = stage.function, True, scope.naming.share
+        super().__init__(stage, scope, looks_back, self._counted, number=self._count_of)
+        self._own, self.takes_none, self._lane = stage.function, True, scope.naming.share
         self._random = (
             Resettable(np.random.Philox(stage.seed)) if stage.kind.startswith("Random") else None
         )
         self._key = "index_for_rng" if self._random else "counter"
         self._count, self._has_ended = 0, False
 
-    def _call(self, element: Any) -> Any:
+    def _count_of(self, place: int, ahead: int) -> int:
+        return self._count + ahead
+
+    def _counted(self, element: Any, count: int) -> Any:
         if element is not None and (random := self._random):
-            random.counter[3] = self._lane[0] + self._count * self._lane[1]
-            element = self._own(element, random.reset())
-        elif element is not None:
-            element = self._own(self._count, element)
+            random.counter[3] = self._lane[0] + count * self._lane[1]
+            return self._own(element, random.reset())
+        return None if element is None else self._own(count, element)
+
+    def _call(self, element: Any) -> Any:
+        element = self.function(element, self._count)
         self._count += 1
         return element
 
@@ -133,13 +146,13 @@ class CountingMap(Transform, Replaceable):
 
 
 class FlatMap(Buffer):
-    can_look_back = True
+    can_look_back, takes_none, number = True, True, None
 
     def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
         super().__init__(scope)
         self.inputs = [scope.build(stage.inputs[0])]
         self._notify = scope.reading.notify
-        self._function, self._drops = stage.function.flat_map, Drops(stage, scope)
+        self.function, self._drops = stage.function.flat_map, Drops(stage, scope)
         # With other streams beside it, to drop a record at its source would move their turns.
         is_alone = not scope.naming.outer and sum(one.is_stream for one in scope.plan.own) == 1
         self._observer = None if is_alone else scope.observer
@@ -170,7 +183,7 @@ class FlatMap(Buffer):
             self._next, self._pieces, self._key = 0, (), node.last.key
             try:
                 if not (drops.places and drops.has(self._key)):
-                    self._pieces, drops.streak.left_out = self._function(element), 0
+                    self._pieces, drops.streak.left_out = self.function(element), 0
             except Exception as error:
                 if not drops.drop(error, self._key):
                     raise
