@@ -14,7 +14,8 @@ from resilient_loader.pipelines.plan.stages import Stage
 # Waking a thread costs more than a quick element does, so it is asked for several at once.
 _QUICK_SECONDS, _LONGEST_STEP = 0.001, 64
 
-_SLOW_READ_SECONDS, _SLOW_SHARE, _TOLERATED_SECONDS, _THREADED_SECONDS = 300e-6, 0.1, 0.05, 60.0
+_SLOW_SECONDS, _WAITING_SECONDS, _TRIAL_READS = 300e-6, 0.008, 1000
+_SLOW_SHARE, _TOLERATED_SECONDS, _THREADED_SECONDS = 0.1, 0.05, 60.0
 _Read = tuple[Any, State, Any, BaseException | None]
 
 
@@ -24,25 +25,31 @@ def of_stage(stage: Stage, scope: Scope, looks_back: bool) -> Node:
 
 
 class SlowReads:
-    """Decides whether the datasets of an interleave are read on threads.
+    """Decides, as each dataset of an interleave is opened, whether it gets a thread.
 
-    Threads that take turns at the GIL make quick reads several times slower. So they are used only
-    for a while after slow reads have taken more than a tenth of the time.
+    Threads that take turns at the GIL make quick reads several times slower. So one dataset is read
+    without, and once that has been quick, so are the next. A dataset never changes its thread,
+    since its connection may be tied to one.
     """
 
     def __init__(self) -> None:
-        self._excess = self._noted_at = self._threads_until = 0.0
+        self.without_threads = self._reads = 0
+        self._excess = self._noted_at = self._threads_until = self._last_seconds = 0.0
+
+    def needs_thread(self) -> bool:
+        is_on_trial = self.without_threads and self._reads < _TRIAL_READS
+        return bool(is_on_trial) or time.perf_counter() < self._threads_until
 
     def note(self, seconds: float) -> None:
-        now, earlier = time.perf_counter(), self._noted_at
-        self._excess = max(self._excess - (now - seconds - earlier) * _SLOW_SHARE, 0.0) + seconds
-        self._noted_at = now
-        if self._excess > _TOLERATED_SECONDS:
-            self._threads_until = now + _THREADED_SECONDS
-
-    @property
-    def want_threads(self) -> bool:
-        return bool(self._threads_until) and time.perf_counter() < self._threads_until
+        """A single read of a few milliseconds may only have waited for the GIL."""
+        self._reads += 1
+        last, self._last_seconds = self._last_seconds, seconds
+        if seconds > _SLOW_SECONDS and (last > _SLOW_SECONDS or seconds > _WAITING_SECONDS):
+            now, earlier = time.perf_counter(), self._noted_at
+            forgiven = (now - seconds - earlier) * _SLOW_SHARE
+            self._excess, self._noted_at = max(self._excess - forgiven, 0.0) + seconds, now
+            if self._excess > _TOLERATED_SECONDS:
+                self._threads_until, self._reads = now + _THREADED_SECONDS, 0
 
 
 class Ahead(Node):
@@ -57,7 +64,10 @@ class Ahead(Node):
         self, source: Node, scope: Scope, size: int, slow_reads: SlowReads | None = None
     ) -> None:
         self.inputs, self._observer, self._size = [source], scope.observer, size
-        self._slow_reads, self._longest = slow_reads, _LONGEST_STEP if slow_reads else 1
+        self._longest, self._slow_reads = _LONGEST_STEP if slow_reads else 1, None
+        if slow_reads and not slow_reads.needs_thread():
+            self._size, self._slow_reads = 0, slow_reads
+            slow_reads.without_threads += 1
         self._thread: threading.Thread | None = None
         self._state: list[State] = []
         self._before: State = None
@@ -67,15 +77,15 @@ class Ahead(Node):
         source, slow_reads = iter(self.inputs[0]), self._slow_reads
         while True:
             self._before = self.state()
-            if self._thread is None and (slow_reads is None or slow_reads.want_threads):
+            if self._thread is None and self._size:
                 self.start()
             if self._thread:
                 element, state, key, error = self._take()
             else:
                 began = time.perf_counter()
                 element, state, key, error = self._read(source)
-                if (seconds := time.perf_counter() - began) > _SLOW_READ_SECONDS and slow_reads:
-                    slow_reads.note(seconds)
+                if slow_reads:
+                    slow_reads.note(time.perf_counter() - began)
             if element is END:
                 self._stop()
                 if error:
@@ -104,8 +114,6 @@ class Ahead(Node):
         if self._thread or not self._size or self._observer.holds_threads:
             return
         self.state()
-        if self._slow_reads and not self._slow_reads.want_threads:
-            return
         self._wanted: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._ready: queue.SimpleQueue[_Read] = queue.SimpleQueue()
         self._step, self._pending, self._is_wanted = 1, self._size, True
@@ -149,5 +157,8 @@ class Ahead(Node):
         self._state = []
 
     def close(self) -> None:
+        if self._slow_reads:
+            self._slow_reads.without_threads -= 1
+            self._slow_reads = None
         self._stop(waits=False)
         super().close()
