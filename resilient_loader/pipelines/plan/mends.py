@@ -1,4 +1,4 @@
-"""Mends the faults by which grain's own stages lose or repeat records when they are restored."""
+"""Mends the faults by which grain's own stages lose or repeat records, mostly at a restore."""
 
 import sys
 import traceback
@@ -8,6 +8,7 @@ import grain
 import jax
 import numpy as np
 from grain._src.python.dataset.transformations import interleave, rebatch
+from grain._src.python.dataset.transformations import packing_concat_then_split as concat
 
 from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.state.parsing import nodes
@@ -69,9 +70,27 @@ def use_plain_integers(stage: Stage) -> None:
             vars(stage.node)[name] = value.item()
 
 
+class _ConcatThenSplitDatasetIterator(concat._ConcatThenSplitDatasetIterator):  # type: ignore[misc]
+    """If one feature of a remainder fits and another does not, grain's gives the first again."""
+
+    def _maybe_add_to_buffer(
+        self, element: Any, *, buffer: list[Any], tokens_in_buffer: Any
+    ) -> Any:
+        earlier = dict(tokens_in_buffer)
+        rest = super()._maybe_add_to_buffer(
+            element, buffer=buffer, tokens_in_buffer=tokens_in_buffer
+        )
+        if rest is not None and rest is not element:
+            for name, (start, stop) in element.slices.items():
+                if start > 0 and tokens_in_buffer[name] - earlier[name] == stop - start:
+                    buffer[-1].slices[name], rest.slices[name] = (start, stop), (stop, stop)
+        return rest
+
+
 def mend_process() -> None:
     """For a worker, where that reaches the stages that user code makes later too."""
     rebatch._RebatchDatasetIterator = _RebatchDatasetIterator
+    concat._ConcatThenSplitDatasetIterator = _ConcatThenSplitDatasetIterator
     interleave.InterleaveDatasetIterator = InterleaveIterator
 
 

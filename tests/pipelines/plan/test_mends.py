@@ -110,3 +110,29 @@ def test_workers_give_every_row_of_a_stream_once(warm, caplog, make, own_workers
     assert not any("grain divided" in line for line in loader_warnings(caplog))
     with pytest.raises(StateError, match="plain grain divides the data"):
         plain_state(state)
+
+
+def two_features(number):
+    rng = np.random.default_rng(number)
+    lengths = {"a": rng.integers(1, 12), "b": rng.integers(1, 30)}
+    return {name: 100 * number + 1 + np.arange(length) for name, length in lengths.items()}
+
+
+def test_features_of_unequal_length_give_each_token_once_also_across_a_new_row_length(warm):
+    def packed(length):
+        documents = grain.MapDataset.range(40).map(two_features).to_iter_dataset(INLINE)
+        return ex.ConcatThenSplitIterDataset(documents, length_struct={"a": 8, "b": length})
+
+    def tokens(rows):
+        return {name: [n for row in rows for n in row[name].tolist() if n] for name in "ab"}
+
+    expected = tokens(list(map(two_features, range(40))))
+    assert len(tokens(take(packed(4), 300))["a"]) > len(expected["a"]), "grain has mended it"
+    with warm(packed(4)) as iterator:
+        steps = [(row, iterator.get_state()) for row in iterator]
+    rows = [row for row, _ in steps]
+    assert tokens(rows) == expected
+    with warm(packed(6), allow_changed_pipeline=True) as iterator:
+        for step in (2, 3, 9, 20):
+            iterator.set_state(steps[step - 1][1])
+            assert tokens(rows[:step] + list(iterator)) == expected, step
