@@ -88,7 +88,9 @@ class Placer:
         for leaf in placed:
             if isinstance(leaf, jax.Array):
                 leaf.block_until_ready()
-        if form[1] == [_local_form(leaf) for leaf in placed]:  # so later ones need no checks
+        if own and form[1] == [
+            _local_form(leaf) for leaf in placed
+        ]:  # so later ones need no checks
             self._as_they_are = form, [leaf.sharding for leaf in placed], shapes
         digests = {label: hasher.hexdigest() for label, hasher in hashes.items()}
         return Placed(structure.unflatten(placed), shapes, digests)

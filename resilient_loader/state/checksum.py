@@ -12,7 +12,7 @@ from resilient_loader.state.parsing import KEY, brief, field
 def checksum(node: dict[str, Any], *, is_new: bool = False) -> str:
     """A digest of a node's state that survives any trip through JSON.
 
-    If our key `is_new`, it has just been written, and holds only what JSON leaves as it is.
+    If our key `is_new`, it has just been written, and all keys within it are strings.
     """
 
     def opaque(value: Any) -> Any:
@@ -27,7 +27,7 @@ def checksum(node: dict[str, Any], *, is_new: bool = False) -> str:
     )
     if is_new:
         plain[KEY] = ours
-    return xxhash.xxh3_64_hexdigest(json.dumps(plain, sort_keys=True).encode())
+    return xxhash.xxh3_64_hexdigest(json.dumps(plain, sort_keys=True, default=opaque).encode())
 
 
 def seal(node: dict[str, Any], *, is_new: bool = False) -> dict[str, Any]:

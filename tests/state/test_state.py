@@ -166,3 +166,12 @@ def test_a_checkpoint_is_for_its_own_host_count_even_if_hosts_cover_only_some_sh
     lone = files.read_checkpoint(tmp_path / "one", states[1], 1, 2)
     with pytest.raises(StateError, match="of 1 hosts, and this run has 2"):
         own_state(lone, lambda: (1, 2), Shard(1, 10))
+
+
+def test_a_state_can_be_saved_although_an_option_was_a_numpy_scalar(warm):
+    rows = grain.MapDataset.range(20).to_iter_dataset()
+    options = grain.MultiprocessingOptions(num_workers=2)
+    with warm(rows.mp_prefetch(options, sequential_slice=np.bool_(True))) as iterator:
+        next(iterator)
+        iterator.set_state(iterator.get_state())
+        assert next(iterator) == 10
