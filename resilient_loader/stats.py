@@ -3,6 +3,7 @@
 import dataclasses
 
 OVERHEAD = "loader overhead"
+MAP_WORKERS = "waiting for map workers"
 NO_CORE = "waiting for a core"
 
 
@@ -11,8 +12,8 @@ class StageStats:
     """One stage of the pipeline.
 
     Attributes:
-        name: That of the user's function or class, "source (ItsClass)", "loader overhead", or
-            "waiting for a core".
+        name: That of the user's function or class, "source (ItsClass)", "loader overhead",
+            "waiting for map workers" or "waiting for a core".
         share: Its part of the time that the workers spent making batches.
     """
 
@@ -37,11 +38,12 @@ class SourceStats:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WorkerStats:
-    """One worker.
+    """One worker, or one map worker.
 
     Attributes:
-        index: Its number, as in log lines.
+        index: Its number, as in log lines. A map worker has that of the worker that it serves.
         pid: Its process, or None while it has none: before it starts, and after its data ends.
+            A map worker on Ray has none, and no figures of CPU or memory.
         restarts: How often its process was replaced.
         cpu_seconds: CPU time of the current process.
         cpu_fraction: The same as a share of that process's life; 1.0 is one busy core.
@@ -68,7 +70,7 @@ class Stats:
         wait_seconds: Time spent inside `next`.
         wait_fraction: The same as a share of all time. Near zero, loading is no bottleneck.
         buffer_fill: The share of the workers' buffers that holds ready batches.
-        restarts: Workers, templates and supervisors that were replaced.
+        restarts: Workers, map workers, templates and supervisors that were replaced.
         inexact_recoveries: Replays that could not reproduce the last batch.
         skipped_records: Distinct records dropped up to the last batch delivered.
         skipped_files: Distinct files whose rest was dropped, likewise.
@@ -76,6 +78,7 @@ class Stats:
         shared_bytes: Shared memory that holds batches, or is kept for reuse.
         supervisor_pid: The supervisor's process, or None while there is none.
         workers: Each worker's own figures.
+        map_workers: The same for each map worker that is running.
         stages: Where the workers' time goes, largest first, from a sample of their batches.
         sources: Each source's figures, in the order of the numbers in `record_keys()`.
     """
@@ -95,15 +98,17 @@ class Stats:
     sources: tuple[SourceStats, ...] = ()
     skipped_files: int = 0
     resume_fast_forwards: bool = False
+    map_workers: tuple[WorkerStats, ...] = ()
 
     def as_dict(self) -> dict[str, float]:
         """Flat numbers, such as "worker_0/restarts", without process ids or stages."""
-        left_out = ("supervisor_pid", "workers", "stages", "sources")
+        left_out = ("supervisor_pid", "workers", "map_workers", "stages", "sources")
         flat = {name: value for name, value in vars(self).items() if name not in left_out}
         flat["resume_fast_forwards"] = int(self.resume_fast_forwards)
         flat |= {f"source_{source.name}/records": source.records for source in self.sources}
-        for number, worker in enumerate(self.workers):
-            for name, value in vars(worker).items():
-                if name not in ("index", "pid"):
-                    flat[f"worker_{number}/{name}"] = value
+        for kind, workers in (("worker", self.workers), ("map_worker", self.map_workers)):
+            for number, worker in enumerate(workers):
+                for name, value in vars(worker).items():
+                    if name not in ("index", "pid"):
+                        flat[f"{kind}_{number}/{name}"] = value
         return flat

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from resilient_loader.core.feed import Feed
+from resilient_loader.core.map_workers import MapAnswer, MapRun
 from resilient_loader.core.positions import Doubt, LaneSpec, PipelinePosition, SourceKind
 from resilient_loader.core.reading import ReaderOptions
 from resilient_loader.errors import WorkerFailedError
@@ -177,12 +178,19 @@ class LaneRecipe(Protocol):
     def open(self, spec: LaneSpec, options: ReaderOptions) -> LaneIterator:
         """Build one lane. This changes the pipeline, so each process may do it once."""
 
+    def open_chains(self, spec: LaneSpec, reading: ReaderOptions) -> Callable[[MapRun], MapAnswer]:
+        """In place of `open`, in a map worker of that lane."""
+
     def as_delivered(self, batch: Any) -> Any:
         """The batch as it would be after a trip from one of grain's workers."""
 
 
 class Adapter(Protocol):
     """One pipeline, taken apart."""
+
+    @property
+    def spec(self) -> LaneSpec:
+        """The lanes of a run from the start."""
 
     @property
     def label(self) -> str:

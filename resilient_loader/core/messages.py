@@ -71,6 +71,7 @@ class Assignment(NamedTuple):
     Attributes:
         skip_to: Batches up to this count are passed, and not delivered.
         names_keys: The lane is first to report its last batch's keys, whatever their size.
+        map_workers: How many it has, or `AUTO`.
     """
 
     spec: LaneSpec
@@ -78,6 +79,7 @@ class Assignment(NamedTuple):
     span: tuple[int, int] = (0, 0)
     skip_to: int = 0
     names_keys: bool = False
+    map_workers: int = 0
 
 
 # From the trainer to the supervisor.
@@ -164,6 +166,7 @@ class Job(NamedTuple):
         probe_reads: What an earlier probe read, if a second is to compare with it.
         careful: The last try failed: say which record is being read.
         suspects: Deliver nothing; only find out whether a batch can be made without these.
+        is_map_worker: It comes from that lane's worker, which will send runs.
     """
 
     assignment: Assignment
@@ -175,6 +178,7 @@ class Job(NamedTuple):
     probe_reads: bytes
     careful: bool
     suspects: tuple["Reading", ...]
+    is_map_worker: bool = False
 
 
 class Grant(NamedTuple):
@@ -212,6 +216,14 @@ class Probed(NamedTuple):
 
 class Alive(NamedTuple):
     """The worker is reading its way from a bookmark to its position."""
+
+
+class Waiting(NamedTuple):
+    """The worker waits for a map worker, which has a deadline of its own."""
+
+
+class ForkMapWorker(NamedTuple):
+    """Comes with the new process's end of a socket, and the file for its last stack."""
 
 
 class Forwarding(NamedTuple):
@@ -362,7 +374,10 @@ class Exited(NamedTuple):
 
 
 class FaultReport(NamedTuple):
-    """A fault, met after `batches` batches of a lane. `cause` reads on from "worker 3"."""
+    """A fault, met after `batches` batches of a lane. `cause` reads on from "worker 3".
+
+    If it has struck a `map_worker`, that is its number in the lane.
+    """
 
     kind: FaultKind
     cause: str
@@ -371,6 +386,7 @@ class FaultReport(NamedTuple):
     record: str = ""
     stack: str = ""
     is_file: bool = False
+    map_worker: int | None = None
 
 
 class Failed(NamedTuple):
@@ -398,8 +414,15 @@ class Running(NamedTuple):
     inherited_bytes: int = 0
 
 
+class MapWorkersRunning(NamedTuple):
+    """The lane's map workers, by their numbers. One that is on another host has no process id."""
+
+    running: dict[int, Running]
+
+
 LaneReport = (
     Notice
+    | MapWorkersRunning
     | StageTimes
     | Passed
     | BatchReady

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from resilient_loader.core.map_workers import MapWorkers
 from resilient_loader.core.positions import Skip, SourceKind, Start
 from resilient_loader.options import Recovery
 
@@ -151,6 +152,8 @@ class ReaderOptions:
         trails: Those of the position, if the lane goes on from it with other batches.
         contents: Those of the files from which it has delivered, by the names of their labels.
         notify: Has a text logged, once for each topic.
+        map_workers: The lane's, if it has any.
+        is_map_worker: Whether this process is one, and so builds only the lane's chains.
     """
 
     index: int
@@ -169,6 +172,8 @@ class ReaderOptions:
     contents: Mapping[Any, str] = dataclasses.field(default_factory=dict)
     trails: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
     notify: Callable[[str, str], None] = lambda topic, text: None
+    map_workers: MapWorkers | None = None
+    is_map_worker: bool = False
 
     def verdict_on(self, name: str) -> SourceKind:
         return "indexed" if self.indexed else self.verdicts.get(name, self.source)

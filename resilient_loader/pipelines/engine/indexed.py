@@ -10,12 +10,13 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grain
 
 from resilient_loader.pipelines.engine.grains_reader import GrainsReader
+from resilient_loader.pipelines.engine.handout import UNMADE, Handout
 from resilient_loader.pipelines.engine.node import Node, State
 from resilient_loader.pipelines.engine.readers import Reader
 from resilient_loader.pipelines.engine.scope import Scope
@@ -90,7 +91,8 @@ class Indexed(Reader):
         super().__init__(stage, scope)
         reading, options, self.can_look_back = scope.reading, stage.read_options, not self._anchors
         self._tickets, self._handles = Tickets(compiled, self.length), scope.engine.handles
-        self._read = (stage is scope.last and compiled.read_deferred) or compiled.read
+        is_deferred = stage is scope.last and not reading.is_map_worker
+        self._read = (is_deferred and compiled.read_deferred) or compiled.read
         self._leaves_none: bool = stage.node._allow_nones
         self._check = None
         if not (bare or self._leaves_none):
@@ -115,6 +117,11 @@ class Indexed(Reader):
         )
         self._plain_until = 0  # up to here, records are located, and read inline with no more ado
         self._before = self._uncounted = 0
+        self.can_read_elsewhere = reading.fast and _is_indexed(stage, scope)
+        self.handout: Handout | None = None
+        self._read_now: Callable[[int], Any] = lambda index: guard(
+            index, compiled.read, self._tickets.get(index)
+        )
 
     def elements(self) -> Iterator[Any]:
         read, tickets, check, clock = self._read, self._tickets, self._check, time.perf_counter
@@ -166,6 +173,10 @@ class Indexed(Reader):
 
     def _read_with_care(self, index: int) -> Any:
         self._plain_until = 0
+        if (handout := self.handout) and handout.is_over:
+            handout = self.handout = None
+        if taken := handout and handout.take(self._next_to_hand_out):
+            self._drop_ahead()
         if self._is_skipped(index):
             if self._ahead:
                 self._ahead.popleft()
@@ -173,14 +184,44 @@ class Indexed(Reader):
             return _DROPPED
         if (anchors := self._anchors) and index >= anchors.due:
             anchors.drop(index)
-        self._submit()
-        read = self._ahead.popleft() if self._ahead else None
-        if (element := self._pool.result(read) if read else self._read_inline(index)) is not None:
+        if taken:
+            element = self._read_inline(index) if taken[1] is UNMADE else taken[1]
+        elif handout and handout.is_timing:
+            began, element = time.perf_counter(), self._read_inline(index)
+            handout.seconds += time.perf_counter() - began
+        else:
+            self._submit()
+            read = self._ahead.popleft() if self._ahead else None
+            element = self._pool.result(read) if read else self._read_inline(index)
+        if element is not None:
             self._drops.streak.left_out = 0
         if anchors:
             anchors.note_read()
             self._plain_until = min(self._plain_until, anchors.due)
         return element
+
+    def _next_to_hand_out(self) -> tuple[int | None, int, None] | None:
+        assert self.handout is not None
+        if (index := self.position + self.handout.ahead) >= self.length:
+            return None
+        return None if self._is_skipped(index) else index, index, None
+
+    def reading(self, indices: list[int], *, is_in_lane: bool) -> Callable[[int], Any]:
+        """What reads the indices of a run, in order. A map worker may use threads for that."""
+        if is_in_lane or not indices:
+            return self._read_now
+
+        def read(index: int) -> Any:
+            if index != self.position:
+                self._drop_ahead()
+            self.position = index
+            element, self.position = self._read_with_care(index), index + 1
+            return element
+
+        self._drop_ahead()
+        self.length = indices[-1] + 1
+        self._observer.skipped = set(range(indices[0], self.length)).difference(indices)
+        return read
 
     def _is_skipped(self, index: int) -> bool:
         return bool(self._observer.skipped) and self._observer.drops(index, self.text)
@@ -195,7 +236,7 @@ class Indexed(Reader):
             return self._guard(index, self._read, ticket)
         if self._threading and self._threading.studying:
             return self._threading.study(self._read, ticket)
-        is_inline = not self._ahead and (self._threading or not self._is_threaded)
+        is_inline = not (self._ahead or self.handout) and (self._threading or not self._is_threaded)
         if is_inline and not (self._observer.is_active or self._drops.streak.left_out):
             self._plain_until = self._tickets.stop
         began = time.perf_counter()
@@ -239,9 +280,13 @@ class Indexed(Reader):
     def jump(self, index: int) -> None:
         super().jump(index)
         self._drop_ahead()
+        if self.handout:
+            self.handout.clear()
         self._uncounted = 0
 
     def close(self) -> None:
         super().close()
         self._drop_ahead()
         self._pool.close()
+        if self.handout:
+            self.handout.clear()

@@ -44,7 +44,7 @@ class Mix(Node):
         weights = dict(zip(map(str, self._keys), stage.node._proportions, strict=True))
         self._phases: Sequence[tuple[int, dict[str, int]]] = [(0, weights)]
         if (path := scope.engine.paths.get(stage)) is not None:
-            scope.engine.mixtures[path] = self
+            scope.engine.mixtures[path], scope.engine.reached[self] = self, lambda: self.index
             self._phases = scope.reading.start.phases.get(path, self._phases)
         self._keeps_others = path is not None and len(scope.engine.phases) > 1
         self._to_pass: dict[Any, int] = {}  # for sources that have been removed

@@ -188,11 +188,17 @@ class SourceNode(Node):
         """The fields of an `Origin`, for an error that a later stage raises on that record."""
         raise NotImplementedError
 
-    def count(self, counts: list[int], number: int) -> None:
+    def count(self, counts: list[int], number: int, position: int) -> None:
         """Add what it has given since the last call. `number` is that of its first source."""
-        position = self.position  # read once, since a thread may be moving it
         counts[number] += position - self.counted
         self.counted = position
+
+
+class Unread(Node):
+    """In a map worker, stands for a stage that only the lane runs."""
+
+    def state(self) -> State:
+        return {}
 
 
 class Replaceable(Node):

@@ -37,7 +37,7 @@ def build(loader: Any, scope: Scope) -> Node:
         return scope.build(scope.plan.top)
     source = indexed.Indexed(reader, scope, compiled, bare=True)
     generators = _Generators(sampled, (index, count))
-    node: Node = source
+    node = scope.chained(source, reader)
     scope.last = stages[-1] if stages else None
     for stage, kind, operation in zip(stages, kinds, operations, strict=True):
         if kind is _t.Batch:
@@ -48,6 +48,7 @@ def build(loader: Any, scope: Scope) -> Node:
         else:
             function = operation.map if kind is _t.Map else operation.filter
             node = Transform(stage, scope, False, function, node)
+        node = scope.chained(node, stage)
     return node
 
 

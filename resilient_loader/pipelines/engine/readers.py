@@ -184,8 +184,9 @@ class Reader(SourceNode):
             )
         return self._drops.drop(error, (self.label, index))
 
-    def count(self, counts: list[int], number: int, sample_size: int | None = None) -> None:
-        position = self.position
+    def count(
+        self, counts: list[int], number: int, position: int, sample_size: int | None = None
+    ) -> None:
         indices, self.counted = range(self.counted, position), max(position, self.counted)
         if self._is_one_for_one:
             counts[number] += len(indices)
@@ -202,7 +203,6 @@ class Reader(SourceNode):
             raise IndexError(f"index {index} is out of range for dataset of length {self.length}")
         if not self._scope.naming.outer:
             counts, number = self._scope.engine.counts, self._plan.first_source_of[self._stage]
-            self.count(counts, number)
-            self.position = max(index, self.position)
-            self.count(counts, number, _SAMPLE)
+            self.count(counts, number, self.position)
+            self.count(counts, number, max(index, self.position), _SAMPLE)
         self.position = self.counted = index

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import importlib
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import grain
@@ -14,14 +14,16 @@ import grain
 from resilient_loader.core.positions import Doubt, MixturePhase
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.errors import ConfigError
+from resilient_loader.pipelines.engine import chains
 from resilient_loader.pipelines.engine.leaving_out import LeavingOut
 from resilient_loader.pipelines.engine.ledger import Ledger
 from resilient_loader.pipelines.engine.naming import Epoch, Naming, Route
-from resilient_loader.pipelines.engine.node import LookingBack, Node, SourceNode
+from resilient_loader.pipelines.engine.node import LookingBack, Node, SourceNode, Unread
 from resilient_loader.pipelines.fast.handles import HandleWatch
 from resilient_loader.pipelines.plan import hugging_face, mixtures
 from resilient_loader.pipelines.plan import internals as g
 from resilient_loader.pipelines.plan.stages import Plan, Stage
+from resilient_loader.pipelines.plan.table import READER
 from resilient_loader.pipelines.plan.workers import below_annotations
 from resilient_loader.pipelines.sources import coverage, division
 from resilient_loader.pipelines.sources.bookmarks import Bookmarks
@@ -54,6 +56,8 @@ class Engine:
         by_rows: The sources whose rows the lanes divide, and not their files.
         random_stages: Those that draw from a sampler's generator, which their class does not show.
         mixtures: The nodes of the mixtures that can change, by their paths.
+        reached: For each source and each of those, how far it had come at the last element taken.
+        chains: What map workers can do, by the numbers of the last stages.
         trails: For each opaque stage, its count of elements and a digest of its inputs' last keys.
         waiting: While the lane is built, grain's iterators that are still to learn which it is.
     """
@@ -73,6 +77,8 @@ class Engine:
         self.marks, self.handles = Bookmarks(reading.recovery), HandleWatch(reading.notify)
         self.paths = {s: path for path, s in mixtures.changeable(plan).items()} if phases else {}
         self.mixtures: dict[str, Any] = {}
+        self.reached: dict[Node, Callable[[], int]] = {}
+        self.chains: dict[int, chains.ChainSteps] = {}
         self.random_stages: Collection[Stage] = ()
         self.sources: list[tuple[SourceNode, int]] = []
         self.streaks: dict[str, Streak] = collections.defaultdict(Streak)
@@ -95,11 +101,13 @@ class Engine:
     def new_counts(self) -> list[int]:
         """What each source has given since the last call."""
         for source, number in self.sources:
-            if source.position > source.counted:
-                source.count(self.counts, number)
+            if (position := self.reached[source]()) > source.counted:
+                source.count(self.counts, number, position)
         while self._unused:
             unused = self._unused.pop()
             self.sources = [one for one in self.sources if one not in unused]
+            for source, _ in unused:
+                self.reached.pop(source, None)
         taken = self.counts[:]
         self.counts[:] = [0] * len(taken)
         return taken
@@ -197,9 +205,17 @@ class Scope:
         """A new node. If it `looks_back`, it will be asked for its `state_before`."""
         if stage.row.node == "" and not stage.is_indexed:  # it only attaches options or a seed
             return self.build(stage.inputs[0], looks_back)
+        is_of_a_chain = stage.row is READER or stage.row.node.startswith("transforms.")
+        if self.reading.is_map_worker and not is_of_a_chain:
+            return Unread()
         make = maker("opaque.of_stage" if stage.is_indexed else stage.row.node)
-        node: Node = make(stage, self, looks_back)
+        node = self.chained(make(stage, self, looks_back), stage)
         return LookingBack(node) if looks_back and not node.can_look_back else node
+
+    def chained(self, node: Node, stage: Stage) -> Node:
+        """The same node, as part of a chain if map workers could do its work."""
+        is_shared = self.reading.map_workers or self.reading.is_map_worker
+        return chains.joined(node, stage, self) if is_shared and not self.naming.outer else node
 
     def leaving_out(self, node: Node, features: Sequence[str] | None = ()) -> Node:
         """For the input of a stage that holds or joins elements, and for the top of the lane."""
@@ -208,6 +224,7 @@ class Scope:
 
     def count(self, source: SourceNode, stage: Stage) -> None:
         if not self.naming.outer:  # an interleave counts for all of its datasets
+            self.engine.reached[source] = lambda: source.position
             self.engine.sources.append((source, self.plan.first_source_of[stage]))
 
     def observer_of(self, stage: Stage) -> RecordObserver:

@@ -206,6 +206,8 @@ class BaseAdapter:
             self.warn_once(
                 f"the state was saved with {saved} workers, and the pipeline has {configured}; "
                 f"using {saved}, since the state holds a position for each."
+                + " The others become map workers."
+                * (configured > saved)
             )
         lacking = set(self.division(position.spec)) - set(position.spec.divided)
         if "stream" not in position.spec.divided and any(r.startswith("stream") for r in lacking):

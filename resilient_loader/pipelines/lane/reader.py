@@ -75,7 +75,7 @@ class LaneReader:
         self._findings.asks_twice = is_on
 
     def read_to(self) -> dict[str, int]:
-        return {path: mixture.index for path, mixture in self._engine.mixtures.items()}
+        return {path: self._engine.reached[one]() for path, one in self._engine.mixtures.items()}
 
     @functools.cached_property
     def can_seek(self) -> bool:

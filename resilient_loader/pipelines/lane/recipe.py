@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from resilient_loader.core.adapter import Traits
+from resilient_loader.core.map_workers import MapAnswer, MapRun
 from resilient_loader.core.positions import LaneSpec, SourceKind
 from resilient_loader.core.reading import ReaderOptions
 from resilient_loader.pipelines.engine.node import Node
@@ -118,6 +119,24 @@ class Recipe:
         return jax.tree_util.tree_map(_distinct, batch) if self.parallel else batch
 
     def open(self, spec: LaneSpec, reading: ReaderOptions) -> LaneReader:
+        scope = self._scope(spec, reading)
+        top = scope.leaving_out(self.build(scope))
+        scope.finish()
+        return LaneReader(scope.engine, top)
+
+    def open_chains(self, spec: LaneSpec, reading: ReaderOptions) -> Callable[[MapRun], MapAnswer]:
+        scope = self._scope(spec, reading)
+        engine, _ = scope.engine, self.build(scope)
+
+        def answer(run: MapRun) -> MapAnswer:
+            if run.chain not in engine.chains:
+                scope.build(scope.plan.own[run.chain])
+            engine.samples.unwrap_if_done()
+            return engine.chains[run.chain].answer(run)._replace(doubt=engine.findings.doubt)
+
+        return answer
+
+    def _scope(self, spec: LaneSpec, reading: ReaderOptions) -> Scope:
         findings = Findings()
         if spec.offset:
             identity.shift_batches(Plan(self.dataset), spec.offset)
@@ -128,11 +147,7 @@ class Recipe:
         if reading.count > 1:
             share = reading.index, reading.count
             by_rows = division.slice_lane(plan, share, spec.divided, spec.sequential)
-        engine = Engine(plan, reading, findings, spec.phases, by_rows)
-        scope = engine.scope(self.options)
-        top = scope.leaving_out(self.build(scope))
-        scope.finish()
-        return LaneReader(engine, top)
+        return Engine(plan, reading, findings, spec.phases, by_rows).scope(self.options)
 
 
 def _distinct(leaf: Any) -> Any:
