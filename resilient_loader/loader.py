@@ -66,6 +66,10 @@ class ResilientLoader(grain.IterDataset):  # type: ignore[misc]
         workers: The worker count, for a pipeline that sets none of its own. The default is one.
             "auto" chooses by the cores, for a `MapDataset` or an `ElasticIterator`, and divides
             them among this host's data shards.
+        map_workers: More processes for this host, which run the pipeline's maps, filters and flat
+            maps. They change no batch and no state. "auto" adds them while the trainer waits.
+        ray_options: To run those on a Ray cluster: its "address", a "runtime_env", and Ray's
+            options for an actor.
         data_shards: For a factory, how many shards the data is cut into, on any number of hosts.
         uneven: When one host's data ends first, whether all "stop", or "pad" until the last ends.
         mask_key: With "pad", the key of the boolean mask of real rows that each batch gains.
@@ -92,6 +96,8 @@ class ResilientLoader(grain.IterDataset):  # type: ignore[misc]
         sharding: Any = None,
         recovery: Recovery = _DEFAULT_RECOVERY,
         workers: int | Literal["auto"] | None = None,
+        map_workers: int | Literal["auto"] = 0,
+        ray_options: Mapping[str, Any] | None = None,
         data_shards: int | None = None,
         uneven: Literal["stop", "pad"] = "stop",
         mask_key: str = "valid",
@@ -110,6 +116,8 @@ class ResilientLoader(grain.IterDataset):  # type: ignore[misc]
         self._host = HostOptions(
             recovery=recovery,
             workers=workers,
+            map_workers=map_workers,
+            ray_options=ray_options,
             on_event=on_event,
             preload=preload,  # type: ignore[arg-type]
             worker_env=worker_env,  # type: ignore[arg-type]
@@ -158,7 +166,7 @@ class ResilientLoader(grain.IterDataset):  # type: ignore[misc]
 
         def host_opener(pipeline: Any, shards: int = 1) -> Opener:
             if ready is None:
-                return HostOpener(_checked_adapter(pipeline, host, shards), run)
+                return HostOpener(_checked_adapter(pipeline, host, shards), run, shards)
             return HostOpener(ready.for_pass(pipeline, host.workers), run)
 
         factory = self._callbacks.weak("factory")

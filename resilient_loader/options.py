@@ -1,6 +1,7 @@
 """The user's settings, checked where they are given."""
 
 import dataclasses
+import importlib.util
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
@@ -8,6 +9,8 @@ from typing import Any, Literal
 
 from resilient_loader.errors import ConfigError
 from resilient_loader.events import Event
+
+MOST_MAP_WORKERS = 1024
 
 
 def check_count(name: str, value: object, least: int) -> None:
@@ -90,6 +93,8 @@ class HostOptions:
 
     recovery: Recovery = dataclasses.field(default_factory=Recovery)
     workers: int | Literal["auto"] | None = None
+    map_workers: int | Literal["auto"] = 0
+    ray_options: Mapping[str, Any] | None = None
     on_event: Callable[[Event], object] | None = None
     preload: tuple[str, ...] = ()
     worker_env: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -109,6 +114,7 @@ class HostOptions:
             check_choice("workers, unless it is a number,", self.workers, "auto")
         elif self.workers is not None:
             check_count("workers", self.workers, 1)
+        self._check_map_workers()
         if self.on_event is not None and not callable(self.on_event):
             raise ConfigError(f"on_event must be callable, got {self.on_event!r}")
         if not isinstance(self.preload, tuple) or not all(isinstance(m, str) for m in self.preload):
@@ -123,3 +129,29 @@ class HostOptions:
         check_choice("fast_path", self.fast_path, True, False)
         check_choice("allow_changed_pipeline", self.allow_changed_pipeline, True, False)
         check_choice("import_main", self.import_main, None, True, False)
+
+    def _check_map_workers(self) -> None:
+        count, ray_options = self.map_workers, self.ray_options
+        if isinstance(count, str):
+            check_choice("map_workers, unless it is a number,", count, "auto")
+        else:
+            check_count("map_workers", count, 0)
+            if count > MOST_MAP_WORKERS:
+                raise ConfigError(f"map_workers is {count}, and the limit is {MOST_MAP_WORKERS}")
+        if ray_options is None:
+            return
+        if not isinstance(ray_options, Mapping) or ray_options.get("address", "auto") in (
+            "local",
+            "",
+            None,
+        ):
+            raise ConfigError(
+                "ray_options must be a dict, and its address that of a running cluster, as in "
+                f'{{"address": "auto"}}; got {ray_options!r}'
+            )
+        if count in (0, "auto"):
+            raise ConfigError(
+                f"ray_options needs a number of map_workers to run there, got {count!r}"
+            )
+        if importlib.util.find_spec("ray") is None:
+            raise ConfigError("ray_options needs Ray: pip install 'resilient-loader[ray]'")

@@ -137,6 +137,17 @@ def keep_to_journal() -> None:
     finder.began = time.time()
 
 
+def users_code() -> list[Version]:
+    """In a worker, the modules whose text the journal holds. Another machine can `adopt` them."""
+    _read_into(known := dict[str, Version](), int(os.environ[FD_VARIABLE]), 0)
+    return [version for version in known.values() if version.text is not None]
+
+
+def adopt(versions: list[Version]) -> None:
+    _append(fd := kernel.anonymous_file("journal"), versions)
+    os.environ[FD_VARIABLE] = str(fd)
+
+
 class _Finder:
     def __init__(self, fd: int) -> None:
         self.began = time.time()

@@ -1,6 +1,8 @@
 """What a worker is told before it loads any of the user's code."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 from resilient_loader.options import Recovery
 
@@ -12,3 +14,5 @@ class WorkerOptions:
     recovery: Recovery
     fast_path: bool
     always_probe: bool
+    ray_options: Mapping[str, Any] | None = None
+    env: Mapping[str, str] = dataclasses.field(default_factory=dict)

@@ -1,12 +1,14 @@
 """The workers, as processes: starting them, hearing them, and ending them."""
 
 import dataclasses
+import functools
 import os
 import signal
 import socket
 from collections.abc import Callable
 
 from resilient_loader.core import messages as p
+from resilient_loader.supervisor.map_workers import MapProcesses
 from resilient_loader.supervisor.policy import Policy
 from resilient_loader.supervisor.template import TemplateProcess
 from resilient_loader.system import kernel, processes
@@ -35,6 +37,7 @@ class Children:
         self.leaving: dict[int, float] = {}
         """The processes of dismissed workers that are cleaning up, and when each is killed."""
         self.template = TemplateProcess(policy, poller, clock, config, self._from_template)
+        self._map_workers = MapProcesses(self.template)
         self._policy = policy
         self._poller = poller
         self._clock = clock
@@ -44,6 +47,7 @@ class Children:
     def start_template(self) -> None:
         for record in self.workers.values():
             record.their_end.close()
+        self._map_workers.template_gone()
         self.template.start()
 
     def spawn(self, worker: int) -> None:
@@ -57,9 +61,15 @@ class Children:
         self.template.fork(worker, theirs)
         self._poller.connect(
             channel,
-            lambda message, _: self._policy.from_worker(worker, message, self._clock()),
+            functools.partial(self._from_worker, worker),
             lambda: self._policy.worker_hung_up(worker, self._clock()),
         )
+
+    def _from_worker(self, worker: int, message: object, fds: list[int]) -> None:
+        if type(message) is p.ForkMapWorker:
+            self._map_workers.fork(worker, fds)
+        else:
+            self._policy.from_worker(worker, message, self._clock())
 
     def signal(self, worker: int, *numbers: int) -> None:
         if (record := self.workers.get(worker)) and record.pid is not None:
@@ -69,6 +79,8 @@ class Children:
     def dismiss(self, worker: int, *, healthy: bool) -> None:
         if not healthy:
             self.signal(worker, signal.SIGKILL)
+        for pid in self._map_workers.dismiss(worker):
+            self.leaving[pid] = self._clock() + p.CLEAN_UP_SECONDS
         if record := self.workers.pop(worker, None):
             if healthy and record.pid is not None:
                 self.leaving[record.pid] = self._clock() + p.CLEAN_UP_SECONDS
@@ -93,6 +105,12 @@ class Children:
         self._policy.worker_exited(message, self._clock())
 
     def _from_template(self, message: p.Forked | p.Exited) -> None:
+        if message.worker < 0:
+            if isinstance(message, p.Exited):
+                self._map_workers.exited(message.worker, message.cause)
+            else:
+                self._map_workers.forked(message.worker, message.pid)
+            return
         record = self.workers.get(message.worker)
         if isinstance(message, p.Exited):
             if record:
@@ -110,6 +128,7 @@ class Children:
         os.read(self._alarm, 4096)
         exits = dict(processes.reap())
         self.template.reaped(exits)
+        self._map_workers.reaped(exits)
         for worker, record in list(self.workers.items()):
             if record.pid in exits:
                 cause, record.pid = exits[record.pid], None

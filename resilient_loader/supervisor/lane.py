@@ -182,7 +182,11 @@ class Lane:
                 attempt.record = message if message.key else None
                 if self._options.skipping:  # records are then read one by one, which is slower
                     self._expect_progress(now)
-            case p.Running() | p.FaultReport() | p.Notice() | p.StageTimes():
+            case p.Waiting():
+                self._expect_progress(now)
+            case p.FaultReport():
+                self._tell(message._replace(batches=self._position.batches))
+            case p.Running() | p.MapWorkersRunning() | p.Notice() | p.StageTimes():
                 self._tell(message)
             case _:
                 attempt.last_message, attempt.ended_in = message, self.phase

@@ -54,6 +54,10 @@ class TemplateProcess:
         self._poller.connect(self._channel, self._hear, self._kill)
         self._poller.post(self._channel, self._config._replace(preload=self._allowed()))
 
+    @property
+    def is_running(self) -> bool:
+        return self._channel is not None
+
     def fork(self, worker: int, their_end: socket.socket) -> None:
         if self._channel is None:
             their_end.close()

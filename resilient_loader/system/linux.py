@@ -34,6 +34,12 @@ _MEMFD = "/memfd:"
 _SHARED = (_MEMFD, "/dev/shm/", "/dev/zero", "/SYSV", "[anon_shmem:")
 
 
+_MEMORY_FILES = (
+    ("memory.max", "memory.current"),
+    ("memory/memory.limit_in_bytes", "memory.usage_in_bytes"),
+)
+
+
 def fork() -> int:
     with warnings.catch_warnings(action="ignore"):  # Python counts BLAS's threads, which are safe
         return os.fork()
@@ -147,6 +153,18 @@ def cores() -> int:
             if quota > 0:  # and v1 says -1
                 allowed = min(allowed, math.ceil(quota / period))
     return allowed
+
+
+def free_bytes() -> int:
+    """The memory that can still be taken, within its container's limit."""
+    free = [int(psutil.virtual_memory().available)]
+    for limit, used in _MEMORY_FILES:
+        with contextlib.suppress(OSError, ValueError):  # there is none, or it is "max"
+            folder = Path("/sys/fs/cgroup", limit).parent
+            counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            taken = int((folder / used).read_text()) - int(counts.get("inactive_file", 0))
+            free.append(int(Path("/sys/fs/cgroup", limit).read_text()) - taken)
+    return min(free)
 
 
 def _cpu_groups() -> Iterator[tuple[Path, tuple[str, ...]]]:

@@ -80,6 +80,10 @@ def reopen(pid: int, fd: int, flags: int) -> int:
     raise OSError("this system cannot open another process's descriptor")
 
 
+def free_bytes() -> int:
+    return int(psutil.virtual_memory().available)
+
+
 def cores() -> int:
     return os.cpu_count() or 1
 

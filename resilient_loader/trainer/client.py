@@ -195,7 +195,7 @@ class SupervisorClient:
         self._mappings.clear()
         self._owners.clear()
         for buffer in self._lanes.values():
-            buffer.running = p.Running(None)
+            buffer.running, buffer.map_workers = p.Running(None), {}
         if supervisor is None:
             return ""
         self._poller.disconnect(supervisor.channel)
@@ -264,6 +264,11 @@ class SupervisorClient:
                 self._fail(buffer, report)
             case p.Running():
                 buffer.running, buffer.running_since = report, time.monotonic()
+                buffer.map_workers = {} if report.pid is None else buffer.map_workers
+            case p.MapWorkersRunning():
+                since = dict(buffer.map_workers.values())
+                now, running = time.monotonic(), report.running.items()
+                buffer.map_workers = {n: (one, since.get(one, now)) for n, one in running}
             case p.FaultReport():
                 buffer.reporter.fault(report, buffer)
             case p.Replayed():

@@ -119,6 +119,9 @@ class LaneBuffer:
         self.running = p.Running(None)
         self.running_since = 0.0
         self.restarts = 0
+        self.map_workers: dict[int, tuple[p.Running, float]] = {}
+        """Each with the time at which it began to run."""
+        self.map_restarts: collections.Counter[int] = collections.Counter()
         self.lost_segments = 0
         self.credit = 0
         self._history = history

@@ -61,6 +61,9 @@ def _place(fault: p.FaultReport, step: int) -> str:
 
 def of_worker(fault: p.FaultReport, worker: str, step: int) -> str:
     cause = " ".join(fault.cause.split())
+    if fault.map_worker is not None:
+        text = f"a map worker of {worker} {cause} at step {step}; starting another."
+        return text + last_stack(fault.stack)
     again = f" (try {fault.attempt + 1})" if fault.attempt > 1 else ""
     return f"{worker} {cause} {_place(fault, step)}; replaying it{again}." + last_stack(fault.stack)
 

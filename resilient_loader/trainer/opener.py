@@ -8,6 +8,7 @@ from typing import Any
 from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import Adapter
 from resilient_loader.core.feed import Feed, Position
+from resilient_loader.core.map_workers import AUTO
 from resilient_loader.core.positions import LanePosition, PipelinePosition
 from resilient_loader.errors import LoaderError
 from resilient_loader.state import keys
@@ -21,11 +22,12 @@ _EXTRA_BATCHES = 2  # besides its buffer, a worker of grain's has one being made
 
 
 class HostOpener:
-    """An `Opener`."""
+    """An `Opener`. `shards` counts the data shards that share this host's map workers."""
 
     spans_hosts = False
 
-    def __init__(self, adapter: Adapter, run: Run) -> None:
+    def __init__(self, adapter: Adapter, run: Run, shards: int = 1) -> None:
+        self._shards = shards
         self.state_is_bytes = adapter.state_is_bytes
         self._adapter, self._run = adapter, run
         self._pickled = run.ship(adapter)
@@ -62,9 +64,12 @@ class HostOpener:
         names_keys: bool = False,
     ) -> LaneBuffer:
         label = self._adapter.label
+        map_workers = 0 if names_keys else self._map_workers(position.spec.lanes, number)
         return LaneBuffer(
             self._pickled.file,
-            p.Assignment(position.spec, number, self._pickled.span, skip_to, names_keys),
+            p.Assignment(
+                position.spec, number, self._pickled.span, skip_to, names_keys, map_workers
+            ),
             position.lanes[number],
             history=self._histories[number],
             tally=self._run.tally,
@@ -74,6 +79,13 @@ class HostOpener:
             could_skip=self._could_skip,
             step_of=step_of,
         )
+
+    def _map_workers(self, lanes: int, number: int) -> int:
+        """A lane's share. Workers that a state has no lanes for become map workers too."""
+        if (count := self._run.options.map_workers) == "auto":
+            return AUTO
+        total = -(-int(count) // self._shards) + max(self._adapter.spec.lanes - lanes, 0)
+        return len(range(number, total, lanes))
 
     def record_keys(self, position: Position) -> list[Any]:
         if not isinstance(position, PipelinePosition):

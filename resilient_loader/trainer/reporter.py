@@ -64,7 +64,10 @@ class Reporter:
         if buffer is None:
             message = messages.of_host(fault)
         else:
-            buffer.restarts += 1
+            if fault.map_worker is None:
+                buffer.restarts += 1
+            else:
+                buffer.map_restarts[fault.map_worker] += 1
             buffer.tally.restarts += 1
             worker, step = buffer.assignment.number, buffer.step_of(fault.batches)
             message = messages.of_worker(fault, buffer.name, step)

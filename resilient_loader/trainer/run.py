@@ -49,7 +49,11 @@ class Run:
         self.launch = Launch.now(options, pool.journal())
         self._pool, self._file = pool, PipelineFile()
         self._worker_options = WorkerOptions(
-            recovery=options.recovery, fast_path=options.fast_path, always_probe=always_probe
+            recovery=options.recovery,
+            fast_path=options.fast_path,
+            always_probe=always_probe,
+            ray_options=options.ray_options,
+            env=options.worker_env,
         )
         self._earlier_restarts = pool.reporter.restarts
         self._lock = threading.RLock()
@@ -71,7 +75,7 @@ class Run:
         settings = Settings.of_this_process(self.options.preload, main)
         parts = [
             ("the script's settings", settings),
-            ("Recovery.retry_on", self._worker_options),
+            ("Recovery.retry_on or ray_options", self._worker_options),
             *adapter.parts(),
         ]
         has_init = dict(parts)["worker_init_fn"] is not None
@@ -103,6 +107,7 @@ class Run:
 
     def release(self, buffer: LaneBuffer) -> None:
         self._leaving.append(buffer.running.pid)
+        self._leaving.extend(running.pid for running, _ in buffer.map_workers.values())
         buffer.closed = True
         buffer.received.clear()
         buffer.wakeup.wake()
@@ -132,7 +137,7 @@ class Run:
         self, *, batches: int, position: Position, wait_seconds: float, seconds: float
     ) -> Stats:
         client, buffers = self._client, list(self._buffers)
-        workers = tuple(map(_worker_stats, buffers))
+        workers = tuple(map(_lane_stats, buffers))
         capacity = sum(
             buffer.window for buffer in buffers if buffer.wants_batches or buffer.received
         )
@@ -156,27 +161,43 @@ class Run:
             shared_bytes=client.shared_bytes(self.reporter) if client else 0,
             supervisor_pid=client.supervisor_pid if client else None,
             workers=workers,
+            map_workers=tuple(
+                _worker_stats(one.assignment.number, running, since, one.map_restarts[number])
+                for one in buffers
+                for number, (running, since) in sorted(one.map_workers.items())
+                if one.running.pid
+            ),
             stages=tuple(StageStats(name=name, share=s / timed) for name, s in stages if s > 0),
         )
 
 
-def _worker_stats(buffer: LaneBuffer) -> WorkerStats:
-    pid, inherited_bytes = buffer.running
+def _lane_stats(buffer: LaneBuffer) -> WorkerStats:
+    number, buffered = (
+        buffer.assignment.number,
+        max(len(buffer.received) - buffer.position.ended, 0),
+    )
+    return _worker_stats(number, buffer.running, buffer.running_since, buffer.restarts, buffered)
+
+
+def _worker_stats(
+    index: int, running: p.Running, since: float, restarts: int, buffered: int = 0
+) -> WorkerStats:
+    pid, inherited_bytes = running
     cpu_seconds, cpu_fraction, private_bytes = 0.0, 0.0, 0
     if pid is not None:
         with contextlib.suppress(OSError, psutil.Error):
             process = psutil.Process(pid)
             times = process.cpu_times()
             cpu_seconds = times.user + times.system
-            cpu_fraction = cpu_seconds / max(time.monotonic() - buffer.running_since, 0.01)
+            cpu_fraction = cpu_seconds / max(time.monotonic() - since, 0.01)
             if inherited_bytes:
                 private_bytes = max(kernel.anonymous_bytes(pid) - inherited_bytes, 0)
     return WorkerStats(
-        index=buffer.assignment.number,
+        index=index,
         pid=pid,
-        restarts=buffer.restarts,
+        restarts=restarts,
         cpu_seconds=cpu_seconds,
         cpu_fraction=cpu_fraction,
         private_bytes=private_bytes,
-        buffered=max(len(buffer.received) - buffer.position.ended, 0),
+        buffered=buffered,
     )

@@ -4,6 +4,7 @@ import collections
 import os
 import socket
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from resilient_loader.core import messages as p
@@ -26,10 +27,10 @@ class Link:
         self._mappings: dict[int | None, segments.Mapping] = {}
         self._sending = threading.Lock()
 
-    def send(self, message: object) -> None:
+    def send(self, message: object, fds: Sequence[int] = ()) -> None:
         """Any thread may call this: a prefetching one reports the records that it reads."""
         with self._sending:
-            self._channel.send(message)
+            self._channel.send(message, fds)
 
     def receive(self) -> tuple[Any, list[int]]:
         while not self._unread:

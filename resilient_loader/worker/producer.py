@@ -1,5 +1,6 @@
 """Makes a lane's batches, and keeps its position."""
 
+import contextlib
 import operator
 import pickle
 import time
@@ -20,11 +21,13 @@ from resilient_loader.transport.classes import dumps_state
 from resilient_loader.transport.encoding import EncodedBatch
 from resilient_loader.transport.fingerprint import chained, fingerprint
 from resilient_loader.worker.link import Link
+from resilient_loader.worker.map_pool import MapPool
 from resilient_loader.worker.observer import BadRecordObserver
 from resilient_loader.worker.replay import in_doubt
 
 LastMessage = p.Ended | p.OverMemory | p.Rerouted
 
+_NOTHING = contextlib.nullcontext()
 _BATCHES_BEFORE_A_SEEK = 8  # in which hidden state has time to show
 _WILL_FAST_FORWARD = (
     "From now on each resume and each recovery fast-forwards from the start, which takes as long "
@@ -49,7 +52,9 @@ class Producer:
         observer: BadRecordObserver,
         inherited_bytes: int,
         has_made_all: bool,
+        pool: MapPool | None = None,
     ) -> None:
+        self._pool = pool
         self._link, self._recipe, self._lane, self._job = link, recipe, lane, job
         self._recovery, self._observer = recovery, observer
         self._inherited_bytes = inherited_bytes
@@ -87,7 +92,8 @@ class Producer:
     def _make_batches(self) -> LastMessage:
         link, lane, encoded = self._link, self._lane, None
         while True:
-            link.wait_for_grant()
+            with self._pool.resting() if self._pool else _NOTHING:
+                link.wait_for_grant()
             if seconds := lane.begin_batch():
                 link.send(p.StageTimes(seconds))
             if (batch := next(lane, END)) is END:
@@ -133,9 +139,14 @@ class Producer:
         return None
 
     def _doubted(self, blanks: int = 0) -> p.Rerouted | None:
-        if self._has_made_all or self._lane.doubt is None:
+        if (doubt := self._lane.doubt) is None:
             return None
-        if (doubted := in_doubt(self._lane, self._position, self._recovery.replay)) is None:
+        doubted = None
+        if self._pool and self._pool.has_answered and not doubt.is_unseeded:
+            doubted = p.Rerouted(self._position._replace(doubt=doubt), None)  # it lies with them
+        elif not self._has_made_all:
+            doubted = in_doubt(self._lane, self._position, self._recovery.replay)
+        if doubted is None:
             return None
         if self._position.batches < self._job.assignment.skip_to:
             self._link.send(p.Passed(self._position, blanks))

@@ -5,6 +5,7 @@ import importlib
 import pickle
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from resilient_loader.core import messages as p
@@ -39,15 +40,15 @@ class Startup:
     """`options` says what to do if `load` fails. It holds the user's once they are loaded."""
 
     def __init__(self, job: p.Job, pipeline_fd: int) -> None:
-        self._job = job
+        self._job, self.pipeline_fd = job, pipeline_fd
         self._parts = unpack(pipeline_fd, job.assignment.span)
         self._began = time.monotonic()
         self.options = WorkerOptions(recovery=Recovery(), fast_path=False, always_probe=False)
 
-    def load(self, link: Link) -> LaneRecipe:
+    def load(self, send: Callable[[p.Notice], None]) -> LaneRecipe:
         settings: Settings = next(self._parts)
         if kernel.CAN_FORK:
-            sys.meta_path.insert(0, ImportTimer(settings.preload, link.send))
+            sys.meta_path.insert(0, ImportTimer(settings.preload, send))
         _take_on(settings)
         self.options = next(self._parts)
         lane = self._job.assignment.number, self._job.assignment.spec.lanes
@@ -135,7 +136,9 @@ class Startup:
         matters = bool(position.state or job.assignment.spec.base)
         matters |= job.options.skipping or recipe.traits.divides_sources
         matters |= self.options.always_probe or (may_read and job.assignment.skip_to > 0)
-        helps = may_read and (job.careful or recipe.traits.gains_from_probe)
+        hands_out = bool(job.assignment.map_workers and recipe.traits.doubtful_classes)
+        hands_out &= not recipe.traits.seems_to_stream
+        helps = may_read and (job.careful or recipe.traits.gains_from_probe or hands_out)
         # If one class of source streams, the others need not be read again with it.
         is_mixed = position.source == "streams" and recipe.traits.doubtful_classes > 1
         is_unsure = table.is_unsure(position) or (is_mixed and position.verdicts is None)

@@ -1,22 +1,28 @@
 """A worker's life: start up, replay, then make a batch for each grant."""
 
 import contextlib
+import dataclasses
 import faulthandler
+import functools
 import math
 import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 from resilient_loader.core import messages as p
 from resilient_loader.core.feed import END
+from resilient_loader.core.map_workers import AUTO, KEEPS_STATE
+from resilient_loader.core.positions import LanePosition
 from resilient_loader.core.reading import ReaderOptions, origin_of
 from resilient_loader.replay.hidden_state import watch_global_generators
 from resilient_loader.state.delivered import contents_of_files
 from resilient_loader.system import kernel, processes
-from resilient_loader.worker import cleanup, failures, identity
+from resilient_loader.worker import cleanup, failures, identity, map_worker, ray_workers, scaling
 from resilient_loader.worker.link import Dismissed, Link
+from resilient_loader.worker.map_pool import MapPool, MapWorker
 from resilient_loader.worker.observer import BadRecordObserver, NothingLeft
 from resilient_loader.worker.producer import Producer
 from resilient_loader.worker.replay import Replay
@@ -69,7 +75,9 @@ def _run(link: Link, job: p.Job, startup: Startup, observer: BadRecordObserver) 
     """Return the worker's last message."""
     inherited_bytes = kernel.anonymous_bytes()
     link.send(p.Running(os.getpid(), inherited_bytes))
-    recipe = startup.load(link)
+    if job.is_map_worker:
+        map_worker.serve(link, job, startup)
+    recipe = startup.load(link.send)
     if spoilt := startup.probe(recipe, link) or startup.check_sources(recipe):
         return spoilt
     job = job._replace(position=startup.position(recipe, link))
@@ -98,7 +106,8 @@ def _run(link: Link, job: p.Job, startup: Startup, observer: BadRecordObserver) 
         contents=contents_of_files(position) if is_checked else {},
         notify=lambda topic, text: link.send(p.Notice(topic, text)),
     )
-    lane = recipe.open(job.assignment.spec, reading)
+    pool = _map_workers(link, job, startup, reading, inherited_bytes)
+    lane = recipe.open(job.assignment.spec, dataclasses.replace(reading, map_workers=pool))
     link.send(p.Loaded(job.position.source))
     replay = Replay(lane, recipe, job, recovery, link.send)
     arrived = replay.run()
@@ -124,7 +133,39 @@ def _run(link: Link, job: p.Job, startup: Startup, observer: BadRecordObserver) 
         observer=observer,
         inherited_bytes=inherited_bytes,
         has_made_all=replay.has_replayed_all,
+        pool=pool,
     ).run()
+
+
+def _map_workers(
+    link: Link, job: p.Job, startup: Startup, reading: ReaderOptions, inherited_bytes: int
+) -> MapPool | None:
+    count, doubt, options = job.assignment.map_workers, job.position.doubt, startup.options
+    if not count or job.suspects:
+        return None
+    if doubt and not doubt.is_unseeded:
+        reading.notify("map workers", f"{KEEPS_STATE} {doubt.reason}")
+        return None
+    # Enough for them to build the same nodes.
+    known = LanePosition(source=reading.source, verdicts=job.position.verdicts)
+    is_watched = reading.observer.alone or reading.observer.is_active
+    theirs = job._replace(position=known, careful=is_watched, waypoint=None, is_map_worker=True)
+    start: Callable[[], MapWorker] = functools.partial(
+        map_worker.LocalMapWorker, link, theirs, startup.pipeline_fd
+    )
+    first = None
+    if options.ray_options is not None:
+        start = ray_workers.connect(theirs, startup.pipeline_fd, options.ray_options, options.env)
+        try:
+            first = start()  # so that a cluster that cannot run the pipeline is known of at once
+        except map_worker.MapWorkerLost as lost:
+            raise ConnectionError(f"its first map worker {lost.report.cause}") from None
+    pool = MapPool(start, link.send, options.recovery, is_local=first is None)
+    if count == AUTO:
+        scaling.follow_demand(pool, lanes=reading.count, inherited_bytes=inherited_bytes)
+    else:
+        pool.resize(count, first)
+    return pool
 
 
 def _outlive_the_trainers_signals() -> None:
