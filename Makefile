@@ -73,7 +73,7 @@ other-envs: .venv-oldest/.installed .venv-newest/.installed .venv-maxtext/.insta
 
 # torch is large and only a peer to compare with, so the benchmarks have their own environment.
 bench: .venv-bench/.installed
-	for name in "throughput --files" throughput reader_threads scaling recovery streaming everyday soak; do \
+	for name in "throughput --files" throughput map_workers reader_threads scaling recovery streaming everyday soak; do \
 	    .venv-bench/bin/python -m benchmarks.$$name --output benchmarks/results || failed=1; \
 	done; .venv-bench/bin/python -m benchmarks.agreement || failed=1; \
 	.venv-bench/bin/python -m benchmarks.report && test -z "$$failed"

@@ -71,6 +71,10 @@ def encode(row: dict[str, str]) -> dict[str, np.ndarray]:
     return {"tokens": np.array(_tokenizer().encode(row["text"]).ids, np.int32)}
 
 
+def some_texts() -> Documents:
+    return map(encode, itertools.islice(_rows(texts(), np.random.default_rng(0)), 5000))
+
+
 def _hugging_face(size: Size) -> Any:
     cache = Path(os.environ[FOLDER]) / "cache"
     rows = streaming_data.load(corpus(size).paths("parquet"), cache).with_format("numpy")

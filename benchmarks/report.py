@@ -12,6 +12,7 @@ _PEERS = {peer for _, bounds in throughput.CASES.values() for peer in bounds}
 _TABLES = {
     "real_files": throughput.summary,
     "throughput": throughput.summary,
+    "map_workers": None,
     "scaling": None,
     "recovery": recovery.tables,
     "streaming": streaming.tables,
