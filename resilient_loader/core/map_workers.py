@@ -48,7 +48,7 @@ class MapWorkers(Protocol):
     Attributes:
         ready: How many can take a run now.
         is_local: Whether they are on this host.
-        is_needed: Set once a chain has been found that is worth handing out.
+        is_needed: Set whenever a chain that is worth handing out is asked for an element.
         has_answered: Set once the lane has used a result of theirs.
     """
 

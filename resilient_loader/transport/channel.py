@@ -93,7 +93,8 @@ class Channel:
         if self._posted:
             posted, self._posted, last = self._posted, [], self._unsent[-1]
             data = pickle.dumps(posted, pickle.HIGHEST_PROTOCOL)
-            last.data.extend(_HEADER.pack(bool(last.fds) and not last.data, len(data)) + data)
+            last.data.extend(_HEADER.pack(bool(last.fds) and not last.data, len(data)))
+            last.data.extend(data)
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
         self.post(message, fds)
@@ -166,7 +167,7 @@ class Channel:
             end = _HEADER.size + length
             if len(unread) < end:
                 break
-            first, *others = pickle.loads(unread[_HEADER.size : end])
+            first, *others = pickle.loads(memoryview(unread)[_HEADER.size : end])
             del unread[:end]
             messages.append((first, self._fd_groups.popleft() if has_fds else []))
             for message in others:

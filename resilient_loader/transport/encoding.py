@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from resilient_loader.transport.classes import ReplyPickler
+from resilient_loader.transport.classes import ReplyPickler, dumps_reply
 from resilient_loader.transport.stack import Array, Stack
 
 ALIGNMENT = 64  # JAX on CPU takes an array without a copy if it is aligned so
@@ -107,3 +107,19 @@ def _form(batch: Any, leaves: list[Array | Stack], depth: int = 4) -> list[Any] 
 def decode(skeleton: bytes | int, root: Array) -> Any:
     data = root[skeleton:].data if isinstance(skeleton, int) else skeleton
     return pickle.loads(data, buffers=itertools.repeat(root))
+
+
+class _ElementPickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is np.ndarray and obj.dtype.isbuiltin == 1 and obj.dtype.kind in "biuf":
+            return np.ndarray, (obj.shape, obj.dtype.char, bytearray(obj.data))
+        return NotImplemented
+
+
+def dumps_element(element: Any) -> bytes:
+    """A pickle, in which a small array takes half of the time that NumPy's own does."""
+    try:
+        _ElementPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(element)
+    except (pickle.PicklingError, AttributeError):  # it holds a class of the main script
+        return dumps_reply(element)
+    return file.getvalue()

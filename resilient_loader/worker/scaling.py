@@ -25,7 +25,8 @@ def _follow(pool: MapPool, lanes: int, inherited_bytes: int) -> None:
         before, now = now, _clocks(pool)
         seconds, *spent = (b - a for a, b in zip(before, now, strict=True))
         lane_idle, busy, idle_cores = (one / seconds for one in spent)
-        is_spare = pool.size > 0 and lane_idle > 0.3 and busy < pool.size - 0.7
+        is_needed, pool.is_needed = pool.is_needed or busy > 0, False
+        is_spare = busy < pool.size - 0.7 and (lane_idle > 0.3 or not is_needed)
         spare_looks = spare_looks + 1 if is_spare else 0
         if spare_looks >= _SPARE_LOOKS:
             pool.resize(pool.size - 1)

@@ -14,7 +14,7 @@ from resilient_loader.pipelines.engine.handout import Handout, Made
 from resilient_loader.pipelines.engine.node import Last, Node
 from resilient_loader.pipelines.engine.read_ahead import ReadAhead
 from resilient_loader.pipelines.plan.stages import Stage
-from resilient_loader.transport.classes import dumps_state
+from resilient_loader.transport.encoding import dumps_element
 from resilient_loader.transport.exceptions import summary_of
 
 if TYPE_CHECKING:
@@ -59,7 +59,9 @@ class ChainSteps:
                 element = read(request[0])
                 is_filtered = element is None and self.reader
                 # At once, since the next call may fill the same buffer.
-                results[at] = dumps_state(None if is_filtered else self._made(element, request[1]))
+                results[at] = dumps_element(
+                    None if is_filtered else self._made(element, request[1])
+                )
             except Exception as error:
                 problem = summary_of(error)
         return MapAnswer(results, time.perf_counter() - began, time.process_time() - cpu, problem)

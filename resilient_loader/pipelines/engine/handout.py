@@ -22,13 +22,13 @@ if TYPE_CHECKING:
     from resilient_loader.pipelines.engine.chains import ChainSteps
     from resilient_loader.pipelines.engine.scope import Scope
 
-_LEAST_TIMED, _ENOUGH_TIMED, _MOST_TIMED, _ENOUGH_SECONDS = 10, 64, 1000, 0.5
+_LEAST_TIMED, _ENOUGH_TIMED, _MOST_TIMED, _ENOUGH_SECONDS = 10, 200, 1000, 0.3
 _LEAST_CALLS = 8  # of each function, in which state shows
-_WORTH_SECONDS, _SECONDS_A_BYTE = 40e-6, 0.5e-9  # about twice what handing an element out costs
+_WORTH_SECONDS, _SECONDS_A_BYTE = 50e-6, 0.5e-9  # about twice what handing an element out costs
 _RUN_CPU_SECONDS, _RUN_SECONDS, _RUN_BYTES, _LONGEST_RUN = 0.02, 0.25, 4 << 20, 1024
 _AHEAD_SECONDS, _AHEAD_BYTES = 1.0, 128 << 20  # enough to work on while one record is slow
 _MOST_HELPED = 3  # With more map workers, the lane's time is better spent on feeding them.
-_MOST_FAILURES = 50  # in a row
+_MOST_FAILURES, _MOST_CHEAP_RUNS = 50, 50  # in a row
 
 _Item = tuple[Request | None, Any]
 Reading = Callable[[], tuple[int | bytes | None, int, Any] | None]
@@ -66,7 +66,7 @@ class Handout:
     def __init__(self, steps: "ChainSteps", workers: MapWorkers, scope: "Scope") -> None:
         self.steps, self._workers, self._scope = steps, workers, scope
         self.is_timing, self.seconds, self.calls = True, 0.0, list[int]()
-        self.ahead = self._failures = 0
+        self.ahead = self._failures = self._cheap_runs = 0
         self._costs: list[float] = []
         self.has_handed_out = self._is_off = self._computes = False
         self._length, self._depth, self._most_depth = 1, 2, 2
@@ -125,16 +125,14 @@ class Handout:
             self._runs.append(_HandedRun(items, run, self._workers.submit(run)))
 
     def _judge_cost(self) -> None:
-        costs, self.seconds = [*self._costs, self.seconds], 0.0
-        self._costs, count = costs, len(costs) - 1
-        is_enough = count >= _ENOUGH_TIMED or (
-            count >= _LEAST_TIMED and sum(costs) > _ENOUGH_SECONDS
-        )
-        if count >= _MOST_TIMED or (is_enough and min(self.calls, default=count) >= _LEAST_CALLS):
+        (costs := self._costs).append(self.seconds)
+        self.seconds, count = 0.0, len(costs) - 1
+        is_long = count >= _LEAST_TIMED and sum(costs) > _ENOUGH_SECONDS
+        has_called_all = min(self.calls, default=count) >= _LEAST_CALLS
+        if count >= _MOST_TIMED or (has_called_all and (is_long or count >= _ENOUGH_TIMED)):
             self.is_timing = False
-            if (
-                sum(sorted(costs)[:-2]) < count * _WORTH_SECONDS
-            ):  # without those that load something
+            later = sorted(costs[count // 2 :])[:-1]  # the first ones open files and load models
+            if sum(later) < len(later) * _WORTH_SECONDS:
                 self.turn_off()
 
     def _keeps_state(self) -> bool:
@@ -185,10 +183,9 @@ class Handout:
             return
         nbytes = sum(map(len, made)) + sum(len(one) for one, _ in asked if type(one) is bytes)
         seconds, remote = max(answer.seconds, 1e-6), 1 if self._workers.is_local else 10
-        if (
-            len(made) >= _ENOUGH_TIMED
-            and 2 * seconds < len(made) * _WORTH_SECONDS + nbytes * _SECONDS_A_BYTE
-        ):
+        worth_seconds = len(made) * _WORTH_SECONDS + nbytes * _SECONDS_A_BYTE
+        self._cheap_runs = self._cheap_runs + 1 if seconds < worth_seconds else 0
+        if self._cheap_runs > _MOST_CHEAP_RUNS:
             self.turn_off()
         cpu_seconds = answer.cpu_seconds / remote
         share = max(cpu_seconds / _RUN_CPU_SECONDS, seconds / _RUN_SECONDS, nbytes / _RUN_BYTES)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from resilient_loader.core.feed import END
 from resilient_loader.pipelines.engine.handout import UNMADE, Handout
 from resilient_loader.pipelines.engine.node import Node, State
-from resilient_loader.transport.classes import dumps_state
+from resilient_loader.transport.encoding import dumps_element
 
 _Shown = tuple[State, Any, list[int]]
 """The input's state, its last key, and how far each source and mixture beneath it has come."""
@@ -87,7 +87,7 @@ class ReadAhead(Node):
     def _pickled(self, element: Any) -> bytes | _Kept:
         """At once, since the input may fill the same buffer again."""
         try:
-            pickled = dumps_state(element)
+            pickled = dumps_element(element)
             if self._handout.ahead == 0:  # as a sample
                 pickle.loads(pickled)
             return pickled
