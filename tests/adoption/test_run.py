@@ -199,3 +199,25 @@ def test_a_field_of_recovery_is_an_option_by_itself():
     assert options.for_the_loader(given, {}) == expected
     with pytest.raises(ConfigError, match="stall_timeout must"):
         install(stall_timeout=-1)
+
+
+@pytest.mark.slow
+def test_a_program_gets_map_workers_with_no_edit(tmp_path):
+    program = """
+        import os, time
+        import grain
+
+        def tokenize(number):
+            time.sleep(0.002)
+            return number, os.getpid()
+
+        if __name__ == "__main__":
+            rows = grain.MapDataset.range(10**6).map(tokenize).to_iter_dataset()
+            processes = set()
+            for step, (number, pid) in enumerate(rows.mp_prefetch(grain.MultiprocessingOptions(1))):
+                assert number == step
+                if len(processes := processes | {pid}) == 3:
+                    break
+    """
+    result = python(tmp_path, *RUN, "train.py", "--loader.map_workers=2", train=program)
+    assert result.returncode == 0, result.stderr
