@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 from resilient_loader.cli import stages
 from resilient_loader.cli.arguments import TARGET_HELP, UsageError, at_least, load_pipeline, seconds
 from resilient_loader.stats import StageStats
+from resilient_loader.system import kernel
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -31,6 +32,7 @@ _OURS, _PLAIN = "resilient_loader", "grain"
 # Heading, key, scale and format.
 _COLUMNS = (
     ("workers", "workers", 1, ".0f"),
+    ("map workers", "map_workers", 1, ".0f"),
     ("batches/s", "batches_per_second", 1, ",.1f"),
     ("spread %", "spread", 100, ".0f"),
     ("MB/s", "bytes_per_second", 1e-6, ",.1f"),
@@ -56,6 +58,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_counts,
         metavar="N,N,...",
         help="worker counts to try, such as 1,2,4 (default: the pipeline's own)",
+    )
+    parser.add_argument(
+        "--map-workers",
+        type=_counts,
+        metavar="N,N,...",
+        help="counts of map workers to try, on the fewest workers (default: the cores left over)",
     )
     parser.add_argument(
         "--seconds", type=seconds, default=5.0, help="how long each run is timed (default: 5)"
@@ -87,8 +95,21 @@ def run(args: argparse.Namespace) -> int:
             bar.update(limit - bar.n)
             # grain's DataLoader has no close(): its workers end when its iterator is collected.
             gc.collect()
-    report = {"pipeline": args.target, "runs": rows, "recommended_workers": _best(rows)["workers"]}
-    print(json.dumps(report, indent=2) if args.json else _summary(rows))
+        helped = [min(rows[::2], key=lambda row: row["workers"])]
+        spare = kernel.cores() - (workers := helped[0]["workers"])
+        for extra in args.map_workers or [spare] * (spare > 0):
+            bar.set_description(f"{_OURS}, map_workers={extra}")
+            helped.append(_run_one(args, _OURS, args.workers and workers, lambda _: None, extra))
+            if not args.json:
+                tqdm.write(_line(helped[-1]), out)
+    report = {
+        "pipeline": args.target,
+        "runs": rows,
+        "map_worker_runs": helped[1:],
+        "recommended_workers": _best(rows[::2], "workers")["workers"],
+        "recommended_map_workers": _best(helped, "map_workers")["map_workers"],
+    }
+    print(json.dumps(report, indent=2) if args.json else _summary(rows, helped))
     return 0
 
 
@@ -101,7 +122,11 @@ def _advance(bar: "tqdm[Any]", limit: float) -> Callable[[float], object]:
 
 
 def _run_one(
-    args: argparse.Namespace, name: str, count: int | None, progress: Callable[[float], object]
+    args: argparse.Namespace,
+    name: str,
+    count: int | None,
+    progress: Callable[[float], object],
+    map_workers: int = 0,
 ) -> Row:
     from resilient_loader import ResilientLoader
     from resilient_loader.pipelines.plan.workers import with_workers, worker_count
@@ -111,7 +136,9 @@ def _run_one(
         pipeline = with_workers(pipeline, count)
     workers = worker_count(pipeline) or int(name == _OURS)
     start = time.perf_counter()
-    batches: Any = iter(ResilientLoader(pipeline) if name == _OURS else pipeline)
+    batches: Any = iter(
+        ResilientLoader(pipeline, map_workers=map_workers) if name == _OURS else pipeline
+    )
     try:
         row = _time(batches, start, args.seconds, max(workers, 1), progress)
         timed = batches.stats().stages if name == _OURS else ()
@@ -120,7 +147,13 @@ def _run_one(
             batches.close()
     if row is None:
         raise UsageError(f"{args.target} ends too soon to be timed; repeat its data")
-    return {"loader": name, "workers": workers, **row, "stages": list(map(vars, timed))}
+    return {
+        "loader": name,
+        "workers": workers,
+        "map_workers": map_workers,
+        **row,
+        "stages": list(map(vars, timed)),
+    }
 
 
 def _time(
@@ -159,16 +192,16 @@ def _line(row: Row) -> str:
     return "  ".join([f"{row['loader']:16}", *cells])
 
 
-def _best(rows: list[Row]) -> Row:
-    """Our run with the fewest workers that cannot be told from the fastest."""
-    ours = sorted(rows[::2], key=lambda row: row["workers"])
+def _best(rows: list[Row], processes: str) -> Row:
+    """The run with the fewest of those that cannot be told from the fastest."""
+    ours = sorted(rows, key=lambda row: row[processes])
     fastest = max(ours, key=lambda row: row["batches_per_second"])
     enough = fastest["batches_per_second"] * (1 - min(max(fastest["spread"], 0.05), 0.2))
     return next(row for row in ours if row["batches_per_second"] >= enough)
 
 
-def _summary(rows: list[Row]) -> str:
-    lines, best = [""], _best(rows)
+def _summary(rows: list[Row], helped: list[Row]) -> str:
+    lines, best = [""], _best(rows[::2], "workers")
     for ours, plain in zip(rows[::2], rows[1::2], strict=True):
         ratio = ours["batches_per_second"] / plain["batches_per_second"]
         spread = ratio * (ours["spread"] + plain["spread"])
@@ -182,5 +215,11 @@ def _summary(rows: list[Row]) -> str:
     advice = f"Recommended: workers={count}, the fewest that reach the best rate measured."
     if count == max(row["workers"] for row in rows):
         advice += f" To see whether more help, pass --workers {count},{2 * count}."
+    if len(helped) > 1:
+        own = _best(helped, "map_workers")
+        advice += (
+            f"\nWith workers={own['workers']}, as a checkpoint may fix it: "
+            f"map_workers={own['map_workers']}."
+        )
     timed = [StageStats(**stage) for stage in best["stages"]]
     return "\n".join([*lines, advice, "", stages.table(timed)])

@@ -124,9 +124,21 @@ def test_the_demo_fails_on_other_weights_or_a_missed_fault(capsys, nudge, missed
 
 @pytest.mark.slow
 def test_bench_measures_both_loaders_on_the_workers_asked_for(project):
-    result = command("bench", "my_pipelines:rows", "--workers", "2", "--seconds", "0.3", "--json")
+    result = command(
+        "bench",
+        "my_pipelines:rows",
+        "--workers",
+        "2",
+        "--map-workers",
+        "2",
+        "--seconds",
+        "0.3",
+        "--json",
+    )
     assert result.returncode == 0, result.stderr
-    runs = json.loads(result.stdout)["runs"]
+    runs = (report := json.loads(result.stdout))["runs"]
+    assert [(r["workers"], r["map_workers"]) for r in report["map_worker_runs"]] == [(2, 2)]
+    assert report["recommended_map_workers"] in (0, 2)
     assert [(r["loader"], r["workers"]) for r in runs] == [("resilient_loader", 2), ("grain", 2)]
     for run in runs:
         assert run["seconds"] >= 0.3
