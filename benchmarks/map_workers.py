@@ -112,7 +112,8 @@ def _run(rounds: int, seconds: float) -> list[dict[str, Any]]:
         record.target("8 map workers on Ray, against the ideal rate", on_ray, "at least", 75, "%"),
         record.target("cost of rare slow records", 100 - 100 * slow / local, "under", 5, "%"),
     ]
-    for name, build in (("tokenizer", text), ("JPEGs", jpeg)):
+    pages = functools.partial(real_files.pipeline, "tokenizer_on_pages", 0, None)
+    for name, build in (("paragraphs", text), ("pages", pages), ("JPEGs", jpeg)):
         pair = _running(build(), map_workers=1), _running(build(), workers=2)
         label = f"{name}: a lane and a map worker, against two lanes"
         targets.append(record.target(label, _ratio(*pair, rounds, seconds), "at least", 0.9, "x"))
@@ -120,7 +121,7 @@ def _run(rounds: int, seconds: float) -> list[dict[str, Any]]:
     cost = 100 - 100 * _ratio(*pair, 2 * rounds, seconds / 2)
     targets.append(record.target('cost of "auto" on the mixture of files', cost, "under", 3, "%"))
     documents = 8 * 2048 / statistics.mean(len(d["tokens"]) for d in real_files.some_texts())
-    for name, build, records in (("text", text, documents), ("JPEG", jpeg, 32)):
+    for name, build, records in (("paragraph", text, documents), ("JPEG", jpeg, 32)):
         spent = _lane_microseconds(build(), records)
         fed = _MAP_SECONDS * 1e6 / spent
         targets.append(record.target(f"a lane's CPU for each {name}", spent, "under", 1000, " µs"))

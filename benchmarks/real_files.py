@@ -71,6 +71,10 @@ def encode(row: dict[str, str]) -> dict[str, np.ndarray]:
     return {"tokens": np.array(_tokenizer().encode(row["text"]).ids, np.int32)}
 
 
+def encode_page(row: dict[str, str]) -> dict[str, np.ndarray]:
+    return encode({"text": row["text"] * 10})
+
+
 def some_texts() -> Documents:
     return map(encode, itertools.islice(_rows(texts(), np.random.default_rng(0)), 5000))
 
@@ -128,6 +132,7 @@ def _batches(name: str, size: Size, read: Any) -> Any:
         "first_fit_mixture": mixed,
         "hugging_face": lambda: x.HFIterDataset(_hugging_face(size)).map(of_row),
         "tokenizer": lambda: shuffled(corpora.interleaved(texts(size))).map(encode),
+        "tokenizer_on_pages": lambda: shuffled(corpora.interleaved(texts(size))).map(encode_page),
         "bucket": in_bucket,
         "jsonl": lambda: text_pipelines.jsonl(_paths("*.jsonl.gz")),
     }[name]()

@@ -1,12 +1,15 @@
 """The soak's pipelines, with a transform that fails on demand, and their runs under plain grain."""
 
+import contextlib
 import ctypes
 import dataclasses
+import functools
 import itertools
 import operator
 import os
 import sys
 import threading
+import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -156,12 +159,39 @@ def data_loader(order: Path) -> Any:
     )
 
 
+def _slow(document: Any, order: str) -> Any:
+    """Worth handing out. Only a map worker takes the order to hang."""
+    time.sleep(0.0002)
+    if os.access(order, os.F_OK) and "map-worker" not in {t.name for t in threading.enumerate()}:
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(order, f"{order}.{os.getpid()}")
+            FAULTS["hang"]()
+    return document
+
+
+def with_map_workers(order: Path) -> Any:
+    """What lies within an interleave stays in the lane, so the other faults strike there."""
+
+    def shard(seed: int) -> Any:
+        keys = grain.MapDataset.range(1009).random_map(Sabotage(str(order)), seed=seed)
+        return keys.to_iter_dataset(pipelines.inline())
+
+    x = grain.experimental
+    records = x.InterleaveIterDataset(
+        grain.MapDataset.range(99).repeat().map(shard), cycle_length=1
+    )
+    documents = records.map(_document).map(functools.partial(_slow, order=f"{order}-of-maps"))
+    rows = x.ConcatThenSplitIterDataset(documents, length_struct={"tokens": 64})
+    return _in_workers(rows.map(operator.itemgetter("tokens")).batch(2))
+
+
 PIPELINES = {
     build.__name__: build
     for build in (
         data_loader,
         packing_under_thread_prefetch,
         bookmarked_stream,
+        with_map_workers,
         mixture,
     )
 }

@@ -1,7 +1,7 @@
 """Random faults of every kind over a long run, with each batch checked against plain grain.
 
 A fault counts only once there is proof that it struck. The run stops at the first wrong batch.
-The faults are shared among four pipelines, which run at the same time.
+The faults are shared among five pipelines, which run at the same time.
 """
 
 import collections
@@ -44,12 +44,13 @@ _PATIENCE_SECONDS = 120
 _RESTART, _NEW_LOADER = "restart from a saved state", "restart in a new loader"
 # A lane's deepest look-ahead with a buffer of one, and the batches that the trainer may keep.
 _MOST_SEGMENTS = 3 + MOST_EXTRA_BATCHES + 12
+_MAP_HANG = "map_worker hang"
 _THEN_SUCCESSOR = "worker SIGKILL, then its successor"
 _THEN_SUPERVISOR = "worker SIGKILL, then the supervisor"
 # How many of each come with a thousand faults, and how the loader must report it. What it need not
 # report is not counted as a fault.
 _FAULTS = {
-    "worker SIGKILL": (320, FaultKind.DIED),
+    "worker SIGKILL": (260, FaultKind.DIED),
     _THEN_SUCCESSOR: (60, FaultKind.DIED),
     "segfault": (130, FaultKind.DIED),
     "os._exit(0)": (100, FaultKind.DIED),
@@ -58,6 +59,9 @@ _FAULTS = {
     "memory leak": (40, FaultKind.MEMORY),
     "hang": (20, FaultKind.STALLED),
     "worker SIGSTOP": (20, FaultKind.STALLED),
+    "map_worker SIGKILL": (40, FaultKind.DIED),
+    "map_worker SIGSTOP": (10, FaultKind.STALLED),
+    _MAP_HANG: (10, FaultKind.STALLED),
     "template SIGKILL": (45, FaultKind.TEMPLATE),
     "template SIGSTOP": (3, FaultKind.TEMPLATE),
     "supervisor SIGKILL": (29, FaultKind.SUPERVISOR),
@@ -101,6 +105,7 @@ class Soak:
         self._new_loader = lambda: ResilientLoader(
             saboteur.PIPELINES[pipeline](order),
             recovery=recovery,
+            map_workers=saboteur.WORKERS * (pipeline == "with_map_workers"),
             on_event=self._on_event,
         )
         self._loader = self._new_loader()
@@ -139,7 +144,9 @@ class Soak:
             return True
         if name in (_THEN_SUCCESSOR, _THEN_SUPERVISOR):
             return self._strike_twice(name)
-        victims = self._order_fault(name) if name in saboteur.FAULTS else self._signal(name)
+        victims = (
+            self._order_fault(name) if name in (*saboteur.FAULTS, _MAP_HANG) else self._signal(name)
+        )
         if kind is None:
             self.read(30)
             self.batches.get_state()
@@ -215,9 +222,9 @@ class Soak:
         self.inexact += isinstance(event, Recovered) and not event.exact
         self.fast_forwards += isinstance(event, FastForward)
 
-    def _workers(self) -> list[psutil.Process]:
+    def _workers(self, kind: str = "workers") -> list[psutil.Process]:
         found = []
-        for worker in self.batches.stats().workers:
+        for worker in getattr(self.batches.stats(), kind):
             with contextlib.suppress(psutil.NoSuchProcess):
                 found += [psutil.Process(worker.pid)] if worker.pid else []
         return found
@@ -240,24 +247,27 @@ class Soak:
         return []
 
     def _order_fault(self, name: str) -> list[psutil.Process]:
-        workers = self._workers()
-        for receipt in self._order.parent.glob(f"{self._order.name}.*"):
+        workers = self._workers("map_workers" if name == _MAP_HANG else "workers")
+        order = Path(f"{self._order}{'-of-maps' * (name == _MAP_HANG)}")
+        for receipt in order.parent.glob(f"{order.name}.*"):
             receipt.unlink()
-        draft = self._order.with_name("draft")
+        draft = order.with_name("draft")
         draft.write_text(name)
-        draft.rename(self._order)
-        self._read_until(f"a worker takes the order for {name}", lambda: not self._order.exists())
-        [receipt] = self._order.parent.glob(f"{self._order.name}.*")
+        draft.rename(order)
+        self._read_until(f"a worker takes the order for {name}", lambda: not order.exists())
+        [receipt] = order.parent.glob(f"{order.name}.*")
         return [worker for worker in workers if receipt.suffix == f".{worker.pid}"]
 
     def _signal(self, name: str) -> list[psutil.Process]:
         who, number = name.split()
         if who == "template":
             self._read_until("a template runs", lambda: bool(self._template()))
-        worker = self._rng.choice(self._read_until("a worker runs", self._workers))
+        kind = "map_workers" if who == "map_worker" else "workers"
+        worker = self._rng.choice(self._read_until("a worker runs", lambda: self._workers(kind)))
         supervisor = self._supervisor()
         victims = {
             "worker": [worker],
+            "map_worker": [worker],
             "template": self._template(),
             "supervisor": [supervisor],
             "everything": measure.family(supervisor.pid),
@@ -361,7 +371,7 @@ def main() -> int:
     for pipeline, name in zip(
         itertools.cycle(_TURNS), _plan(args.faults, random.Random(args.seed))
     ):
-        plans[pipeline].append(name)
+        plans["with_map_workers" if name.startswith("map_worker") else pipeline].append(name)
     count = len(plans)
     with concurrent.futures.ProcessPoolExecutor(
         count, multiprocessing.get_context("spawn")
@@ -378,6 +388,7 @@ def main() -> int:
     print(tables(figures))
     above = (FaultKind.TEMPLATE, FaultKind.SUPERVISOR)
     of_those = sum(len(times) for name, times in struck.items() if _FAULTS[name][1] in above)
+    of_map_workers = sum(len(times) for name, times in struck.items() if "map_worker" in name)
     faults = sum(len(times) for name, times in struck.items() if _FAULTS[name][1])
     checked, inexact, forwards = (
         sum(run[key] for run in runs.values()) for key in ("checked", "inexact", "forwards")
@@ -387,6 +398,7 @@ def main() -> int:
         record.target(
             "those that struck the supervisor or the template", of_those, "at least", 1000
         ),
+        record.target("those that struck a map worker", of_map_workers, "at least", 600),
         record.target("batches, all equal to plain grain's", checked, "at least", 100_000),
         record.target("inexact recoveries", inexact, "at most", 0),
         record.target("fast-forwards", forwards, "at most", 0),
