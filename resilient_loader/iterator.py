@@ -1,6 +1,7 @@
 """The iterator that the user holds."""
 
 import asyncio
+import math
 import os
 import threading
 import time
@@ -65,7 +66,7 @@ class ResilientIterator:
         self._error: tuple[BaseException, TracebackType | None] | None = None
         self._batches = 0
         self._first_asked_at: float | None = None
-        self._wait_seconds = 0.0
+        self._waited: tuple[float, float] = 0.0, math.inf  # before the wait that began then
         run.warm_up()
 
     def __iter__(self) -> Self:
@@ -103,6 +104,7 @@ class ResilientIterator:
         if self._first_asked_at is None:
             self._first_asked_at = began
         try:
+            self._waited = self._waited[0], began
             if self._interrupted is None:
                 with jax.profiler.TraceAnnotation("resilient_loader.wait"):
                     self._interrupted = feed.peek()
@@ -117,7 +119,7 @@ class ResilientIterator:
                 self._fail(error)
             raise
         finally:
-            self._wait_seconds += time.perf_counter() - began
+            self._waited = self._waited[0] + time.perf_counter() - began, math.inf
 
     def _fail(self, error: BaseException) -> None:
         """Keep an error for every later `next`."""
@@ -235,12 +237,12 @@ class ResilientIterator:
 
     def stats(self) -> Stats:
         """Whether training waits for data, and what each worker is doing."""
-        first = self._first_asked_at
+        first, (waited, since), now = self._first_asked_at, self._waited, time.perf_counter()
         return self._resources.run.stats(
             batches=self._batches,
             position=self._position,
-            wait_seconds=self._wait_seconds,
-            seconds=0.0 if first is None else time.perf_counter() - first,
+            wait_seconds=waited + max(now - since, 0.0),
+            seconds=0.0 if first is None else now - first,
         )
 
     async def save(self, directory: Any) -> Awaitable[None]:
