@@ -17,7 +17,15 @@ if TYPE_CHECKING:
         StateError,
         WorkerFailedError,
     )
-    from resilient_loader.events import Event, FastForward, Fault, FaultKind, Recovered, Skipped
+    from resilient_loader.events import (
+        Event,
+        FastForward,
+        Fault,
+        FaultKind,
+        Recovered,
+        Skipped,
+        SourceEnded,
+    )
     from resilient_loader.iterator import ResilientIterator
     from resilient_loader.loader import ResilientLoader
     from resilient_loader.options import Recovery
@@ -40,6 +48,7 @@ __all__ = [
     "ResilientIterator",
     "ResilientLoader",
     "Skipped",
+    "SourceEnded",
     "SourceStats",
     "StageStats",
     "StateError",

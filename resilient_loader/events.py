@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import time
 
 
 class FaultKind(enum.Enum):
@@ -18,11 +19,15 @@ class FaultKind(enum.Enum):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Event:
-    """Something that the loader met. `worker` and `step` are None if no one worker is concerned."""
+    """Something that the loader met. `worker` and `step` are None if no one worker is concerned.
+
+    `time` is when the trainer learnt of it, in seconds as `time.time()` gives them.
+    """
 
     message: str
     worker: int | None = None
     step: int | None = None
+    time: float = dataclasses.field(default_factory=time.time)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,3 +63,10 @@ class Skipped(Event):
 
     key: str
     cause: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SourceEnded(Event):
+    """A `source` of a mixture has run out, which has ended a worker's data. The others follow."""
+
+    source: str

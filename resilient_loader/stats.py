@@ -30,10 +30,18 @@ class SourceStats:
         records: Those read for the batches delivered since the run began, across restarts. They
             include skipped ones, and may include a few that a thread has read ahead. Those of a
             `MapDataset.mix` are estimated over a long `skip`.
+        delivered: Those that were in the delivered batches. None beneath a stage of your own, a
+            zip or a legacy operation.
+        tokens: The positions of packed rows that they filled. None without a packer.
+        epochs: Passes over this host's share of it. An interleave counts the files that it has
+            finished. None if that is not known, as for a stream that repeats by itself.
     """
 
     name: str
     records: int
+    delivered: int | None = None
+    tokens: int | None = None
+    epochs: float | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,7 +75,7 @@ class Stats:
     Attributes:
         batches: Batches that it has delivered.
         batches_per_second: The same as a rate.
-        wait_seconds: Time spent inside `next`.
+        wait_seconds: Time spent inside `next`, a call in progress included.
         wait_fraction: The same as a share of all time. Near zero, loading is no bottleneck.
         buffer_fill: The share of the workers' buffers that holds ready batches.
         restarts: Workers, map workers, templates and supervisors that were replaced.
@@ -79,6 +87,7 @@ class Stats:
         supervisor_pid: The supervisor's process, or None while there is none.
         workers: Each worker's own figures.
         map_workers: The same for each map worker that is running.
+        packing_efficiency: The share of packed positions that are not padding, or None.
         stages: Where the workers' time goes, largest first, from a sample of their batches.
         sources: Each source's figures, in the order of the numbers in `record_keys()`.
     """
@@ -99,16 +108,20 @@ class Stats:
     skipped_files: int = 0
     resume_fast_forwards: bool = False
     map_workers: tuple[WorkerStats, ...] = ()
+    packing_efficiency: float | None = None
 
     def as_dict(self) -> dict[str, float]:
-        """Flat numbers, such as "worker_0/restarts", without process ids or stages."""
+        """Flat numbers, such as "worker_0/restarts", without process ids or what is None."""
         left_out = ("supervisor_pid", "workers", "map_workers", "stages", "sources")
         flat = {name: value for name, value in vars(self).items() if name not in left_out}
         flat["resume_fast_forwards"] = int(self.resume_fast_forwards)
-        flat |= {f"source_{source.name}/records": source.records for source in self.sources}
+        flat |= {f"stage_{stage.name}/share": stage.share for stage in self.stages}
+        for source in self.sources:
+            own = vars(source).items()
+            flat |= {f"source_{source.name}/{name}": n for name, n in own if name != "name"}
         for kind, workers in (("worker", self.workers), ("map_worker", self.map_workers)):
             for number, worker in enumerate(workers):
                 for name, value in vars(worker).items():
                     if name not in ("index", "pid"):
                         flat[f"{kind}_{number}/{name}"] = value
-        return flat
+        return {name: value for name, value in flat.items() if value is not None}

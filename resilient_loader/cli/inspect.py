@@ -21,6 +21,8 @@ gives an error and exit status 2.
   bookmarks                  Whether a stream resumes from a bookmark
   rereads                    The sources that a resume reads again from their start, each alone
   sources                    The records that each source has given, by its name
+  delivered, tokens, epochs  Likewise, as in stats().sources
+  packing_efficiency         The share of packed positions that are not padding
   phases                     For a mixture that was changed: the "step" at which each phase began,
                              its "weights" as text, and the "records" that each source gave in it
   skipped_records            Records that were dropped
@@ -35,7 +37,13 @@ from collections import Counter
 from typing import Any
 
 from resilient_loader.cli.arguments import UsageError
-from resilient_loader.core.positions import MixturePhase, distinct_skips, records_by_source
+from resilient_loader.core.positions import (
+    LanePosition,
+    MixturePhase,
+    distinct_skips,
+    records_by_source,
+    source_stats,
+)
 from resilient_loader.errors import StateError
 from resilient_loader.state import files, merge
 from resilient_loader.state.checksum import check_seal
@@ -60,6 +68,7 @@ from resilient_loader.state.records import (
 _SEARCH_DEPTH = 2  # from an Orbax root, through a step, to an item
 _BOOKMARKS = "a resume enters each stream near its position, in the same time at any step"
 _ASK_CHECK = "run `resilient-loader check` on the pipeline, which names the cause and its fix"
+_TOTALS = ("delivered", "tokens", "epochs")
 _FAST_FORWARD = {
     False: "not needed",
     True: "needed: workers make their batches again from the start, which grows with the step",
@@ -82,6 +91,7 @@ class _Pipeline:
     rereads: frozenset[str] = frozenset()
     sources: dict[str, int] = dataclasses.field(default_factory=dict)
     inexact: bool = False
+    positions: tuple[LanePosition, ...] = ()
     phases: tuple[MixturePhase, ...] = ()
 
 
@@ -142,7 +152,8 @@ def _describe(state: State, hosts: int | None) -> dict[str, Any]:
         raise StateError("the state holds no shards")
     version = max((p.version for p in pipelines if p.version), default=None)
     forwards = {p.fast_forward for p in pipelines}
-    names = [name for p in pipelines for name in p.sources]
+    sources, packing_efficiency = source_stats((list(p.sources), p.positions) for p in pipelines)
+    is_counted = any(lane.totals for p in pipelines for lane in p.positions)
     return {
         "format": "resilient_loader" if version else "grain",
         "version": version,
@@ -154,7 +165,12 @@ def _describe(state: State, hosts: int | None) -> dict[str, Any]:
         "fast_forward": True if True in forwards else None if None in forwards else False,
         "bookmarks": any(p.bookmarks for p in pipelines),
         "rereads": sorted({name for p in pipelines for name in p.rereads}),
-        "sources": {name: sum(p.sources.get(name, 0) for p in pipelines) for name in names} or None,
+        "sources": {one.name: one.records for one in sources} or None,
+        **{
+            what: {one.name: getattr(one, what) for one in sources} if is_counted else None
+            for what in _TOTALS
+        },
+        "packing_efficiency": packing_efficiency,
         "phases": _phases(pipelines),
         "skipped_records": sum(p.skipped_records for p in pipelines),
         "skipped_files": len({path for p in pipelines for path in p.skipped_files}),
@@ -200,6 +216,7 @@ def _pipeline(state: State) -> _Pipeline:
         sources=records_by_source(saved.sources, saved.lanes),
         inexact=any(lane.inexact for lane in saved.lanes),
         phases=saved.spec.phases,
+        positions=saved.lanes,
     )
 
 
@@ -220,13 +237,18 @@ def _plain(state: State) -> _Pipeline:
     raise StateError(f"this is no state that grain's stages write: its keys are {brief([*state])}")
 
 
+def _source_line(report: dict[str, Any], name: str) -> str:
+    known = ((what, report[what][name]) for what in _TOTALS if report[what])
+    totals = "".join(f", {round(n, 2):,} {what}" for what, n in known if n is not None)
+    return f"{name}: {report['sources'][name]:,} records{totals}"
+
+
 def _text(report: dict[str, Any]) -> str:
     lanes, version, shards = report["lanes"], report["version"], report["data_shards"]
     counts = " or ".join(map(str, sorted(set(lanes))))
     alone = ", ".join(report["rereads"]) * (not report["fast_forward"])
     alone = alone and f"needed for {alone} alone, which grows with the step"
-    counted = (report["sources"] or {}).items()
-    sources = f"\n{'':<14}".join(f"{name}: {records:,} records" for name, records in counted)
+    sources = f"\n{'':<14}".join(_source_line(report, name) for name in report["sources"] or ())
     phases = f"\n{'':<14}".join(
         f"from step {phase['step']:,}: {phase['weights']}; records: "
         + (", ".join(f"{name} {n:,}" for name, n in phase["records"].items()) or "none yet")
@@ -245,6 +267,7 @@ def _text(report: dict[str, Any]) -> str:
         **({"bookmarks": _BOOKMARKS} if report["bookmarks"] else {}),
         **({"to avoid it": _ASK_CHECK} if report["fast_forward"] or alone else {}),
         **({"sources": sources} if sources else {}),
+        **({"packing": f"{n:.1%} filled"} if (n := report["packing_efficiency"]) else {}),
         **({"phases": phases} if phases else {}),
         **({"skipped": f"{n} record(s)"} if (n := report["skipped_records"]) else {}),
         **({"skipped files": n} if (n := report["skipped_files"]) else {}),

@@ -4,12 +4,18 @@
 opens a `LaneIterator` with it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from resilient_loader.core.feed import Feed
 from resilient_loader.core.map_workers import MapAnswer, MapRun
-from resilient_loader.core.positions import Doubt, LaneSpec, PipelinePosition, SourceKind
+from resilient_loader.core.positions import (
+    Doubt,
+    LanePosition,
+    LaneSpec,
+    PipelinePosition,
+    SourceKind,
+)
 from resilient_loader.core.reading import ReaderOptions
 from resilient_loader.errors import WorkerFailedError
 from resilient_loader.options import HostOptions
@@ -57,6 +63,16 @@ class LaneIterator(Protocol):
 
     def new_counts(self) -> list[int]:
         """What each source has given since the last call. What a restore passed is estimated."""
+
+    def totals(self, position: LanePosition, counts: Sequence[int]) -> dict[str, Any]:
+        """The fields of a position that count what the last batch has delivered."""
+
+    def totals_after_seek(self, position: LanePosition, counts: Sequence[int]) -> dict[str, Any]:
+        """Its `totals`, if that has passed these records."""
+
+    @property
+    def ran_out(self) -> str:
+        """The source that has ended a mixture, or ""."""
 
     def counted(self) -> dict[str, int]:
         """Up to where each source has been counted, if a buffer may read it again."""

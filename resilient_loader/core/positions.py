@@ -1,9 +1,12 @@
 """Where a lane is, and where all the lanes of a pipeline are."""
 
+import collections
 import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, cast
+
+from resilient_loader.stats import SourceStats
 
 SourceKind = Literal["", "indexed", "streams", "unrepeatable", "random", "unknown", "opaque"]
 """What the probe found: "" before it has run, and "opaque" if there is no source to read by key.
@@ -56,6 +59,18 @@ class Doubt(NamedTuple):
         return self.is_unseeded if self.is_generator else 2
 
 
+UNTRACED = ""
+"""Stands for the name of a source, where a stage with no node hides that."""
+
+
+class SourceTotal(NamedTuple):
+    """What has been delivered of a source, and the passes over it, if those are known."""
+
+    delivered: int = 0
+    tokens: int = 0
+    epochs: float | None = None
+
+
 class Start(NamedTuple):
     """Where a lane's batches can be made again from. By default, the start of its data.
 
@@ -104,6 +119,8 @@ class LanePosition(NamedTuple):
         can_reread: Whether each stream can go to its place by itself, with no bookmark.
         rereads: The names of the sources that have to be read from their start for that.
         counts: The records that each source has given; empty if that was never counted.
+        totals, packed_positions: Those of the batches so far: by source, and of all packed rows.
+        ran_out: The source whose end has ended a mixture, and with it the lane. It is not saved.
         counted: Up to where each source has been counted, if a buffer may read it again.
         trails: For each stage with no node, how far it had read its inputs.
         read_to: The index up to which each mixture that can change has been read, by its path.
@@ -141,6 +158,9 @@ class LanePosition(NamedTuple):
     can_reread: bool = False
     rereads: str = ""
     counts: tuple[int, ...] = ()
+    totals: Mapping[str, SourceTotal] = {}
+    packed_positions: int = 0
+    ran_out: str = ""
     counted: Mapping[str, int] = {}
     trails: Mapping[str, Sequence[int]] = {}
     read_to: Mapping[str, int] = {}
@@ -221,6 +241,9 @@ class LanePosition(NamedTuple):
             old, new = cast(Any, earlier[field]), update[field]
             kept = len(old) if old[:1] == new[:1] else 0
             update[field] = kept, new[kept:]
+        if _TOTALS in update:
+            olds = earlier.totals
+            update[_TOTALS] = {n: one for n, one in self.totals.items() if one is not olds.get(n)}
         return update
 
     def updated(self, update: "Update | LanePosition") -> "LanePosition":
@@ -230,12 +253,16 @@ class LanePosition(NamedTuple):
         fields[_BEFORE] = self.state
         for field, new in update.items():
             fields[field] = fields[field][: new[0]] + new[1] if field in _GROWING else new
+        if _TOTALS in update:
+            fields[_TOTALS] = {**self.totals, **update[_TOTALS]}
         return LanePosition(*fields)
 
 
 Update = dict[int, Any]
 """The fields of a position that differ from the one before, by their numbers."""
-_BEFORE, *_GROWING = map(LanePosition._fields.index, ("before", "skipped", "delivered"))
+_BEFORE, _TOTALS, *_GROWING = map(
+    LanePosition._fields.index, ("before", "totals", "skipped", "delivered")
+)
 
 
 def is_milestone(batches: int) -> bool:
@@ -338,3 +365,34 @@ def records_by_source(names: Sequence[str], lanes: Sequence[LanePosition]) -> di
         for name, records in zip(names, lane.counts, strict=False):
             totals[name] += records
     return totals
+
+
+def source_stats(
+    pipelines: Iterable[tuple[Sequence[str], Sequence[LanePosition]]],
+) -> tuple[tuple[SourceStats, ...], float | None]:
+    """From each pipeline's names and lanes: its sources' figures, and the packing efficiency."""
+    records: collections.Counter[str] = collections.Counter()
+    lanes: list[LanePosition] = []
+    for names, own in pipelines:
+        records.update(records_by_source(names, own))
+        lanes += own
+    positions, is_traced = sum(one.packed_positions for one in lanes), True
+    totals = collections.defaultdict(list)
+    for name, total in (item for lane in lanes for item in lane.totals.items()):
+        totals[name].append(total)
+        is_traced &= name != UNTRACED
+    tokens = {name: sum(one.tokens for one in own) for name, own in totals.items()}
+    sources = []
+    for name, count in records.items():
+        is_known = is_traced or name in totals
+        epochs = [one.epochs for one in totals.get(name, ()) if one.epochs is not None]
+        sources.append(
+            SourceStats(
+                name=name,
+                records=count,
+                delivered=sum(one.delivered for one in totals[name]) if is_known else None,
+                tokens=tokens.get(name, 0) if is_known and positions else None,
+                epochs=sum(epochs) / len(lanes) if epochs else None,
+            )
+        )
+    return tuple(sources), sum(tokens.values()) / positions if positions else None

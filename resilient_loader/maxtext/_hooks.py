@@ -129,8 +129,10 @@ class _Hooks:
             scalars["data/resume_fast_forwards"] = int(
                 any(s.resume_fast_forwards for s in training)
             )
-            for source in (source for s in training for source in s.sources):
-                scalars[f"data/source_{source.name}/records"] = source.records
+            flat = (item for s in training for item in s.as_dict().items())
+            scalars.update(
+                (f"data/{n}", v) for n, v in flat if n.startswith(("source_", "packing"))
+            )
         return original(**call)
 
     def save(self, original: _Original, call: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ have `TOKENS` there, and run between two offsets: one for all features, or one f
 """
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import xxhash
@@ -26,6 +26,22 @@ Name = tuple[str | int, ...]
 JOINED = TOKENS = 0
 FIRST_TOKEN, PAST_TOKENS = (), (1 << 60,)
 NO_KEYS = "record_keys cannot tell which records the stage {} reads"
+
+
+class PackedRow(int):
+    """Is `JOINED`, in the key of a packed row. In its lane, it also has the row's lengths."""
+
+    size: int
+    lengths: list[int]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, ()
+
+
+def packed(keys: Iterable[Key], lengths: list[int], size: int) -> Key:
+    row = PackedRow()
+    row.size, row.lengths = size, lengths
+    return row, tuple(keys)
 
 
 class Lookup(NamedTuple):

@@ -34,6 +34,7 @@ from resilient_loader.core.positions import (
     MixturePhase,
     Skip,
     SourceKind,
+    SourceTotal,
     Start,
 )
 from resilient_loader.errors import StateError
@@ -68,6 +69,7 @@ _AS_JSON: dict[str, Callable[[Any], Any]] = {
     "skipped": lambda skips: tuple(Skip(*skip) for skip in skips),
     "counts": lambda counts: tuple(map(int, counts)),
     "marks": lambda pairs: tuple((int(node), mark) for node, mark in pairs),
+    "totals": lambda own: {n: _read_total(*total) for n, total in own.items()},
     "counted": numbers,
     "trails": lambda trails: {name: (int(n), int(digest)) for name, (n, digest) in trails.items()},
     "read_to": numbers,
@@ -220,6 +222,7 @@ def _write_lane(lane: LanePosition) -> State:
         **{name: getattr(lane, name) for name in _SCALARS},
         **{name: _as_json(getattr(lane, name)) for name in _AS_JSON},
         "batches": lane.batches,
+        "packed_positions": lane.packed_positions,
         "state": _as_text(lane.state),
         "before": _as_text(lane.before),
         "start": start | {"state": _as_text(start["state"]), "phases": _as_json(start["phases"])},
@@ -254,6 +257,7 @@ def _read_lane(saved: Any) -> LanePosition:
     doubt = Doubt(field(saved, "doubt", str), *kind)
     return LanePosition(
         batches=count(saved, "batches", start.batches),
+        packed_positions=count(saved, "packed_positions"),
         start=start,
         milestones=tuple(field(saved, "milestones", str).split()),
         state_bookmark=known["bookmark"] if state_bookmark == "=" else state_bookmark,
@@ -261,6 +265,10 @@ def _read_lane(saved: Any) -> LanePosition:
         delivered=(delivered,) * bool(delivered),
         **known,
     )
+
+
+def _read_total(delivered: Any, tokens: Any, epochs: Any) -> SourceTotal:
+    return SourceTotal(int(delivered), int(tokens), None if epochs is None else float(epochs))
 
 
 def _read_start(saved: State) -> Start:

@@ -25,6 +25,7 @@ _BLANK_LANE = {
     **dict.fromkeys(("bookmarks_failed", "doubt_is_generator", "has_dropped", "is_changed"), False),
     **dict.fromkeys(("read_to", "counted", "trails", "first_records", "samples"), "{}"),
     **{"counts": "[]", "tallies": "[]", "delivered": "", "history": "", "doubt_is_unseeded": False},
+    **{"totals": "{}", "packed_positions": 0},
 }
 _Json = dict[str, Any]
 

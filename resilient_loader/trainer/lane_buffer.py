@@ -65,6 +65,7 @@ class Tally:
     has_delivered: bool = False
     restarts: int = 0
     inexact_recoveries: int = 0
+    ended_sources: set[str] = dataclasses.field(default_factory=set)
     stage_seconds: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def add_times(self, seconds: dict[str, float]) -> None:

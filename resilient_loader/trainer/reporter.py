@@ -10,7 +10,15 @@ from collections.abc import Callable
 from resilient_loader.core import messages as p
 from resilient_loader.core.positions import Skip
 from resilient_loader.errors import LoaderError
-from resilient_loader.events import Event, FastForward, Fault, FaultKind, Recovered, Skipped
+from resilient_loader.events import (
+    Event,
+    FastForward,
+    Fault,
+    FaultKind,
+    Recovered,
+    Skipped,
+    SourceEnded,
+)
 from resilient_loader.trainer import messages
 from resilient_loader.trainer.lane_buffer import LaneBuffer
 
@@ -136,6 +144,20 @@ class Reporter:
         self._emit(
             Skipped(message=message, worker=worker, step=step, key=skip.key, cause=skip.cause)
         )
+
+    def source_ended(self, source: str, buffer: LaneBuffer, step: int) -> None:
+        """The event comes once in each pass, and the warning once for the loader."""
+        if source in buffer.tally.ended_sources:
+            return
+        buffer.tally.ended_sources.add(source)
+        message = (
+            f"source {source!r} has run out in {buffer.name} at step {step}. A mixture ends with "
+            "its first source, so the data ends once it has run out in every worker. To go on, "
+            "repeat that source or remove it."
+        )
+        self.notice(p.Notice(f"end of {source}", message), None)
+        worker = buffer.assignment.number
+        self._emit(SourceEnded(message=message, worker=worker, step=step, source=source))
 
     def _is_repeat(self, fault: p.FaultReport, subject: str) -> bool:
         """Whether this is the same fault again at one position, and was logged a moment ago."""

@@ -153,6 +153,8 @@ class RoundRobin:
         if moved:
             for skip in lane.skipped[len(old.lanes[old.turn].skipped) :]:
                 self._run.reporter.skipped(skip, buffer, old.step)
+            if lane.ran_out:
+                self._run.reporter.source_ended(lane.ran_out, buffer, old.step)
 
     def _discard(self, buffer: LaneBuffer, passed: LanePosition) -> None:
         with contextlib.suppress(IndexError):  # it is empty, or `close` has emptied it

@@ -10,7 +10,7 @@ import psutil
 from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import Adapter
 from resilient_loader.core.feed import Position, fast_forwards
-from resilient_loader.core.positions import records_by_source
+from resilient_loader.core.positions import source_stats
 from resilient_loader.errors import ClosedError, ConfigError
 from resilient_loader.options import HostOptions
 from resilient_loader.shipping import packages, script
@@ -18,7 +18,7 @@ from resilient_loader.shipping.pipeline_file import PickledPipeline, PipelineFil
 from resilient_loader.shipping.settings import Settings
 from resilient_loader.shipping.worker_options import WorkerOptions
 from resilient_loader.state.records import MAX_WORKERS
-from resilient_loader.stats import SourceStats, StageStats, Stats, WorkerStats
+from resilient_loader.stats import StageStats, Stats, WorkerStats
 from resilient_loader.system import kernel, processes
 from resilient_loader.trainer.client import SupervisorClient
 from resilient_loader.trainer.lane_buffer import LaneBuffer, Tally
@@ -143,9 +143,8 @@ class Run:
         )
         stages = self.tally.stage_seconds.most_common()
         timed = sum(s for _, s in stages)
-        records: collections.Counter[str] = collections.Counter()
-        for one in position.pipelines:
-            records.update(records_by_source(one.writer.source_names, one.lanes))
+        named = ((one.writer.source_names, one.lanes) for one in position.pipelines)
+        sources, packing_efficiency = source_stats(named)
         return Stats(
             batches=batches,
             batches_per_second=batches / seconds if seconds else 0.0,
@@ -157,7 +156,8 @@ class Run:
             skipped_records=sum(not skip.is_file for skip in position.skips),
             skipped_files=sum(skip.is_file for skip in position.skips),
             resume_fast_forwards=fast_forwards(position),
-            sources=tuple(SourceStats(name=name, records=n) for name, n in records.items()),
+            sources=sources,
+            packing_efficiency=packing_efficiency,
             shared_bytes=client.shared_bytes(self.reporter) if client else 0,
             supervisor_pid=client.supervisor_pid if client else None,
             workers=workers,

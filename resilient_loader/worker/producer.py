@@ -200,8 +200,13 @@ class Producer:
             passed := self._lane.seek(batches - position.batches, *states)
         ):
             state = dumps_state(self._lane.take()[0])
+            counts = self._lane.new_counts()
             self._position = position._replace(
-                batches=position.batches + passed, state=state, history=""
+                batches=position.batches + passed,
+                state=state,
+                history="",
+                counts=tuple(map(operator.add, position.counts, counts)),
+                totals=self._lane.totals_after_seek(position, counts),
             )
 
     def _advance(self, batch: Any) -> None:
@@ -209,6 +214,7 @@ class Producer:
         (state, bookmark), keys = lane.take(), lane.keys()
         history = chained(old.history, made) if old.history or not old.made else ""
         milestone = (f"{made}/{history}",) if is_milestone(old.made + 1) else ()
+        counts = tuple(map(operator.add, old.counts, lane.new_counts()))
         self._position = old._replace(
             batches=old.batches + 1,
             state=dumps_state(state),
@@ -222,7 +228,8 @@ class Producer:
             doubt=self._doubt(old.doubt),
             has_dropped=old.has_dropped or (batch is None and lane.can_seek),
             rereads=", ".join(lane.rereads),
-            counts=tuple(map(operator.add, old.counts, lane.new_counts())),
+            counts=counts,
+            **lane.totals(old, counts),
             counted={**old.counted, **lane.counted()},
             trails=lane.trails(),
             read_to=_furthest(old.read_to, lane.read_to()),
@@ -256,7 +263,7 @@ class Producer:
         state = self._position.state
         if state and not self._has_made and is_past(pickle.loads(state), self._lane.take()[0]):
             raise CutShort  # within the last batch of the replay
-        return p.Ended(self._position._replace(ended=True))
+        return p.Ended(self._position._replace(ended=True, ran_out=self._lane.ran_out))
 
     def _encode(self, batch: Any) -> EncodedBatch:
         try:

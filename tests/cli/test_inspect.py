@@ -75,7 +75,7 @@ def test_each_kind_of_state_is_described(inspect, name, expected):
         "fast_forward": None if plain else False,
         "bookmarks": False,
         "rereads": [],
-        "sources": None,
+        **dict.fromkeys(("sources", "delivered", "tokens", "epochs", "packing_efficiency")),
         "phases": [],
         "skipped_records": 0,
         "skipped_files": 0,

@@ -25,7 +25,7 @@ from resilient_loader.pipelines.engine.packers import Packer, input_of
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.fast.bins import are_sizes
 from resilient_loader.pipelines.plan.stages import Stage
-from resilient_loader.state.keys import FIRST_TOKEN, JOINED, PAST_TOKENS, TOKENS, Key, part
+from resilient_loader.state.keys import FIRST_TOKEN, JOINED, PAST_TOKENS, TOKENS, Key, packed, part
 
 _KEPT_RAMPS = 4096
 
@@ -94,7 +94,11 @@ class Concat(Packer):
     def _pack(self, parts: list[Any]) -> tuple[Any, Key]:
         """For grain's iterator, which hands each row on as it is, and so with its key."""
         row = type(self._iterator)._pack_elements(self._iterator, parts)
-        return row, _key_of_row(parts, self._reader.keys)
+        config = self._config
+        name = max(config.length_struct, key=config.length_struct.get)
+        lengths = [(np.shape(one.get_sliced_features(name)) or (1,))[0] for one in parts]
+        _, keys = _key_of_row(parts, self._reader.keys)
+        return row, packed(keys, lengths, config.length_struct[name])
 
     def elements(self) -> Iterator[Any]:
         own, keys = self._iterator, self._reader.keys
@@ -161,7 +165,7 @@ class Concat(Packer):
                     elements.append(element)
                     lengths.append(room)
                     keys.append(part(theirs.key, TOKENS, FIRST_TOKEN, (room,)))
-            self._start, last.key = start, (JOINED, tuple(keys))
+            self._start, last.key = start, packed(keys, lengths, size)
             cut = _Cut(elements, lengths, first)
             self._observer.blame_none()
             yield cut if self._gives_cuts else self._write([cut])

@@ -27,6 +27,7 @@ class ClosedSource(NamedTuple):
     path: str
     is_of_records: bool
     is_beneath_opaque: bool
+    is_of_several: bool = False
 
     def contents_in(self, name: Name) -> str:
         return self.contents
@@ -43,11 +44,12 @@ class ClosedSource(NamedTuple):
 
 
 class SourcePass(NamedTuple):
-    """One pass of a node over its source."""
+    """One pass of a node over its source. `stream` is the lane's stage that it lies in."""
 
     source: Any
     name: Name
     epoch: int
+    stream: Any
 
     @property
     def label(self) -> Label:
@@ -78,7 +80,7 @@ class Ledger:
 
     def note_pass(self, source: Any, name: Name, epoch: int) -> int:
         """It has begun, or its label has changed. This may be called on any thread."""
-        self._passes[number := number_of(name)] = SourcePass(source, name, epoch)
+        self._passes[number := number_of(name)] = SourcePass(source, name, epoch, source.stream)
         self._untold.append(number)
         return number
 
@@ -88,6 +90,9 @@ class Ledger:
             self._bytes_until_due -= _LEAST_BYTES_BETWEEN // 2
         elif found := self._passes.get(number):
             self._passes[number] = found._replace(source=stand_in)
+
+    def pass_of(self, number: int) -> SourcePass | None:
+        return self._passes.get(number)
 
     def record_of(self, key: Key) -> tuple[SourcePass, int, tuple[int, ...]] | None:
         """Its pass, its place and its pieces; None unless it is one record, or a piece of one."""
@@ -141,7 +146,7 @@ class Ledger:
         """No state shows what a stage with no node holds, so the last ones beneath it are kept."""
         first_place, recent = marks.first_places(state), set(numbers[-_MOST_UNMARKED:])
         for number in numbers:
-            source, name, _ = self._passes[number]
+            source, name, *_ = self._passes[number]
             is_kept = source.is_in(name) or (source.is_beneath_opaque and number in recent)
             if not is_kept and first_place(name) == math.inf:
                 del self._passes[number], self._delivered.labels[number]

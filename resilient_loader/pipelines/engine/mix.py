@@ -36,7 +36,7 @@ class Mix(Node):
 
     def __init__(self, stage: Stage, scope: Scope, looks_back: bool) -> None:
         given = stage.node._parents_structure
-        self._kind = type(given)
+        self._kind, self._stage, self._scope = type(given), stage, scope
         self._keys = sorted(given) if self._kind is dict else list(range(len(given)))
         branches = zip(map(str, self._keys), stage.inputs, strict=True)
         self.inputs = [scope.under(name).build(one, looks_back) for name, one in branches]
@@ -70,10 +70,17 @@ class Mix(Node):
                     source = sources[number] = iter(self.inputs[number])
                 if (element := next(source, END)) is END:
                     self._has_stopped = True
+                    self._note_end(self._stage.inputs[number])
                     return
                 last.key = lasts[number].key
                 yield element
             self._choose()
+
+    def _note_end(self, source: Stage) -> None:
+        """A mixture within that source has come first."""
+        scope, beneath = self._scope, source.below(sliced_only=True)
+        if not (scope.engine.ran_out or scope.naming.outer):
+            scope.engine.ran_out = " or ".join(scope.plan.names[s] for s in beneath if s.is_leaf)
 
     def _choose(self) -> None:
         starts, names = [start for start, _ in self._phases], list(map(str, self._keys))
@@ -130,7 +137,7 @@ class Mix(Node):
         self._states = dict.fromkeys(self._keys) | (given if self._keeps_others else {})
         self._moved.update(range(len(self.inputs)))
         self.index, self._has_stopped = state["index"], state["stop"]
-        self._coming, self._run = iter(()), _FIRST_RUN
+        self._coming, self._run, self._scope.engine.ran_out = iter(()), _FIRST_RUN, ""
 
 
 def _choices(weights: list[int], start: int, length: int) -> list[int]:

@@ -98,6 +98,7 @@ class SourceNode(Node):
 
     position = counted = base = 0
     is_of_records, _contents = True, ""
+    is_of_several = False  # whether its places differ in their sources, or hold several records
 
     def __init__(self, stage: Stage, scope: "Scope") -> None:
         self._stage, self._scope, self.last = stage, scope, Last()
@@ -123,6 +124,14 @@ class SourceNode(Node):
         self._contents = found
         if self._name is not None:
             self._scope.engine.ledger.note_pass(self, *self._scope.route.now())
+
+    @property
+    def stream(self) -> Stage:
+        """Its stage, or the lane's interleave that it lies in."""
+        naming, stage = self._scope.naming, self._stage
+        while naming.outer:
+            naming, stage, _ = naming.outer
+        return stage
 
     @functools.cached_property
     def branch(self) -> str:
@@ -254,7 +263,7 @@ class Record(NamedTuple):
         """None unless the element is one record, or a piece of one."""
         if (found := ledger.record_of(key)) is None:
             return None
-        (source, _, epoch), place, pieces = found
+        (source, _, epoch, _), place, pieces = found
         return cls(source, place, pieces, epoch)
 
     @property

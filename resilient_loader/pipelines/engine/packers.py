@@ -14,7 +14,7 @@ from resilient_loader.pipelines.engine.node import Buffer, Node, NodeIterator, S
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.fast.bins import bins_for
 from resilient_loader.pipelines.plan.stages import Stage
-from resilient_loader.state.keys import JOINED, Key
+from resilient_loader.state.keys import Key
 
 
 class Packer(Buffer):
@@ -63,9 +63,9 @@ class BinPacker(Packer):
         super().__init__(packer, scope, self._reader)
         self._reader.blank.append(source.state())
 
-    def _note_rows(self, keys: list[list[Key]]) -> None:
-        """The bins are full, and these are in each."""
-        self._rows = [(JOINED, tuple(own)) for own in keys]
+    def _note_rows(self, keys: list[Key]) -> None:
+        """The bins are full, and these are their keys."""
+        self._rows = keys
         self._order: Sequence[int] = range(len(keys))
         self._digest = 0
 

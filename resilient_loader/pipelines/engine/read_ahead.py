@@ -19,7 +19,7 @@ _Shown = tuple[State, Any, list[int]]
 """The input's state, its last key, and how far each source and mixture beneath it has come."""
 
 
-class _Kept(NamedTuple):
+class _Unsent(NamedTuple):
     """What was read and cannot be handed out: the end, an error, or an element with no pickle."""
 
     element: Any
@@ -59,7 +59,7 @@ class ReadAhead(Node):
             else:
                 self._before, ((kept, self._shown), element) = self._shown, taken
                 last.key = self._shown[1]
-                if type(kept) is _Kept:
+                if type(kept) is _Unsent:
                     self._is_stopped, element = False, kept.element
                     if kept.error:
                         raise kept.error
@@ -78,13 +78,13 @@ class ReadAhead(Node):
         try:
             element = next(source, END)
             shown = self._newest = self._show()
-            kept = _Kept(END) if element is END else self._pickled(element)
+            kept = _Unsent(END) if element is END else self._pickled(element)
         except Exception as error:
-            kept, shown = _Kept(END, error), self._newest
-        self._is_stopped = type(kept) is _Kept
+            kept, shown = _Unsent(END, error), self._newest
+        self._is_stopped = type(kept) is _Unsent
         return kept if type(kept) is bytes else None, shown[1][1], (kept, shown)
 
-    def _pickled(self, element: Any) -> bytes | _Kept:
+    def _pickled(self, element: Any) -> bytes | _Unsent:
         """At once, since the input may fill the same buffer again."""
         try:
             pickled = dumps_element(element)
@@ -93,7 +93,7 @@ class ReadAhead(Node):
             return pickled
         except Exception as error:
             self._handout.turn_off(f"It cannot pickle an element for its map workers: {error!r}.")
-            return _Kept(element)
+            return _Unsent(element)
 
     def _show(self) -> _Shown:
         return self.inputs[0].state(), self.last.key, list(map(operator.call, self._reached))

@@ -3,9 +3,10 @@
 import collections
 import concurrent.futures
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from resilient_loader.core.adapter import data_changed
@@ -44,6 +45,7 @@ class Reader(SourceNode):
         self._is_batched = any(one.row.gives == "batches" for one in beneath)
         self._is_one_for_one = all(one.row.gives in ("same", "fewer") for one in beneath[1:])
         self._is_one_for_one &= sum(not one.inputs for one in beneath) == 1
+        self.is_of_several = not (self._is_one_for_one or scope.naming.outer)
         if self._observer.skipped_files:
             self._observer.is_in_skipped_file = self._is_in_skipped_file
         if self._streaming and stage.threads > 1 and scope.reading.recovery.max_skipped_records:
@@ -102,7 +104,7 @@ class Reader(SourceNode):
         return done
 
     @functools.cached_property
-    def _keys(self) -> Callable[[range], Iterator[Any]]:
+    def _keys(self) -> Callable[[Sequence[int]], Iterator[Any]]:
         found = keys.of_elements(self._dataset, self._plan)
         if not self._scope.reading.fast:
             return functools.partial(map, found.__getitem__)
@@ -192,10 +194,18 @@ class Reader(SourceNode):
             counts[number] += len(indices)
             return
         sample = indices[:sample_size]
-        found = keys.flat(list(map(self._key_at, sample)))
-        numbers = collections.Counter(key[0] if type(key) is tuple else number for key in found)
+        numbers = collections.Counter(itertools.chain.from_iterable(self.sources_in(sample)))
         for own, records in numbers.items():
             counts[own] += records * len(indices) // len(sample)
+
+    def sources_in(self, places: Sequence[int]) -> list[list[int]]:
+        """For each place, the number of the source of each of its records."""
+        is_scattered = type(places) is list and max(places) - min(places) > 2 * _NAMED_AT_ONCE
+        number = self._plan.first_source_of[self._stage]
+        return [
+            [key[0] if type(key) is tuple else number for key in keys.flat(found)]
+            for found in (self._keys(places) if is_scattered else map(self._key_at, places))
+        ]
 
     def jump(self, index: int) -> None:
         """What a jump ahead passes over is counted from a sample."""

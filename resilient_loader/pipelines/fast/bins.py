@@ -9,14 +9,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from grain._src.python.dataset.transformations import packing_packed_batch as grains
 
+from resilient_loader.state.keys import packed
 from resilient_loader.transport.stack import Array
 
 
 class _KeyedBins(grains.PackedBatch):  # type: ignore[misc]
-    """Notes `last.key` for each element, and gives `on_packed` those of each bin at the end."""
+    """Notes `last.key` for each element, and gives `on_packed` the key of each bin at the end."""
 
     def __init__(
         self, last: Any, on_packed: Callable[[Any], None], *arguments: Any, **options: Any
@@ -30,8 +32,14 @@ class _KeyedBins(grains.PackedBatch):  # type: ignore[misc]
         self._keys[row].append(self._last.key)
 
     def get_packed_batch(self) -> Any:
-        self._on_packed(self._keys)
+        segments = max(jax.tree.leaves(self._segment_ids), key=np.size)
+        rows = zip(self._keys, segments, strict=True)
+        self._on_packed([packed(keys, _lengths(row, len(keys)), len(row)) for keys, row in rows])
         return super().get_packed_batch()
+
+
+def _lengths(segments: Array, count: int) -> list[int]:
+    return np.bincount(segments.ravel(), minlength=count + 1)[1:].tolist()  # type: ignore[no-any-return]
 
 
 class _Bins(_KeyedBins):

@@ -11,10 +11,12 @@ from resilient_loader.core.positions import (
     LanePosition,
     LaneSpec,
     PipelinePosition,
+    SourceTotal,
     Start,
     StateWriter,
     distinct_skips,
     records_by_source,
+    source_stats,
 )
 from resilient_loader.errors import StateError
 from resilient_loader.options import Recovery
@@ -213,6 +215,8 @@ def _unchecked(lane: LanePosition) -> LanePosition:
         start=Start(state=state),
         ended=lane.ended,
         counts=lane.counts,
+        totals=lane.totals,
+        packed_positions=lane.packed_positions,
         read_to=lane.read_to,
         unchecked_shape=True,
     )
@@ -297,6 +301,8 @@ def _with_counts(position: PipelinePosition, saved: SavedPipeline) -> PipelinePo
     totals = [*records_by_source(saved.sources, saved.lanes).values()]
     if len(totals) != len(position.writer.source_names) or not any(totals):
         return position
-    counts = [tuple(totals), *[(0,) * len(totals)] * (len(position.lanes) - 1)]
-    pairs = zip(position.lanes, counts, strict=True)
-    return position._replace(lanes=tuple(lane._replace(counts=own) for lane, own in pairs))
+    first, *others = (lane._replace(counts=(0,) * len(totals)) for lane in position.lanes)
+    sources, _ = source_stats([(saved.sources, saved.lanes)])
+    lanes = len(position.lanes)  # their epochs are averaged
+    own = {s.name: SourceTotal(s.delivered or 0, 0, s.epochs and s.epochs * lanes) for s in sources}
+    return position._replace(lanes=(first._replace(counts=tuple(totals), totals=own), *others))

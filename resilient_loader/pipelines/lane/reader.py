@@ -3,15 +3,16 @@
 import functools
 import io
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from resilient_loader.core.adapter import OtherRecords
-from resilient_loader.core.positions import Doubt
+from resilient_loader.core.positions import Doubt, LanePosition
 from resilient_loader.pipelines.engine import timing
 from resilient_loader.pipelines.engine.node import Node, NodeIterator
 from resilient_loader.pipelines.engine.scope import Engine
 from resilient_loader.pipelines.engine.timing import StageTimer
+from resilient_loader.pipelines.engine.totals import Totals
 from resilient_loader.pipelines.lane import user_code
 from resilient_loader.pipelines.plan.counting import Regular
 from resilient_loader.state.delivered import Chunk
@@ -27,7 +28,7 @@ class LaneReader:
         self._iterator, self._bookmarks = NodeIterator(top), engine.marks
         self._findings, self._samples = engine.findings, engine.samples
         self._regular, self._timer = Regular.of(engine.plan), StageTimer(engine.plan)
-        self._ledger = engine.ledger
+        self._ledger, self._totals = engine.ledger, Totals(engine)
 
     @property
     def has_bookmarks(self) -> bool:
@@ -50,6 +51,16 @@ class LaneReader:
 
     def new_counts(self) -> list[int]:
         return self._engine.new_counts()
+
+    def totals(self, position: LanePosition, counts: Sequence[int]) -> dict[str, Any]:
+        return self._totals.after(self._iterator.node.last.key, position, counts)
+
+    def totals_after_seek(self, position: LanePosition, counts: Sequence[int]) -> dict[str, Any]:
+        return self._totals.passed(position, counts)
+
+    @property
+    def ran_out(self) -> str:
+        return self._engine.ran_out
 
     def counted(self) -> dict[str, int]:
         sources = self._engine.sources if self._ledger.has_buffers or self._ledger.left_out else ()

@@ -14,7 +14,7 @@ from typing import Any
 
 import grain
 
-from resilient_loader.pipelines.plan.stages import Plan, Stage, length
+from resilient_loader.pipelines.plan.stages import Plan, Stage, is_endless, length
 from resilient_loader.transport.classes import ReplyPickler
 
 
@@ -122,3 +122,15 @@ class _Copies:
 
     def flat_map(self, element: Any) -> list[Any]:
         return [element] * self.max_fan_out
+
+
+def share_of_source(plan: Plan, leaf: Stage) -> float:
+    """How many of a source's records the slices above it leave for one pass."""
+    records = float(length(leaf.reader) or 0)
+    for stage in (one for one in plan.own if one.is_indexed and leaf in one.below()):
+        if stage.row.keys == "sample":
+            records /= stage.node._shard_options.shard_count
+        elif stage.kind == "SliceMapDataset":
+            whole = stage.node._parent_length
+            records *= 1 / abs(stage.node._step) if is_endless(whole) else len(stage.node) / whole
+    return records

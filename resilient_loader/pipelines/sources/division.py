@@ -51,7 +51,7 @@ def _needed(
     uses = collections.Counter(plan.top.below(sliced_only=True))
     for stage in plan.own if lanes > 1 else ():
         is_sliced = stage.is_leaf if sequential else stage.is_stream and not stage.is_indexed
-        path, count = functools.reduce(path_of, plan.branch_of[stage], ""), _count_files(stage)
+        path, count = functools.reduce(path_of, plan.branch_of[stage], ""), count_files(stage)
         is_alone = len(plan.alike[plan.branch_of[stage], ""]) == 1
         has_gained_files = count > 0 and is_alone and f"rows: {path}" in kept
         needs = {
@@ -66,7 +66,7 @@ def _needed(
             yield stage, rule, f"{rule}: {path}"
 
 
-def _count_files(stage: Stage) -> int:
+def count_files(stage: Stage) -> int:
     """How many distinct files or datasets the lanes would deal out; 0 for any other stage."""
     if stage.kind in ("ParquetIterDataset", "TFRecordIterDataset"):
         return len(set(files.paths_in(stage.paths)))
@@ -102,7 +102,7 @@ def _keeps_fewer(stage: Stage, lanes: int) -> bool:
 def _pattern(stage: Stage) -> tuple[Any, ...]:
     """All that decides which of a stage's elements go to which lane."""
     return tuple(
-        (one.row.gives, one.batching if one.row.gives == "batches" else _count_files(one))
+        (one.row.gives, one.batching if one.row.gives == "batches" else count_files(one))
         for one in stage.below(sliced_only=True)
         if one.row.gives != "same" and (one.inputs or not one.is_indexed)
     )
