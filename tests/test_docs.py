@@ -2,10 +2,12 @@
 
 import dataclasses
 import inspect
+import io
 import re
 
 import numpy as np
 import pytest
+from support.bucket import serving
 from support.helpers import TESTS
 
 import resilient_loader
@@ -18,10 +20,21 @@ def snippets(page):
     return re.findall(pattern, page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+@pytest.fixture
+def bucket(monkeypatch):
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a page"] * 9}), file := io.BytesIO())
+    with serving(file.getvalue()) as address:
+        monkeypatch.setenv("S3_ENDPOINT", f"http://{address}")
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        yield
+
+
 @pytest.mark.sample("getting-started.md")
 @pytest.mark.keeps_sockets
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
-def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch, bucket):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     try:
@@ -70,6 +83,7 @@ def test_every_public_name_and_option_is_in_the_reference():
         *inspect.signature(resilient_loader.ResilientLoader).parameters,
     ]
     names += [name for name in vars(resilient_loader.ResilientIterator) if name[0] != "_"]
-    for record in (resilient_loader.Recovery, resilient_loader.Stats, resilient_loader.WorkerStats):
+    for name in ("Recovery", "Stats", "WorkerStats", "SourceStats", "Event"):
+        record = getattr(resilient_loader, name)
         names += [field.name for field in dataclasses.fields(record)]
     assert [name for name in names if f"`{name}" not in text] == []

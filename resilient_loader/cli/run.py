@@ -4,7 +4,7 @@
   resilient-loader run -m module ARGS
 
 Every DataLoader that has workers, and every mp_prefetch, then survives a worker that dies or hangs.
-The batches, the checkpoints and the exit status are the program's own.
+The batches and the exit status are the program's own, and its checkpoints gain one key.
 
 Give the options of ResilientLoader and Recovery anywhere, as --loader.NAME=VALUE. A value is JSON
 or a bare word. If the program has such options of its own, put ours first, and then `--`:

@@ -75,7 +75,9 @@ def _differing_rows(votes: Mapping[int, Vote]) -> str | None:
                     "Seed everything random in the pipeline, with the same seed on every host"
                     if label.startswith("data shard")
                     else "Give such hosts the same data, or give ResilientLoader a factory "
-                    "(ShardOptions -> pipeline), and it chooses each host's shards"
+                    "(ShardOptions -> pipeline), and it chooses each host's shards. Axis 0 always "
+                    "holds the rows: to accumulate gradients, shard that, as P('data') does, and "
+                    "cut it into microbatches within your step"
                 )
                 return f"hosts {first} and {host} both hold {label}, but their data differs. {fix}"
     return None

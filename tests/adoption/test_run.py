@@ -221,3 +221,24 @@ def test_a_program_gets_map_workers_with_no_edit(tmp_path):
     """
     result = python(tmp_path, *RUN, "train.py", "--loader.map_workers=2", train=program)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
+def test_a_plain_state_goes_through_orbaxs_standard_checkpointer(tmp_path):
+    program = """
+        import os
+        import grain, orbax.checkpoint as ocp, resilient_loader
+
+        if __name__ == "__main__":
+            rows = grain.MapDataset.range(96).to_iter_dataset().batch(2)
+            pipeline = rows.mp_prefetch(grain.MultiprocessingOptions(2))
+            iterator, path = iter(pipeline), os.path.abspath("saved")
+            [next(iterator) for _ in range(5)]
+            with ocp.StandardCheckpointer() as checkpointer:
+                checkpointer.save(path, resilient_loader.plain_state(iterator.get_state()))
+                checkpointer.wait_until_finished()
+                (again := iter(pipeline)).set_state(checkpointer.restore(path))
+            assert [b.tolist() for b in again] == [b.tolist() for b in iterator] != []
+    """
+    result = python(tmp_path, *RUN, "train.py", train=program)
+    assert result.returncode == 0, result.stderr
