@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from resilient_loader.transport.classes import ReplyPickler, dumps_reply
+from resilient_loader.transport.classes import ReplyPickler
 from resilient_loader.transport.stack import Array, Stack
 
 ALIGNMENT = 64  # JAX on CPU takes an array without a copy if it is aligned so
@@ -109,17 +109,33 @@ def decode(skeleton: bytes | int, root: Array) -> Any:
     return pickle.loads(data, buffers=itertools.repeat(root))
 
 
-class _ElementPickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is np.ndarray and obj.dtype.isbuiltin == 1 and obj.dtype.kind in "biuf":
-            return np.ndarray, (obj.shape, obj.dtype.char, bytearray(obj.data))
+def _reduced(obj: Any) -> Any:
+    """Arrays keep the order of their axes in memory, on which the rounding of a sum depends."""
+    if type(obj) is object:
+        raise TypeError("an object() would lose its identity")
+    if type(obj) is not np.ndarray or obj.dtype.isbuiltin != 1 or obj.dtype.kind not in "biuf":
         return NotImplemented
+    if obj.flags.c_contiguous:  # in half the time of NumPy's own way
+        return np.ndarray, (obj.shape, obj.dtype.char, bytearray(obj.data))
+    axes = np.argsort(-np.abs(obj.strides), kind="stable")
+    return np.transpose, (obj.transpose(axes).copy(), np.argsort(axes).tolist())
+
+
+class _ElementPickler(pickle.Pickler):
+    reducer_override = staticmethod(_reduced)
+
+
+class _AnyElementPickler(ReplyPickler):
+    def reducer_override(self, obj: Any) -> Any:
+        return (
+            super().reducer_override(obj) if (found := _reduced(obj)) is NotImplemented else found
+        )
 
 
 def dumps_element(element: Any) -> bytes:
-    """A pickle, in which a small array takes half of the time that NumPy's own does."""
+    """A pickle of one element, for its way to a map worker or back."""
     try:
         _ElementPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(element)
     except (pickle.PicklingError, AttributeError):  # it holds a class of the main script
-        return dumps_reply(element)
+        _AnyElementPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(element)
     return file.getvalue()
