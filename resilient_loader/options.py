@@ -149,6 +149,8 @@ class HostOptions:
                 "ray_options must be a dict, and its address that of a running cluster, as in "
                 f'{{"address": "auto"}}; got {ray_options!r}'
             )
+        if named := sorted(ray_options.keys() & {"lifetime", "name", "get_if_exists"}):
+            raise ConfigError(f"ray_options cannot have {named}: each actor is one lane's own")
         if count in (0, "auto"):
             raise ConfigError(
                 f"ray_options needs a number of map_workers to run there, got {count!r}"

@@ -22,7 +22,11 @@ from resilient_loader.transport.exceptions import summary_of
 from resilient_loader.worker.map_worker import MapWorkerLost
 
 _SWITCH_SECONDS = 0.0005  # A map worker is idle until its thread has the GIL.
-_LOOK_SECONDS = 0.1
+_LOOK_SECONDS, _START_SECONDS, _NEEDED_WITHIN_SECONDS = 0.1, 10.0, 60.0
+_UNUSED = (
+    "The trainer waits for it, and its map workers have nothing to do. Its maps are light, or lie "
+    "within an interleave or a Hugging Face dataset. Move a heavy one after that, or add lanes."
+)
 
 
 class MapWorker(Protocol):
@@ -56,25 +60,25 @@ class MapPool:
         self.is_needed = self.has_answered = False
         self.busy_seconds = self._idle_seconds = 0.0
         self._idle_since = self._down_since = math.inf
+        self._batch_began = time.monotonic()
+        self._needed_by = self._batch_began + _NEEDED_WITHIN_SECONDS
         self._failure: BaseException | None = None
         self._changed = threading.Condition()
         self._queue: collections.deque[tuple[MapRun, Future[MapAnswer | None]]] = (
             collections.deque()
         )
         self._threads: set[int] = set()
-        self._failed_starts: collections.Counter[int] = collections.Counter()
+        self._failures: collections.Counter[int] = collections.Counter()
         self._running: dict[int, p.Running] = {}
 
-    def resize(self, size: int, first: MapWorker | None = None) -> None:
-        """`first` has been started already."""
+    def resize(self, size: int) -> None:
         with self._changed:
             self.size = size
             for number in set(range(size)) - self._threads:
                 sys.setswitchinterval(_SWITCH_SECONDS)
                 self._threads.add(number)
-                own = number, None if number else first
                 threading.Thread(
-                    target=self._serve, args=own, name="map-worker", daemon=True
+                    target=self._serve, args=[number], name="map-worker", daemon=True
                 ).start()
             self._changed.notify_all()
 
@@ -90,7 +94,8 @@ class MapPool:
         due = time.monotonic() + min(quarter, 1.0)
         while not (future.done() or (not self.ready and future.cancel())):
             concurrent.futures.wait([future], min(quarter, _LOOK_SECONDS))
-            if time.monotonic() > due:
+            # Time for a run to hang twice. Beyond that, it is the lane that makes no progress.
+            if due < time.monotonic() < self._batch_began + 10 * quarter:
                 due += quarter
                 self._send(p.Waiting())
 
@@ -100,6 +105,24 @@ class MapPool:
         self._idle_since = time.monotonic()
         yield
         self._idle_seconds, self._idle_since = self.idle_seconds, math.inf
+        self._batch_began = now = time.monotonic()
+        # Ray keeps an actor waiting for as long as the cluster has no room, so that never fails.
+        if not self.is_local and now - self._down_since > self._recovery.retry_for + _START_SECONDS:
+            self._give_up("the Ray cluster is away, or has no free resources for an actor")
+        if self._failure:
+            raise self._failure
+        if now > self._needed_by and self.size:
+            if not self.is_needed and self._idle_seconds < 0.1 * _NEEDED_WITHIN_SECONDS:
+                self._send(p.Notice("idle map workers", _UNUSED))
+            self._needed_by = math.inf
+
+    def wait_for_one(self, seconds: float) -> None:
+        """So that a cluster that cannot run the pipeline is known of before the first batch."""
+        with self._changed:
+            began = time.monotonic()
+            self._down_since = math.inf if self.ready else began
+        while not (self.ready or self._failure) and time.monotonic() < began + seconds:
+            time.sleep(_LOOK_SECONDS)
         if self._failure:
             raise self._failure
 
@@ -108,11 +131,10 @@ class MapPool:
         """The time that the lane has waited for the trainer."""
         return self._idle_seconds + max(time.monotonic() - self._idle_since, 0.0)
 
-    def _serve(self, number: int, worker: MapWorker | None) -> None:
+    def _serve(self, number: int) -> None:
         while True:
             try:
-                with contextlib.closing(worker or self._start()) as own:
-                    worker = None
+                with contextlib.closing(self._start()) as own:
                     self._note(number, own.running)
                     try:
                         self._feed(number, own)
@@ -129,7 +151,7 @@ class MapPool:
                 if number >= self.size or self._failure:
                     self._threads.remove(number)
                     return
-            time.sleep(backoff(self._failed_starts[number]))
+            time.sleep(backoff(self._failures[number]))
 
     def _feed(self, number: int, worker: MapWorker) -> None:
         limit = self._recovery.worker_memory_limit or math.inf
@@ -146,6 +168,7 @@ class MapPool:
                 finally:
                     future.set_result(answer)
                 self.busy_seconds += answer.seconds
+                self._failures[number] = 0
                 if answer.private_bytes > limit:
                     cause = f"holds {answer.private_bytes} private bytes, above worker_memory_limit"
                     raise MapWorkerLost(FaultKind.MEMORY, cause)
@@ -155,19 +178,22 @@ class MapPool:
             if running is None:
                 del self._running[number]
             else:
-                self._running[number], self._failed_starts[number] = running, 0
+                self._running[number] = running
             self.ready = len(self._running)
             self._down_since = math.inf
             self._send(p.MapWorkersRunning(dict(self._running)))
 
     def _lost(self, number: int, fault: p.FaultReport) -> None:
-        self._failed_starts[number] += 1
-        tries, now, recovery = self._failed_starts[number], time.monotonic(), self._recovery
+        self._failures[number] += 1
+        tries, now, recovery = self._failures[number], time.monotonic(), self._recovery
         self._send(fault._replace(map_worker=number, attempt=tries))
         if not self.ready:
             self._down_since = min(self._down_since, now)
-            if now - self._down_since >= recovery.retry_for and tries >= recovery.max_attempts:
-                self._failure = WorkerFailedError(
-                    f"no map worker could be started for {recovery.retry_for:g} s: the last "
-                    f"{fault.cause}. Raise Recovery(retry_for=...), or leave map_workers= out"
-                )
+            if now - self._down_since > recovery.retry_for and tries >= recovery.max_attempts:
+                self._give_up(f"the last {fault.cause}")
+
+    def _give_up(self, cause: str) -> None:
+        self._failure = WorkerFailedError(
+            f"no map worker could be started for {self._recovery.retry_for:g} s: {cause}. Raise "
+            "Recovery(retry_for=...), or leave map_workers= out"
+        )

@@ -153,18 +153,15 @@ def _map_workers(
     start: Callable[[], MapWorker] = functools.partial(
         map_worker.LocalMapWorker, link, theirs, startup.pipeline_fd
     )
-    first = None
     if options.ray_options is not None:
         start = ray_workers.connect(theirs, startup.pipeline_fd, options.ray_options, options.env)
-        try:
-            first = start()  # so that a cluster that cannot run the pipeline is known of at once
-        except map_worker.MapWorkerLost as lost:
-            raise ConnectionError(f"its first map worker {lost.report.cause}") from None
-    pool = MapPool(start, link.send, options.recovery, is_local=first is None)
+    pool = MapPool(start, link.send, options.recovery, is_local=options.ray_options is None)
     if count == AUTO:
         scaling.follow_demand(pool, lanes=reading.count, inherited_bytes=inherited_bytes)
     else:
-        pool.resize(count, first)
+        pool.resize(count)
+    if not pool.is_local:
+        pool.wait_for_one(min(job.options.startup_timeout / 2, 60))
     return pool
 
 

@@ -68,7 +68,7 @@ def test_a_module_of_the_users_travels_and_a_missing_package_is_named(
 
 
 def test_a_cluster_that_stays_away_ends_the_run_after_retry_for(warm, cluster):
-    recovery = Recovery(retry_for=3, max_attempts=2, startup_timeout=30)
+    recovery = Recovery(retry_for=3)
     with on_ray(warm, cluster, numbers(where), 1, recovery=recovery) as iterator:
         seen = until_elsewhere(iterator)
         cluster.tell("kill"), cluster.tell("kill")
