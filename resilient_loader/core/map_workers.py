@@ -20,10 +20,14 @@ Request = tuple[int | bytes, tuple[int, ...]]
 
 
 class MapRun(NamedTuple):
-    """`chain` is the number of its last stage. None stands for an element that the lane keeps."""
+    """`chain` is the number of its last stage. None stands for an element that the lane keeps.
+
+    An element that reaches one of the `unwatched` functions or sources is left to the lane too.
+    """
 
     chain: int
     requests: list[Request | None]
+    unwatched: frozenset[int]
 
 
 class MapAnswer(NamedTuple):

@@ -1,5 +1,6 @@
 """What the reader of a lane is told about how it may read."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -72,6 +73,7 @@ class RecordObserver:
             the read options say.
         skips: All of this stream's, as its position listed them.
         is_replaying: Whether the records that are being read have been delivered once.
+        new: The lane's skips that no position has yet.
         base: In a dataset of an interleave, the place of index zero.
     """
 
@@ -84,6 +86,7 @@ class RecordObserver:
     skips: Sequence[Skip] = ()
     is_replaying: bool = False
     base: int = 0
+    new: collections.deque[Skip] = dataclasses.field(default_factory=collections.deque)
 
     @property
     def is_active(self) -> bool:

@@ -65,16 +65,27 @@ def watch_global_generators() -> None:
     _unseeded = generators.states()
 
 
+class NotYetWatched(Exception):
+    """Code was reached out of its turn, before it had been watched for long enough."""
+
+
 class Findings:
     """The gravest doubt that a pipeline has raised while it ran.
 
     While it `asks_twice`, a filter is first shown a copy of each of its first records. One that
     remembers them anywhere then gives another answer, and the replay another batch.
+
+    `unwatched` numbers the pipeline's functions and sources that have had too few calls to show
+    their state. A map worker must not call those, and nor must the thread that is `out_of_turn`.
     """
 
     def __init__(self) -> None:
         self.doubt: Doubt | None = None
         self.asks_twice = False
+        self.unwatched: set[int] = set()
+        self.barred: frozenset[int] = frozenset()
+        self.out_of_turn: set[int] = set()
+        self.numbers: Iterator[int] = itertools.count(1)
         self._watches = weakref.WeakValueDictionary[int, TransformWatch]()
         self._first = self._last = {} if _unseeded is None else generators.states()
         self._draws: collections.Counter[str] = collections.Counter()
@@ -82,7 +93,20 @@ class Findings:
 
     def watch(self, transform: Any, name: str) -> "TransformWatch":
         """One for each transform, however many sources of a mixture share it."""
-        return self._watches.setdefault(id(transform), TransformWatch(transform, name, self))
+        if (found := self._watches.get(id(transform))) is None:
+            found = self._watches[id(transform)] = TransformWatch(transform, name, self)
+        return found
+
+    def enrol(self) -> int:
+        """The number of something to be watched. It is 0 once the lane has been built."""
+        if number := next(self.numbers):
+            self.unwatched.add(number)
+        return number
+
+    def check_turn(self, number: int) -> None:
+        is_early = number in self.unwatched and threading.get_ident() in self.out_of_turn
+        if is_early or number in self.barred:
+            raise NotYetWatched
 
     def add(self, doubt: Doubt) -> None:
         if self.doubt is None or self.doubt.weight < doubt.weight:
@@ -114,6 +138,7 @@ class TransformWatch:
         self._seen: dict[str, object] | None = None
         self._changes: collections.Counter[str] = collections.Counter()
         self._calls, self.calls_left = 0, 1
+        self._number = 0 if only_generators else findings.enrol()
         self._looking = threading.Lock()
 
     def count_call(self) -> None:
@@ -122,6 +147,9 @@ class TransformWatch:
             self.look()
 
     def look(self) -> None:
+        self._findings.check_turn(self._number)
+        if self._calls >= 2 * CHANGES - 1:
+            self._findings.unwatched.discard(self._number)
         with self._looking:
             self.calls_left = 1 + self._calls // 8
             self._calls += self.calls_left

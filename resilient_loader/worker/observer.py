@@ -32,7 +32,6 @@ class BadRecordObserver(RecordObserver):
         for skip in skips:
             self._by_stream[skip.stream].append(skip)
         self._keys = {skip.key for skip in job.position.skipped if not skip.is_file}
-        self._new: collections.deque[Skip] = collections.deque()
         self._files = sum(skip.is_file for skip in skips)
         report = functools.partial(self._report, "", 0) if job.careful else None
         super().__init__(report=report, alone=job.options.skipping, is_replaying=True)
@@ -73,14 +72,14 @@ class BadRecordObserver(RecordObserver):
     def add(self, skip: Skip) -> None:
         self._by_stream[skip.stream].append(skip)
         self._keys.add(skip.key)
-        self._new.append(skip)
+        self.new.append(skip)
 
     def count_skips(self, *, but: str) -> int:
         return len(self._keys) - (but in self._keys)
 
     def new_skips(self) -> tuple[Skip, ...]:
         """The records that have been dropped since the last call, on any thread."""
-        return tuple(self._new.popleft() for _ in range(len(self._new))) if self._new else ()
+        return tuple(self.new.popleft() for _ in range(len(self.new))) if self.new else ()
 
     def vouches_for_storage(self, *, has_made_a_batch: bool) -> bool:
         """After a trial: whether enough else was read to show that this is no outage."""

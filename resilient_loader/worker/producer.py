@@ -12,7 +12,7 @@ from resilient_loader.core.adapter import CutShort, LaneIterator, LaneRecipe
 from resilient_loader.core.feed import END
 from resilient_loader.core.outages import is_retried
 from resilient_loader.core.positions import UNKNOWN_STATE, Doubt, LanePosition, Update, is_milestone
-from resilient_loader.errors import PicklingError, WorkerFailedError
+from resilient_loader.errors import DivergenceError, PicklingError, WorkerFailedError
 from resilient_loader.options import Recovery
 from resilient_loader.replay.table import UNSEEN
 from resilient_loader.state.shapes import is_past
@@ -27,6 +27,10 @@ from resilient_loader.worker.replay import in_doubt
 
 LastMessage = p.Ended | p.OverMemory | p.Rerouted
 
+_FOUND_LATE = (
+    "Its code has shown state only after map workers had each run a copy of it, so recent batches "
+    "may differ from those without map workers."
+)
 _NOTHING = contextlib.nullcontext()
 _BATCHES_BEFORE_A_SEEK = 8  # in which hidden state has time to show
 _WILL_FAST_FORWARD = (
@@ -143,7 +147,10 @@ class Producer:
             return None
         doubted = None
         if self._pool and self._pool.has_answered and not doubt.is_unseeded:
-            doubted = p.Rerouted(self._position._replace(doubt=doubt), None)  # it lies with them
+            if self._recovery.on_divergence == "raise":
+                raise DivergenceError(f"{_FOUND_LATE} {doubt.reason}")
+            self._link.send(p.Notice("found late", f"{_FOUND_LATE} {doubt.reason}"))
+            doubted = p.Rerouted(self._position._replace(doubt=doubt), None)
         elif not self._has_made_all:
             doubted = in_doubt(self._lane, self._position, self._recovery.replay)
         if doubted is None:

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import time
 
 import grain
 import pytest
@@ -29,6 +30,7 @@ from resilient_loader import (
     FaultKind,
     Recovery,
     ResilientLoader,
+    Skipped,
     WorkerFailedError,
 )
 
@@ -207,6 +209,7 @@ def test_a_light_chain_stays_in_the_lane(warm):
         ({"map_workers": 10**6}, "the limit is 1024"),
         ({"ray_options": {}}, "needs a number of map_workers"),
         ({"map_workers": 2, "ray_options": {"address": "local"}}, "a running cluster"),
+        ({"map_workers": 2, "ray_options": {"lifetime": "detached"}}, "cannot have"),
         ({"map_workers": 2, "ray_options": {}}, r"resilient-loader\[ray\]"),
     ],
 )
@@ -214,3 +217,26 @@ def test_bad_options_are_refused(monkeypatch, options, words):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ConfigError, match=words):
         ResilientLoader(numbers(), **options)
+
+
+def test_a_skip_beneath_a_chain_enters_the_state_at_its_own_step(warm, tmp_path):
+    (tmp_path / "900").touch()
+    bad = numbers(functools.partial(heavy.is_bad, tmp_path, "raise"), count=1000)
+    rows, found = ex.LimitIterDataset(bad, 9999).map(slow).batch(10), []
+    for count in (0, 2):
+        with warm(rows, map_workers=count, recovery=Recovery(max_skipped_records=1)) as iterator:
+            found.append([iterator.get_state() for _ in iterator])
+    assert found[0] == found[1] and [event.step for event in warm.seen(Skipped)] == [90, 90]
+
+
+def never(number):
+    return time.sleep(0.4)
+
+
+@pytest.mark.slow
+def test_a_slow_filter_that_drops_everything_is_still_a_stall(warm):
+    rows = numbers().filter(lambda n: slow(n) < 400 or never(n))
+    recovery = Recovery(stall_timeout=1, max_attempts=1)
+    iterator = warm(rows, map_workers=4, recovery=recovery)
+    with iterator, pytest.raises(WorkerFailedError, match="stalled"):
+        list(iterator)

@@ -14,6 +14,7 @@ from resilient_loader.pipelines.engine.handout import Handout, Made
 from resilient_loader.pipelines.engine.node import Last, Node
 from resilient_loader.pipelines.engine.read_ahead import ReadAhead
 from resilient_loader.pipelines.plan.stages import Stage
+from resilient_loader.replay.hidden_state import NotYetWatched
 from resilient_loader.transport.encoding import dumps_element
 from resilient_loader.transport.exceptions import summary_of
 
@@ -62,6 +63,8 @@ class ChainSteps:
                 results[at] = dumps_element(
                     None if is_filtered else self._made(element, request[1])
                 )
+            except NotYetWatched:
+                pass
             except Exception as error:
                 problem = summary_of(error)
         return MapAnswer(results, time.perf_counter() - began, time.process_time() - cpu, problem)
@@ -71,7 +74,8 @@ class ChainSteps:
             node, function, gives = self.nodes[step], self.functions[step], self._gives[step]
             if gives == "more":
                 pieces = function(element)
-                return step, [self._made(pieces[n], numbers, step + 1) for n in range(len(pieces))]
+                made = (self._made(pieces[n], numbers, step + 1) for n in range(len(pieces)))
+                return step, list(map(dumps_element, made))
             if gives == "fewer":
                 if not function(element):
                     return step, None
@@ -89,6 +93,7 @@ class Chain(Node):
 
     def __init__(self, first: Node, steps: ChainSteps, handout: Handout | None) -> None:
         self.inputs, self.steps, self._handout = [first], steps, handout
+        self._answering: list[Callable[..., Any]] = []
 
     @property
     def last(self) -> Last:
@@ -98,15 +103,20 @@ class Chain(Node):
         node.inputs, self.inputs, step = self.inputs, [node], len(self.steps.nodes)
         self.steps.add(node, gives)
         if self._handout:
-            self._handout.calls.append(0)
             node.function = _answering(node.function, step, gives, self._handout)
+            self._answering.append(node.function)
 
     def elements(self) -> Iterator[Any]:
+        if (handout := self._handout) is None:
+            return iter(self.inputs[0])
+        handout.time_again_if_due()
         # Once any was handed out, a flat map may still hold pieces that were made elsewhere.
-        if (handout := self._handout) and (handout.has_handed_out or not handout.is_over):
-            return (one[1] if type(one) is Made else one for one in self.inputs[0])
-        for node, function in zip(self.steps.nodes, self.steps.functions, strict=True):
+        is_on = handout.has_handed_out or not handout.is_over
+        functions = self._answering if is_on else self.steps.functions
+        for node, function in zip(self.steps.nodes, functions, strict=True):
             node.function = function
+        if is_on:
+            return (one[1] if type(one) is Made else one for one in self.inputs[0])
         return iter(self.inputs[0])
 
 
@@ -117,13 +127,14 @@ def _answering(
         if type(element) is Made:
             if gives == "same":
                 return element
-            return element[0] != step if gives == "fewer" else list(map(Made, element[1]))
+            if gives == "fewer":
+                return element[0] != step
+            return [Made(pickle.loads(piece)) for piece in element[1]]
         if not handout.is_timing:
             return function(element, *number)
         began = time.perf_counter()
         result = function(element, *number)
         handout.seconds += time.perf_counter() - began
-        handout.calls[step] += 1
         return result
 
     return call
@@ -145,8 +156,10 @@ def joined(node: Any, stage: Stage, scope: "Scope") -> Node:
         if is_reader:
             node.handout = handout
         elif handout:
-            first = ReadAhead(first, handout, scope.engine.reached)
+            first = ReadAhead(first, handout, scope)
         chain = Chain(first, steps, handout)
+    else:
+        del scope.engine.chains[chain.steps.key]  # another branch may end at that stage
     if not is_reader:
         chain.add(node, stage.row.gives)
     chain.steps.key = scope.plan.own.index(stage)

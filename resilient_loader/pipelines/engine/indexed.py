@@ -127,6 +127,7 @@ class Indexed(Reader):
         read, tickets, check, clock = self._read, self._tickets, self._check, time.perf_counter
         unproven, self._before = self._handles.unproven, self.position - self._uncounted
         label, last = self.label, self.last
+        self._plain_until *= not self._open_handout
         while (index := self.position) < self.length:
             try:
                 if index < self._plain_until and not unproven:
@@ -140,6 +141,8 @@ class Indexed(Reader):
                 self.position, self._uncounted = (
                     n + self._is_threaded for n in (index, self._uncounted)
                 )
+                if self.handout:
+                    self.handout.clear()
                 break
             except Exception as error:
                 if not self.drops(error, index):
@@ -173,9 +176,10 @@ class Indexed(Reader):
 
     def _read_with_care(self, index: int) -> Any:
         self._plain_until = 0
-        if (handout := self.handout) and handout.is_over:
-            handout = self.handout = None
-        if taken := handout and handout.take(self._next_to_hand_out):
+        handout = self._open_handout
+        if (taken := handout and handout.take(self._next_to_hand_out)) or (
+            handout and handout.is_timing
+        ):
             self._drop_ahead()
         if self._is_skipped(index):
             if self._ahead:
@@ -199,6 +203,10 @@ class Indexed(Reader):
             anchors.note_read()
             self._plain_until = min(self._plain_until, anchors.due)
         return element
+
+    @property
+    def _open_handout(self) -> Handout | None:
+        return self.handout if self.handout and not self.handout.is_over else None
 
     def _next_to_hand_out(self) -> tuple[int | None, int, None] | None:
         assert self.handout is not None
@@ -236,7 +244,9 @@ class Indexed(Reader):
             return self._guard(index, self._read, ticket)
         if self._threading and self._threading.studying:
             return self._threading.study(self._read, ticket)
-        is_inline = not (self._ahead or self.handout) and (self._threading or not self._is_threaded)
+        is_inline = not (self._ahead or self._open_handout) and (
+            self._threading or not self._is_threaded
+        )
         if is_inline and not (self._observer.is_active or self._drops.streak.left_out):
             self._plain_until = self._tickets.stop
         began = time.perf_counter()

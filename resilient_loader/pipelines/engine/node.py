@@ -6,6 +6,7 @@ worked out only when it is asked for, and a new generator goes on where the last
 Beside each element goes its key, which `state/keys.py` describes.
 """
 
+import collections
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -96,13 +97,14 @@ class SourceNode(Node):
     A place is a record's index, or its row. `base` makes it unique within an interleave.
     """
 
-    position = counted = base = 0
+    position = counted = base = _rewound = 0
     is_of_records, _contents = True, ""
     is_of_several = False  # whether its places differ in their sources, or hold several records
 
     def __init__(self, stage: Stage, scope: "Scope") -> None:
         self._stage, self._scope, self.last = stage, scope, Last()
         self._name: Name | None = None
+        self._rewinds: collections.deque[tuple[int, int]] = collections.deque()
         self._label, self.is_beneath_opaque = 0, scope.route.is_opaque
         self._is_marked = not scope.route.is_hidden
 
@@ -196,6 +198,25 @@ class SourceNode(Node):
     def origin(self, place: int) -> dict[str, Any]:
         """The fields of an `Origin`, for an error that a later stage raises on that record."""
         raise NotImplementedError
+
+    def reached(self) -> tuple[int, int]:
+        return self._rewound, self.position
+
+    def rewind(self, position: int) -> None:
+        """What it had given is counted later, since a chain above it may not have come so far."""
+        if not self._scope.naming.outer:
+            self._rewinds.append((self.position, position))
+            self._rewound += 1
+        self.position = position
+
+    def count_to(self, counts: list[int], number: int, reached: tuple[int, int]) -> None:
+        while self._rewound - len(self._rewinds) < reached[0]:
+            end, start = self._rewinds.popleft()
+            if end > self.counted:
+                self.count(counts, number, end)
+            self.counted = start
+        if reached[1] > self.counted:
+            self.count(counts, number, reached[1])
 
     def count(self, counts: list[int], number: int, position: int) -> None:
         """Add what it has given since the last call. `number` is that of its first source."""

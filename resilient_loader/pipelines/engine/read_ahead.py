@@ -1,21 +1,26 @@
 """Reads ahead for a chain whose elements do not come by index.
 
-With each element it keeps what its input showed after it. So the states, the keys and the counts
+With each element it keeps what its input showed after it. So the states, keys, counts and skips
 are those of a lane that has not read ahead.
 """
 
 import functools
 import operator
 import pickle
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from resilient_loader.core.feed import END
+from resilient_loader.core.positions import Skip
 from resilient_loader.pipelines.engine.handout import UNMADE, Handout
 from resilient_loader.pipelines.engine.node import Node, State
 from resilient_loader.transport.encoding import dumps_element
 
-_Shown = tuple[State, Any, list[int]]
+if TYPE_CHECKING:
+    from resilient_loader.pipelines.engine.scope import Scope
+
+_Shown = tuple[State, Any, list[Any]]
 """The input's state, its last key, and how far each source and mixture beneath it has come."""
 
 
@@ -27,12 +32,13 @@ class _Unsent(NamedTuple):
 
 
 class ReadAhead(Node):
-    """`reached` is the engine's, in which it stands in for the nodes beneath it."""
+    """In the engine's `reached`, it stands in for the nodes beneath it."""
 
     can_look_back = True
 
-    def __init__(self, source: Node, handout: Handout, reached: dict[Node, Callable[[], int]]):
-        self.inputs, self._handout = [source], handout
+    def __init__(self, source: Node, handout: Handout, scope: "Scope") -> None:
+        self.inputs, self._handout, reached = [source], handout, scope.engine.reached
+        self._new_skips = scope.observer.new
         beneath = [node for node in _below(source) if node in reached]
         self._reached = [reached[node] for node in beneath]
         for number, node in enumerate(beneath):
@@ -57,7 +63,8 @@ class ReadAhead(Node):
                 self._shown = self._before = None
                 element = next(source, END)
             else:
-                self._before, ((kept, self._shown), element) = self._shown, taken
+                self._before, ((kept, self._shown, skips), element) = self._shown, taken
+                self._new_skips += skips
                 last.key = self._shown[1]
                 if type(kept) is _Unsent:
                     self._is_stopped, element = False, kept.element
@@ -75,14 +82,19 @@ class ReadAhead(Node):
         if self._shown is None or self._newest is None:
             self._shown = self._newest = self._show()
         self.last.key = self._newest[1]  # the input shares it
+        earlier_skips, skips = len(self._new_skips), list[Skip]()
         try:
-            element = next(source, END)
+            element, began = next(source, END), time.perf_counter()
             shown = self._newest = self._show()
             kept = _Unsent(END) if element is END else self._pickled(element)
+            handout = self._handout
+            handout.lane_seconds += (time.perf_counter() - began - handout.lane_seconds) / 16
         except Exception as error:
             kept, shown = _Unsent(END, error), self._newest
         self._is_stopped = type(kept) is _Unsent
-        return kept if type(kept) is bytes else None, shown[1][1], (kept, shown)
+        while len(self._new_skips) > earlier_skips:
+            skips.insert(0, self._new_skips.pop())
+        return kept if type(kept) is bytes else None, shown[1][1], (kept, shown, skips)
 
     def _pickled(self, element: Any) -> bytes | _Unsent:
         """At once, since the input may fill the same buffer again."""
@@ -98,7 +110,7 @@ class ReadAhead(Node):
     def _show(self) -> _Shown:
         return self.inputs[0].state(), self.last.key, list(map(operator.call, self._reached))
 
-    def _reached_by(self, number: int) -> int:
+    def _reached_by(self, number: int) -> Any:
         return shown[2][number] if (shown := self._shown) else self._reached[number]()
 
     def state(self) -> State:

@@ -211,8 +211,10 @@ class Reader(SourceNode):
         """What a jump ahead passes over is counted from a sample."""
         if not 0 <= (index := int(operator.index(index))) <= self.length:
             raise IndexError(f"index {index} is out of range for dataset of length {self.length}")
+        if index < self.position:
+            return self.rewind(index)
         if not self._scope.naming.outer:
             counts, number = self._scope.engine.counts, self._plan.first_source_of[self._stage]
-            self.count(counts, number, self.position)
-            self.count(counts, number, max(index, self.position), _SAMPLE)
+            self.count_to(counts, number, self.reached())
+            self.count(counts, number, index, _SAMPLE)
         self.position = self.counted = index

@@ -79,7 +79,7 @@ class Engine:
         self.paths = {s: path for path, s in mixtures.changeable(plan).items()} if phases else {}
         self.ran_out = ""
         self.mixtures: dict[str, Any] = {}
-        self.reached: dict[Node, Callable[[], int]] = {}
+        self.reached: dict[Node, Callable[[], Any]] = {}
         self.chains: dict[int, chains.ChainSteps] = {}
         self.random_stages: Collection[Stage] = ()
         self.sources: list[tuple[SourceNode, int]] = []
@@ -103,8 +103,7 @@ class Engine:
     def new_counts(self) -> list[int]:
         """What each source has given since the last call."""
         for source, number in self.sources:
-            if (position := self.reached[source]()) > source.counted:
-                source.count(self.counts, number, position)
+            source.count_to(self.counts, number, self.reached[source]())
         while self._unused:
             unused = self._unused.pop()
             self.sources = [one for one in self.sources if one not in unused]
@@ -226,7 +225,7 @@ class Scope:
 
     def count(self, source: SourceNode, stage: Stage) -> None:
         if not self.naming.outer:  # an interleave counts for all of its datasets
-            self.engine.reached[source] = lambda: source.position
+            self.engine.reached[source] = source.reached
             self.engine.sources.append((source, self.plan.first_source_of[stage]))
 
     def observer_of(self, stage: Stage) -> RecordObserver:

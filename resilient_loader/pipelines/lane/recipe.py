@@ -131,6 +131,7 @@ class Recipe:
         def answer(run: MapRun) -> MapAnswer:
             if run.chain not in engine.chains:
                 scope.build(scope.plan.own[run.chain])
+            engine.findings.barred = run.unwatched
             engine.samples.unwrap_if_done()
             return engine.chains[run.chain].answer(run)._replace(doubt=engine.findings.doubt)
 

@@ -46,13 +46,17 @@ class Samples:
         self.first_records: dict[str, str] = {}
         self._reading, self._undo = reading, contextlib.ExitStack()
         self._waiting: dict[int, list[_Note]] = {}
+        self._findings, self._numbers = findings, dict[int, int]()
         for path in _own_files(plan):
             self._note_file(OWN_FILE + path, path, checks=True)
         for number, leaf in enumerate(plan.leaves):
             if _is_wrappable(leaf):
                 notes = [self._noting(leaf, plan, number), _watching(leaf, reading, findings)]
                 self._waiting[id(leaf.reader)] = list(filter(None, notes))
+                self._numbers[id(leaf.reader)] = findings.enrol()
+        findings.numbers = itertools.repeat(0)
         self._waiting = {source: notes for source, notes in self._waiting.items() if notes}
+        findings.unwatched -= {n for one, n in self._numbers.items() if one not in self._waiting}
         for cls in {type(s.reader) for s in plan.leaves if id(s.reader) in self._waiting}:
             self._wrap(cls)
 
@@ -81,10 +85,14 @@ class Samples:
         read, own = cls.__getitem__, vars(cls).get("__getitem__")
 
         def noting(source: Any, key: Any, *others: Any, **named: Any) -> Any:
+            if self._waiting.get(id(source)):
+                self._findings.check_turn(self._numbers[id(source)])
             record = read(source, key, *others, **named)
             if type(source) is cls and (notes := self._waiting.get(id(source))):
                 with contextlib.suppress(Exception):  # as for a slice, or a lazy record
                     notes[:] = [note for note in notes[:] if not note(int(key), record)]
+                if not notes:
+                    self._findings.unwatched.discard(self._numbers[id(source)])
             return record
 
         vars(noting)["guards"], cls.__getitem__ = getattr(read, "guards", read), noting
