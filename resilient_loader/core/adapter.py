@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, Protocol
 from resilient_loader.core.feed import Feed
 from resilient_loader.core.map_workers import MapAnswer, MapRun
 from resilient_loader.core.positions import (
-    Doubt,
     LanePosition,
     LaneSpec,
     PipelinePosition,
     SourceKind,
+    UnsavedState,
 )
 from resilient_loader.core.reading import ReaderOptions
 from resilient_loader.errors import WorkerFailedError
@@ -105,7 +105,7 @@ class LaneIterator(Protocol):
         """A sentence, if the last `take` gave none."""
 
     @property
-    def doubt(self) -> Doubt | None:
+    def unsaved(self) -> UnsavedState | None:
         """What it has been seen to keep so far, that no state holds."""
 
     def __next__(self) -> Any: ...
@@ -154,7 +154,7 @@ class Traits(NamedTuple):
         needs_trial: Whether it may have stages that are not known to restore exactly.
         why_not_restorable: A sentence, if it is clear that grain's state is not enough.
         has_unknown_stage: Whether a stage of the user's reads others, and so hides their places.
-        doubtful_classes: How many classes of source there are for a probe to read.
+        classes_to_probe: How many classes of source there are for a probe to read.
         has_unplaced_source: Whether one of those may have no position of its own.
     """
 
@@ -169,7 +169,7 @@ class Traits(NamedTuple):
     needs_trial: bool
     why_not_restorable: str
     has_unknown_stage: bool
-    doubtful_classes: int
+    classes_to_probe: int
     has_unplaced_source: bool
 
 
@@ -188,7 +188,7 @@ class LaneRecipe(Protocol):
     def sampled_sources(self, known: Mapping[str, str]) -> list[tuple[str, Any, list[Any]]]:
         """The user's own that have samples: a name, the source, and those."""
 
-    def doubtful_sources(self) -> list[Any]:
+    def sources_to_probe(self) -> list[Any]:
         """The sources for the probe to read. This may run user code."""
 
     def open(self, spec: LaneSpec, options: ReaderOptions) -> LaneIterator:

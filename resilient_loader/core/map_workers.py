@@ -8,7 +8,7 @@ not answer, the lane makes itself.
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
-from resilient_loader.core.positions import Doubt
+from resilient_loader.core.positions import UnsavedState
 
 AUTO = -1
 """In place of a lane's count of map workers."""
@@ -34,7 +34,7 @@ class MapAnswer(NamedTuple):
     """Attributes:
     results: Pickled, for each request. None for one that has failed.
     problem: What the last of those raised.
-    doubt: State that the user's code has been seen to keep there.
+    unsaved: State that the user's code has been seen to keep there.
     private_bytes: The memory that the map worker has taken, if that has a limit.
     """
 
@@ -42,7 +42,7 @@ class MapAnswer(NamedTuple):
     seconds: float
     cpu_seconds: float
     problem: str = ""
-    doubt: Doubt | None = None
+    unsaved: UnsavedState | None = None
     private_bytes: int = 0
 
 

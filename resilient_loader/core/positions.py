@@ -42,7 +42,7 @@ class Skip(NamedTuple):
     is_file: bool = False
 
 
-class Doubt(NamedTuple):
+class UnsavedState(NamedTuple):
     """Something that a running lane was seen to keep, and that its state lacks.
 
     If it `is_generator`, losing it changes random draws, and no record's place. If that
@@ -111,7 +111,7 @@ class LanePosition(NamedTuple):
         bookmark: What takes the lane's streams to `before`, if they offer that.
         bookmarks_failed: Whether a bookmark gave a wrong batch where a fast-forward did not.
         state_bookmark: What takes them to `state`.
-        doubt: Why the lane must be replayed from its start, whatever else it offers.
+        unsaved: Why the lane must be replayed from its start, whatever else it offers.
         has_dropped: Whether it is known to drop records, so that no arithmetic can pass them.
         trial: Why an iterator of the user's does not restore exactly; "" if all do, and None if
             they are still to be tried. It is not saved, since a restart may have other code.
@@ -151,7 +151,7 @@ class LanePosition(NamedTuple):
     bookmark: str = ""
     bookmarks_failed: bool = False
     state_bookmark: str = ""
-    doubt: Doubt | None = None
+    unsaved: UnsavedState | None = None
     has_dropped: bool = False
     trial: str | None = None
     verdicts: dict[str, SourceKind] | None = None
@@ -181,22 +181,22 @@ class LanePosition(NamedTuple):
 
     @property
     def has_hidden_state(self) -> bool:
-        return bool(self.doubt and not self.doubt.is_generator)
+        return bool(self.unsaved and not self.unsaved.is_generator)
 
     @property
     def is_random(self) -> bool:
         """Whether its batches are known not to be the same each time that they are made."""
-        return self.inexact or bool(self.doubt and self.doubt.is_unseeded)
+        return self.inexact or bool(self.unsaved and self.unsaved.is_unseeded)
 
     @property
-    def is_in_doubt(self) -> bool:
+    def must_rebuild_state(self) -> bool:
         """A generator is no reason to fast-forward a lane that could not be reproduced anyway."""
-        return self.has_hidden_state or bool(self.doubt and not self.is_random)
+        return self.has_hidden_state or bool(self.unsaved and not self.is_random)
 
     @property
     def needs_forward(self) -> bool:
         """Whether grain's state alone is known not to be enough."""
-        return self.forward or self.bookmarks_failed or self.is_in_doubt
+        return self.forward or self.bookmarks_failed or self.must_rebuild_state
 
     @property
     def can_be_entered(self) -> bool:
@@ -207,7 +207,7 @@ class LanePosition(NamedTuple):
     @property
     def replays_from_start(self) -> bool:
         """Whether a resume is known to make every batch again."""
-        return not self.ended and (self.is_in_doubt or not self.can_be_entered)
+        return not self.ended and (self.must_rebuild_state or not self.can_be_entered)
 
     def started_anew(self) -> "LanePosition":
         """No replay goes back beyond here, since the pipeline would now make other batches."""

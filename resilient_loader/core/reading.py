@@ -146,7 +146,7 @@ class ReaderOptions:
         indexed: Whether every source is known to give the same record for a key at any time.
         observer: The lane's observer.
         lookup_bytes: The most that a source may add to each batch, for `record_keys`.
-        verdicts: The probe's, for each class of source that was in doubt.
+        verdicts: The probe's, for each class of source that it read.
         source: The lane's verdict, which stands for any other class.
         trial: Why an iterator of the user's does not restore exactly, if one does not.
         recovery: Which errors are retried, and so must not be taken for anything else.

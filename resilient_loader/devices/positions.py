@@ -66,7 +66,7 @@ def read_shards(state: State, total: int, own_shard: int | None) -> SavedShards:
     Args:
         state: A parsed state.
         total: The loader's shard count, for states that record none.
-        own_shard: The shard that a single state of that sort is taken for, if that is beyond doubt.
+        own_shard: The shard that a single state of that sort is taken for, if that is certain.
     """
     if isinstance(joined := records.read_joined(state), SavedShards):
         return joined

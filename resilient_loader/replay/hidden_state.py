@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from resilient_loader.core.positions import Doubt
+from resilient_loader.core.positions import UnsavedState
 from resilient_loader.replay import generators
 from resilient_loader.replay.bytecode import (
     is_only_counted,
@@ -70,7 +70,7 @@ class NotYetWatched(Exception):
 
 
 class Findings:
-    """The gravest doubt that a pipeline has raised while it ran.
+    """The gravest `UnsavedState` that a pipeline has shown while it ran.
 
     While it `asks_twice`, a filter is first shown a copy of each of its first records. One that
     remembers them anywhere then gives another answer, and the replay another batch.
@@ -80,7 +80,7 @@ class Findings:
     """
 
     def __init__(self) -> None:
-        self.doubt: Doubt | None = None
+        self.unsaved: UnsavedState | None = None
         self.asks_twice = False
         self.unwatched: set[int] = set()
         self.barred: frozenset[int] = frozenset()
@@ -108,9 +108,9 @@ class Findings:
         if is_early or number in self.barred:
             raise NotYetWatched
 
-    def add(self, doubt: Doubt) -> None:
-        if self.doubt is None or self.doubt.weight < doubt.weight:
-            self.doubt = doubt
+    def add(self, unsaved: UnsavedState) -> None:
+        if self.unsaved is None or self.unsaved.weight < unsaved.weight:
+            self.unsaved = unsaved
 
     def look_at_global_generators(self, calls: int) -> None:
         """As often as at the busiest transform. To seed them for each record is harmless."""
@@ -123,7 +123,9 @@ class Findings:
             self._draws[name] += generators.is_drawn_from(last[name], now)
             if self._draws[name] >= CHANGES:
                 reason = f"Your code draws from {name}. Draw from the generator of a random_map."
-                self.add(Doubt(reason, True, self._first.get(name) == _unseeded.get(name, ())))
+                self.add(
+                    UnsavedState(reason, True, self._first.get(name) == _unseeded.get(name, ()))
+                )
 
 
 class TransformWatch:
@@ -153,7 +155,7 @@ class TransformWatch:
         with self._looking:
             self.calls_left = 1 + self._calls // 8
             self._calls += self.calls_left
-            if (doubt := self._findings.doubt) and not doubt.is_generator:
+            if (unsaved := self._findings.unsaved) and not unsaved.is_generator:
                 return  # nothing graver can be found
             values, budget = held(self._transform), _LEAST_BYTES + _BYTES_A_CALL * self._calls
             self._findings.look_at_global_generators(self._calls)
@@ -167,7 +169,7 @@ class TransformWatch:
         for name in changed:
             if self._changes[name] >= CHANGES and matters(self._transform, name):
                 reason = f"{self._name} keeps changing {name!r}, which no state holds. {_ADVICE}"
-                self._findings.add(Doubt(reason, _is_random(values[name], now[name])))
+                self._findings.add(UnsavedState(reason, _is_random(values[name], now[name])))
 
 
 def _is_random(value: Any, summary: object) -> bool:

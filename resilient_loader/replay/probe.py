@@ -124,16 +124,21 @@ def probe(
     def examine() -> Verdict:
         kinds: dict[int, SourceKind]
         if earlier:
-            doubts = pickle.loads(earlier)
-            kinds = {n: _by_turn(_Prober(sources[n], before_read), doubts[n]) for n in doubts}
+            unsaved_states = pickle.loads(earlier)
+            kinds = {
+                n: _by_turn(_Prober(sources[n], before_read), unsaved_states[n])
+                for n in unsaved_states
+            }
         else:
             readers = [_Prober(source, before_read) for source in sources]
-            doubts = {n: one.reads for n, one in enumerate(readers) if not _by_key(one, rng)}
-            kinds = dict.fromkeys(doubts, "unknown")
+            unsaved_states = {
+                n: one.reads for n, one in enumerate(readers) if not _by_key(one, rng)
+            }
+            kinds = dict.fromkeys(unsaved_states, "unknown")
         found = [(kinds.get(n, "indexed"), type(one).__name__) for n, one in enumerate(sources)]
         found.sort(key=lambda pair: _LEAST_DEPENDABLE.index(pair[0]))
         classes = {name: kind for kind, name in reversed(found)}
-        reads = pickle.dumps(doubts) if doubts and not earlier else b""
+        reads = pickle.dumps(unsaved_states) if unsaved_states and not earlier else b""
         return Verdict(found[0][0] if found else "indexed", reads, classes)
 
     # Streaming sources choose their shard by the name of the thread.

@@ -11,11 +11,11 @@ import enum
 from typing import Literal, NamedTuple
 
 from resilient_loader.core.messages import Rerouted, Strategy
-from resilient_loader.core.positions import Doubt, LanePosition
+from resilient_loader.core.positions import LanePosition, UnsavedState
 
 Mode = Literal["auto", "state", "from_start"]
 
-UNSEEN = Doubt("Its last batch could be made again only from its start.", is_generator=True)
+UNSEEN = UnsavedState("Its last batch could be made again only from its start.", is_generator=True)
 _BEYOND_LUCK = 64
 
 
@@ -60,9 +60,9 @@ def first_strategy(position: LanePosition, mode: Mode, *, has_bookmarks: bool) -
     go_on = Strategy.CARRY if position.start.empties_buffers else Strategy.RESTORE
     if mode == "auto":
         streams = position.forward or has_bookmarks or position.bookmark or is_unsure(position)
-        if (doubt := position.doubt) and not doubt.is_generator:
+        if (unsaved := position.unsaved) and not unsaved.is_generator:
             return Strategy.FORWARD
-        if doubt and position.made and not position.is_random:
+        if unsaved and position.made and not position.is_random:
             # It may have no seed, and then no fast-forward can help.
             can_give_up = not streams or has_way_back(position)
             return Strategy.TRY_FORWARD if can_give_up else Strategy.FORWARD
@@ -98,19 +98,19 @@ def after(
         case Strategy.CARRY, Outcome.ASTRAY:
             return Lost()
         case _, Outcome.EXACT | Outcome.UNCHECKED:
-            if strategy is Strategy.TRY_FORWARD and position.doubt in (None, UNSEEN):
+            if strategy is Strategy.TRY_FORWARD and position.unsaved in (None, UNSEEN):
                 # Over a few batches, unseeded code may have drawn the same by chance.
                 is_sure = position.made >= _BEYOND_LUCK
                 position = position._replace(
                     forward=position.forward or is_sure,
                     bookmarks_failed=is_sure
                     and bool(position.bookmarks_failed or position.bookmark),
-                    doubt=None if is_sure else UNSEEN,
+                    unsaved=None if is_sure else UNSEEN,
                 )
             unchecked = outcome is Outcome.UNCHECKED
             # A matching batch says nothing of the draws that follow it.
             is_remade = strategy in (Strategy.REMAKE, Strategy.BOOKMARK)
-            has_other_draws = is_remade and position.doubt is not None and mode == "auto"
+            has_other_draws = is_remade and position.unsaved is not None and mode == "auto"
             return Arrived(position, not (unchecked or has_other_draws), unchecked)
         case Strategy.REMAKE, _ if mode == "auto" and not position.is_random:
             return Rerouted(position, Strategy.TRY_FORWARD)

@@ -28,7 +28,6 @@ from typing import Any, NamedTuple, TypeVar, cast, get_args
 from resilient_loader.core.positions import (
     OWN_FILE,
     UNKNOWN_STATE,
-    Doubt,
     LanePosition,
     LaneSpec,
     MixturePhase,
@@ -36,6 +35,7 @@ from resilient_loader.core.positions import (
     SourceKind,
     SourceTotal,
     Start,
+    UnsavedState,
 )
 from resilient_loader.errors import StateError
 from resilient_loader.state import lossless, marks, upgrade
@@ -215,7 +215,10 @@ def _write_lane(lane: LanePosition) -> State:
     state_bookmark: "=" if it is `bookmark`.
     delivered, left_out: As `KeySet.text` writes them.
     """
-    doubt, shares_bookmark = lane.doubt or Doubt(""), lane.bookmark == lane.state_bookmark != ""
+    unsaved, shares_bookmark = (
+        lane.unsaved or UnsavedState(""),
+        lane.bookmark == lane.state_bookmark != "",
+    )
     start, samples = lane.start._asdict(), lane.samples.items()
     lane = lane._replace(samples={n: text for n, text in samples if not n.startswith(OWN_FILE)})
     return {
@@ -228,9 +231,9 @@ def _write_lane(lane: LanePosition) -> State:
         "start": start | {"state": _as_text(start["state"]), "phases": _as_json(start["phases"])},
         "milestones": " ".join(lane.milestones),
         "state_bookmark": "=" if shares_bookmark else lane.state_bookmark,
-        "doubt": doubt.reason,
-        "doubt_is_generator": doubt.is_generator,
-        "doubt_is_unseeded": doubt.is_unseeded,
+        "doubt": unsaved.reason,
+        "doubt_is_generator": unsaved.is_generator,
+        "doubt_is_unseeded": unsaved.is_unseeded,
         "delivered": "".join(cast(tuple[str, ...], lane.delivered)),
     }
 
@@ -254,14 +257,14 @@ def _read_lane(saved: Any) -> LanePosition:
         raise StateError(f"a lane in the state is damaged: {error}") from None
     state_bookmark, delivered = field(saved, "state_bookmark", str), field(saved, "delivered", str)
     kind = (field(saved, f"doubt_is_{name}", bool) for name in ("generator", "unseeded"))
-    doubt = Doubt(field(saved, "doubt", str), *kind)
+    unsaved = UnsavedState(field(saved, "doubt", str), *kind)
     return LanePosition(
         batches=count(saved, "batches", start.batches),
         packed_positions=count(saved, "packed_positions"),
         start=start,
         milestones=tuple(field(saved, "milestones", str).split()),
         state_bookmark=known["bookmark"] if state_bookmark == "=" else state_bookmark,
-        doubt=doubt if doubt.reason else None,
+        unsaved=unsaved if unsaved.reason else None,
         delivered=(delivered,) * bool(delivered),
         **known,
     )
@@ -374,18 +377,18 @@ def shard_of(state: State) -> Shard | None:
     return Shard(int(found[1]), int(found[2])) if found else None
 
 
-def set_whole(state: State, step: int, doubt: str) -> None:
+def set_whole(state: State, step: int, unsaved: str) -> None:
     """Tell the lanes beneath later stages of the whole pipeline.
 
-    Hosts compare its step. `doubt` is what a later transform was seen to keep, or "".
+    Hosts compare its step. `unsaved` is what a later transform was seen to keep, or "".
     """
     for node in nodes(state):
         if KEY in node:
-            node[KEY] |= {"step": step, "later_doubt": doubt}
+            node[KEY] |= {"step": step, "later_doubt": unsaved}
             seal(node)
 
 
-def later_doubt(state: State) -> str | None:
+def later_unsaved(state: State) -> str | None:
     """None if it is not recorded, as in plain grain's states and those before format 3."""
     return next((field(e, "later_doubt", str) for e in extras(state) if "later_doubt" in e), None)
 

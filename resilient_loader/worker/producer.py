@@ -11,7 +11,13 @@ from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import CutShort, LaneIterator, LaneRecipe
 from resilient_loader.core.feed import END
 from resilient_loader.core.outages import is_retried
-from resilient_loader.core.positions import UNKNOWN_STATE, Doubt, LanePosition, Update, is_milestone
+from resilient_loader.core.positions import (
+    UNKNOWN_STATE,
+    LanePosition,
+    UnsavedState,
+    Update,
+    is_milestone,
+)
 from resilient_loader.errors import DivergenceError, PicklingError, WorkerFailedError
 from resilient_loader.options import Recovery
 from resilient_loader.replay.table import UNSEEN
@@ -23,7 +29,7 @@ from resilient_loader.transport.fingerprint import chained, fingerprint
 from resilient_loader.worker.link import Link
 from resilient_loader.worker.map_pool import MapPool
 from resilient_loader.worker.observer import BadRecordObserver
-from resilient_loader.worker.replay import in_doubt
+from resilient_loader.worker.replay import reroute_for_unsaved_state
 
 LastMessage = p.Ended | p.OverMemory | p.Rerouted
 
@@ -101,9 +107,9 @@ class Producer:
             if seconds := lane.begin_batch():
                 link.send(p.StageTimes(seconds))
             if (batch := next(lane, END)) is END:
-                return self._doubted() or self._ended()
-            if doubted := self._doubted():
-                return doubted
+                return self._reroute() or self._ended()
+            if rerouted := self._reroute():
+                return rerouted
             if encoded is None or not encoded.refill(batch):
                 encoded = self._encode(batch)
             segment, inline = link.write(encoded)
@@ -121,8 +127,8 @@ class Producer:
         while self._position.batches < goal:
             self._link.check_wanted()
             batch = next(self._lane, END)
-            if doubted := self._doubted(blanks):
-                return doubted
+            if rerouted := self._reroute(blanks):
+                return rerouted
             if batch is END:
                 self._link.send(p.Passed(self._position, blanks))
                 return self._ended()
@@ -142,22 +148,22 @@ class Producer:
                 return excess
         return None
 
-    def _doubted(self, blanks: int = 0) -> p.Rerouted | None:
-        if (doubt := self._lane.doubt) is None:
+    def _reroute(self, blanks: int = 0) -> p.Rerouted | None:
+        if (unsaved := self._lane.unsaved) is None:
             return None
-        doubted = None
-        if self._pool and self._pool.has_answered and not doubt.is_unseeded:
+        rerouted = None
+        if self._pool and self._pool.has_answered and not unsaved.is_unseeded:
             if self._recovery.on_divergence == "raise":
-                raise DivergenceError(f"{_FOUND_LATE} {doubt.reason}")
-            self._link.send(p.Notice("found late", f"{_FOUND_LATE} {doubt.reason}"))
-            doubted = p.Rerouted(self._position._replace(doubt=doubt), None)
+                raise DivergenceError(f"{_FOUND_LATE} {unsaved.reason}")
+            self._link.send(p.Notice("found late", f"{_FOUND_LATE} {unsaved.reason}"))
+            rerouted = p.Rerouted(self._position._replace(unsaved=unsaved), None)
         elif not self._has_made_all:
-            doubted = in_doubt(self._lane, self._position, self._recovery.replay)
-        if doubted is None:
+            rerouted = reroute_for_unsaved_state(self._lane, self._position, self._recovery.replay)
+        if rerouted is None:
             return None
         if self._position.batches < self._job.assignment.skip_to:
             self._link.send(p.Passed(self._position, blanks))
-        return doubted
+        return rerouted
 
     def _may_seek(self) -> bool:
         position, job = self._position, self._job
@@ -232,7 +238,7 @@ class Producer:
             skipped=old.skipped + self._observer.new_skips(),
             bookmark="" if old.bookmarks_failed else self._bookmark,
             state_bookmark="" if old.bookmarks_failed else bookmark,
-            doubt=self._doubt(old.doubt),
+            unsaved=self._unsaved(old.unsaved),
             has_dropped=old.has_dropped or (batch is None and lane.can_seek),
             rereads=", ".join(lane.rereads),
             counts=counts,
@@ -249,9 +255,9 @@ class Producer:
         self._bookmark, self._has_made = bookmark, True
         self._observer.batch_made()
 
-    def _doubt(self, old: Doubt | None) -> Doubt | None:
+    def _unsaved(self, old: UnsavedState | None) -> UnsavedState | None:
         """One that this process has had the chance to find again, and has not, is dropped."""
-        if (found := self._lane.doubt) is None:
+        if (found := self._lane.unsaved) is None:
             is_over = old and old != UNSEEN and (self._has_made_all or old.is_unseeded)
             return None if is_over else old
         if found != old and not found.is_unseeded and self._recovery.replay == "auto":
@@ -290,13 +296,17 @@ class Producer:
             return None
         bookmarked = self._bookmark and not position.bookmarks_failed
         restores = bookmarked or not (position.forward or self._lane.has_bookmarks)
-        if mode != "from_start" and restores and (mode == "state" or not position.is_in_doubt):
+        if (
+            mode != "from_start"
+            and restores
+            and (mode == "state" or not position.must_rebuild_state)
+        ):
             return p.OverMemory(private_bytes)
         self._memory_limit = None
         text = (
             "worker_memory_limit is off for it, since each replacement would have to fast-forward."
         )
-        reason = position.doubt.reason if position.doubt else self._lane.why_no_bookmark
+        reason = position.unsaved.reason if position.unsaved else self._lane.why_no_bookmark
         self._link.send(p.Notice("memory limit", f"{text} {reason}".strip()))
         return None
 

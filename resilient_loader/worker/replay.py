@@ -62,8 +62,10 @@ class Replay:
         )
         outcome = self._carry_out(strategy)
         self.has_remade_the_batch = bool(position.fingerprint) and outcome is not Outcome.ASTRAY
-        if not self.has_replayed_all and (doubted := in_doubt(self._lane, position, mode)):
-            return doubted
+        if not self.has_replayed_all and (
+            rerouted := reroute_for_unsaved_state(self._lane, position, mode)
+        ):
+            return rerouted
         if (strategy, outcome) == (Strategy.BOOKMARK, Outcome.REFUSED) and not self._job.strategy:
             return p.Rerouted(position, strategy)  # one error of any class is no reason to drop it
         verdict = table.after(strategy, outcome, position, mode)
@@ -80,7 +82,7 @@ class Replay:
         elif not verdict.exact and self._recovery.on_divergence == "raise":
             raise DivergenceError(_UNCHECKED if verdict.unchecked else _DIVERGED)
         elif mode == "state" and position.has_hidden_state:  # what was kept begins again here
-            return verdict._replace(position=verdict.position._replace(doubt=None).started_anew())
+            return verdict._replace(position=verdict.position._replace(unsaved=None).started_anew())
         elif outcome is Outcome.ASTRAY:
             self._send(p.Notice("astray", _ASTRAY))
         return verdict
@@ -92,9 +94,9 @@ class Replay:
             strategy is Strategy.FORWARD and position.has_hidden_state and position.can_be_entered
         ):
             raise DivergenceError(f"{self._why_lost(strategy)} {_GO_ON_REGARDLESS}")
-        if self._lane.doubt and not self._lane.doubt.is_generator:
+        if self._lane.unsaved and not self._lane.unsaved.is_generator:
             raise DivergenceError(f"{self._why_lost(strategy)} {_FORGET}")
-        return p.Rerouted(position._replace(doubt=None, inexact=True), Strategy.CARRY)
+        return p.Rerouted(position._replace(unsaved=None, inexact=True), Strategy.CARRY)
 
     def _going_on(self, verdict: p.Rerouted) -> p.Rerouted:
         """From the position's state, with other batches than it had."""
@@ -193,8 +195,8 @@ class Replay:
 
     def _why_forward(self) -> str:
         position = self._position
-        if position.doubt or position.trial:
-            return position.doubt.reason if position.doubt else position.trial or ""
+        if position.unsaved or position.trial:
+            return position.unsaved.reason if position.unsaved else position.trial or ""
         if self._lane.has_bookmarks or position.source == "indexed":
             return ""
         if position.rereads:
@@ -223,7 +225,7 @@ class Replay:
 
     def _fast_forward(self, *, is_try: bool) -> Outcome:
         position, start = self._position, self._position.start
-        waypoint = None if position.doubt else self._job.waypoint
+        waypoint = None if position.unsaved else self._job.waypoint
         if start.state == UNKNOWN_STATE and is_try:
             return Outcome.REFUSED
         # Plain grain's state has no count of batches, so then go on until the states are equal.
@@ -232,7 +234,7 @@ class Replay:
         )
         if by_state and (start.left_out or start.empties_buffers):
             return Outcome.ASTRAY  # no batches of this pipeline lead there
-        if (reason := self._why_forward()) and (position.doubt or not is_try):
+        if (reason := self._why_forward()) and (position.unsaved or not is_try):
             self._send(p.Notice(p.NO_BOOKMARK, f"It fast-forwards from its start. {reason}"))
         if waypoint:
             self._enter(waypoint.state, waypoint.bookmark)
@@ -302,7 +304,11 @@ class Replay:
 
     def _note_waypoint(self, done: int) -> None:
         position = self._position
-        if done and self._lane.has_bookmarks and not (position.bookmarks_failed or position.doubt):
+        if (
+            done
+            and self._lane.has_bookmarks
+            and not (position.bookmarks_failed or position.unsaved)
+        ):
             state, bookmark = self._lane.take()
             self._waypoint = (
                 p.Waypoint(done, dumps_state(state), bookmark) if bookmark else self._waypoint
@@ -329,13 +335,15 @@ class Replay:
             self._send(p.Forwarding(done, total, self._waypoint, source))
 
 
-def in_doubt(lane: LaneIterator, position: LanePosition, mode: table.Mode) -> p.Rerouted | None:
+def reroute_for_unsaved_state(
+    lane: LaneIterator, position: LanePosition, mode: table.Mode
+) -> p.Rerouted | None:
     """For a lane that was entered midway, and has since been seen to keep what no state holds."""
-    if lane.doubt is None or mode != "auto" or not position.state:
+    if lane.unsaved is None or mode != "auto" or not position.state:
         return None
-    if position.doubt and position.doubt.weight >= lane.doubt.weight:
+    if position.unsaved and position.unsaved.weight >= lane.unsaved.weight:
         return None  # the replay has allowed for that
-    before, position = position, position._replace(doubt=lane.doubt)
+    before, position = position, position._replace(unsaved=lane.unsaved)
     strategy = table.first_strategy(position, mode, has_bookmarks=lane.has_bookmarks)
     if strategy is Strategy.FORWARD and position.made and marks.MARK.encode() in position.state:
         # The position would have known of it, unless the code is new. Then its state begins here.

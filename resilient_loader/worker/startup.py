@@ -69,7 +69,7 @@ class Startup:
             recipe.check_data({})
             return None
         recipe.check_data(position.samples)
-        if position.doubt or self._job.strategy or self.options.recovery.replay != "auto":
+        if position.unsaved or self._job.strategy or self.options.recovery.replay != "auto":
             return None
         verdicts, may_read = position.verdicts or {}, position.source in ("indexed", "opaque")
         sampled = [
@@ -136,11 +136,11 @@ class Startup:
         matters = bool(position.state or job.assignment.spec.base)
         matters |= job.options.skipping or recipe.traits.divides_sources
         matters |= self.options.always_probe or (may_read and job.assignment.skip_to > 0)
-        hands_out = bool(job.assignment.map_workers and recipe.traits.doubtful_classes)
+        hands_out = bool(job.assignment.map_workers and recipe.traits.classes_to_probe)
         hands_out &= not recipe.traits.seems_to_stream
         helps = may_read and (job.careful or recipe.traits.gains_from_probe or hands_out)
         # If one class of source streams, the others need not be read again with it.
-        is_mixed = position.source == "streams" and recipe.traits.doubtful_classes > 1
+        is_mixed = position.source == "streams" and recipe.traits.classes_to_probe > 1
         is_unsure = table.is_unsure(position) or (is_mixed and position.verdicts is None)
         wanted = (matters and is_unsure) or (helps and not position.source)
         if not (wanted or job.probe_reads):
@@ -148,7 +148,7 @@ class Startup:
         cause, sampled = None, recipe.sampled_sources(position.samples)
         try:
             kind, reads, classes = probe.probe(
-                recipe.doubtful_sources(),
+                recipe.sources_to_probe(),
                 earlier=job.probe_reads,
                 seed=job.assignment.number + position.batches,
                 before_read=lambda: link.send(p.Probing()),

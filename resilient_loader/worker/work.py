@@ -140,11 +140,11 @@ def _run(link: Link, job: p.Job, startup: Startup, observer: BadRecordObserver) 
 def _map_workers(
     link: Link, job: p.Job, startup: Startup, reading: ReaderOptions, inherited_bytes: int
 ) -> MapPool | None:
-    count, doubt, options = job.assignment.map_workers, job.position.doubt, startup.options
+    count, unsaved, options = job.assignment.map_workers, job.position.unsaved, startup.options
     if not count or job.suspects:
         return None
-    if doubt and not doubt.is_unseeded:
-        reading.notify("map workers", f"{KEEPS_STATE} {doubt.reason}")
+    if unsaved and not unsaved.is_unseeded:
+        reading.notify("map workers", f"{KEEPS_STATE} {unsaved.reason}")
         return None
     # Enough for them to build the same nodes.
     known = LanePosition(source=reading.source, verdicts=job.position.verdicts)

@@ -155,7 +155,7 @@ def doubt_of(transform):
     for row in range(2000):
         watch.count_call()
         transform(row)
-    return findings.doubt
+    return findings.unsaved
 
 
 @pytest.mark.parametrize(
@@ -175,8 +175,8 @@ def doubt_of(transform):
     ],
 )
 def test_hidden_state_is_named_wherever_it_is_kept(transform, name):
-    doubt = doubt_of(transform)
-    assert f"keeps changing {name!r}" in doubt.reason and not doubt.is_generator
+    unsaved = doubt_of(transform)
+    assert f"keeps changing {name!r}" in unsaved.reason and not unsaved.is_generator
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_hidden_state_is_named_wherever_it_is_kept(transform, name):
         k.noisy,
     ],
 )
-def test_what_settles_or_is_declared_harmless_raises_no_doubt(transform):
+def test_what_settles_or_is_declared_harmless_raises_no_unsaved(transform):
     assert doubt_of(transform) is None
 
 

@@ -4,15 +4,19 @@ import itertools
 from typing import get_args
 
 from resilient_loader.core.messages import Rerouted, Strategy
-from resilient_loader.core.positions import STREAMS, Doubt, LanePosition, SourceKind
+from resilient_loader.core.positions import STREAMS, LanePosition, SourceKind, UnsavedState
 from resilient_loader.replay import table
 from resilient_loader.replay.table import Outcome
 
 
 def starts():
-    doubts = (None, Doubt("a counter"), Doubt("a generator", is_generator=True))
-    for source, mode, doubt, *flags in itertools.product(
-        get_args(SourceKind), get_args(table.Mode), doubts, *[(0, 1)] * 6
+    unsaved_states = (
+        None,
+        UnsavedState("a counter"),
+        UnsavedState("a generator", is_generator=True),
+    )
+    for source, mode, unsaved, *flags in itertools.product(
+        get_args(SourceKind), get_args(table.Mode), unsaved_states, *[(0, 1)] * 6
     ):
         batches, forward, inexact, bookmark, state_bookmark, has_bookmarks = flags
         position = LanePosition(
@@ -24,7 +28,7 @@ def starts():
             inexact=bool(inexact),
             bookmark="bookmark" * bookmark * batches,
             state_bookmark="bookmark" * state_bookmark * batches,
-            doubt=doubt,
+            unsaved=unsaved,
         )
         yield (
             table.first_strategy(position, mode, has_bookmarks=bool(has_bookmarks)),
@@ -62,7 +66,7 @@ def test_a_stream_is_never_sent_back_to_its_start_unless_that_is_asked_for():
 
 def test_hidden_state_and_an_unknown_source_are_never_restored():
     for strategy, position, mode in starts():
-        is_hidden = position.doubt and not position.doubt.is_generator
+        is_hidden = position.unsaved and not position.unsaved.is_generator
         is_unknown = table.is_unsure(position) and not position.state_bookmark + position.bookmark
         if mode == "auto" and (is_hidden or is_unknown):
             assert {chain[0] for chain in chains(strategy, position, mode)} == {(Strategy.FORWARD,)}

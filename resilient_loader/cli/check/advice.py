@@ -7,8 +7,8 @@ from resilient_loader.pipelines.plan.table import is_grains
 def to_avoid_fast_forwards(plan: Plan, *, streams: bool) -> str:
     """`streams` says that some source has been seen to stream."""
     fixes = []
-    doubtful = (one for one in plan.sources if streams and one.verdict != "indexed")
-    if names := sorted({one.name for one in doubtful if not offers_position(one.reader)}):
+    to_probe = (one for one in plan.sources if streams and one.verdict != "indexed")
+    if names := sorted({one.name for one in to_probe if not offers_position(one.reader)}):
         fixes.append(
             f"give {' or '.join(names)} two methods: state_dict(self), which returns its position "
             "as JSON values, and load_state_dict(self, state), which goes there. Or read a source "

@@ -153,8 +153,8 @@ class Handout:
                 self.turn_off()
 
     def _keeps_state(self) -> bool:
-        if (doubt := self._scope.engine.findings.doubt) and not doubt.is_unseeded:
-            self.turn_off(f"{KEEPS_STATE} {doubt.reason}")
+        if (unsaved := self._scope.engine.findings.unsaved) and not unsaved.is_unseeded:
+            self.turn_off(f"{KEEPS_STATE} {unsaved.reason}")
             return True
         return False
 
@@ -193,8 +193,8 @@ class Handout:
 
     def _learn(self, run: MapRun, answer: MapAnswer) -> None:
         """How long the next runs are to be, and how many may be on their way."""
-        if answer.doubt:
-            self._scope.engine.findings.add(answer.doubt)
+        if answer.unsaved:
+            self._scope.engine.findings.add(answer.unsaved)
         made, asked = list(filter(None, answer.results)), list(filter(None, run.requests))
         self._failures = 0 if made else self._failures + len(asked) * bool(answer.problem)
         if self._failures > _MOST_FAILURES:

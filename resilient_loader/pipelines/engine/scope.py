@@ -11,7 +11,7 @@ from typing import Any
 
 import grain
 
-from resilient_loader.core.positions import Doubt, MixturePhase
+from resilient_loader.core.positions import MixturePhase, UnsavedState
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.errors import ConfigError
 from resilient_loader.pipelines.engine import chains
@@ -147,7 +147,7 @@ class Engine:
         except Unsupported as reason:
             streams = any(coverage.streams(source, reading) for source in plan.sources)
             if streams or reading.trial or plan.why_not_restorable:
-                self.findings.add(Doubt(f"{plan.why_not_restorable} {reason}".strip()))
+                self.findings.add(UnsavedState(f"{plan.why_not_restorable} {reason}".strip()))
             return None
         self.marks.available |= covered.has_bookmarks
         return covered

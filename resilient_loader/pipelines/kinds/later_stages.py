@@ -103,7 +103,7 @@ class _WholePosition(NamedTuple):
     saved: dict[str, Any]
     step: int
     pipelines: tuple[PipelinePosition, ...]
-    doubt: str
+    unsaved: str
 
     @property
     def skips(self) -> list[Skip]:
@@ -111,7 +111,7 @@ class _WholePosition(NamedTuple):
 
     def state(self) -> dict[str, Any]:
         state = copy.deepcopy(self.saved)
-        records.set_whole(state, self.step, self.doubt)
+        records.set_whole(state, self.step, self.unsaved)
         return state
 
 
@@ -131,9 +131,9 @@ class LaterStages:
     @property
     def _kept(self) -> str:
         """A map's generator is left as it is, as in grain, since it chooses no record."""
-        doubt = self._of_maps.doubt
-        doubt = self._of_others.doubt or (None if doubt and doubt.is_generator else doubt)
-        return doubt.reason if doubt else ""
+        unsaved = self._of_maps.unsaved
+        unsaved = self._of_others.unsaved or (None if unsaved and unsaved.is_generator else unsaved)
+        return unsaved.reason if unsaved else ""
 
     def _guard(self, stage: Stage) -> None:
         user_code.guard_stage(stage, self._of_maps if stage.row.keys == "map" else self._of_others)
@@ -152,7 +152,7 @@ class LaterStages:
         dataset = self._mp_prefetch.replaced(self._plan, lanes, on_copy=self._guard)
         replay, step = options.recovery.replay, records.step_of(state or {}) or 0
         is_unvouched = (
-            state is not None and replay != "state" and records.later_doubt(state) is None
+            state is not None and replay != "state" and records.later_unsaved(state) is None
         )
 
         def position(step: int) -> _WholePosition:
@@ -199,7 +199,7 @@ class LaterStages:
         return _forwarded(mends.mend_iterator(dataset.__iter__()), state)
 
     def _why_not_restored(self, plan: Plan, state: dict[str, Any]) -> str:
-        kept = self._kept or records.later_doubt(state)
+        kept = self._kept or records.later_unsaved(state)
         for source in plan.keyless:
             kept = f"{type(source).__name__} ignores its key."
         if kept and self._has_run:

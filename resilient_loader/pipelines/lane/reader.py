@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from resilient_loader.core.adapter import OtherRecords
-from resilient_loader.core.positions import Doubt, LanePosition
+from resilient_loader.core.positions import LanePosition, UnsavedState
 from resilient_loader.pipelines.engine import timing
 from resilient_loader.pipelines.engine.node import Node, NodeIterator
 from resilient_loader.pipelines.engine.scope import Engine
@@ -95,8 +95,8 @@ class LaneReader:
         return not user_code.may_drop_records(self._plan)
 
     @property
-    def doubt(self) -> Doubt | None:
-        return self._findings.doubt
+    def unsaved(self) -> UnsavedState | None:
+        return self._findings.unsaved
 
     @property
     def why_no_bookmark(self) -> str:

@@ -78,8 +78,8 @@ class Recipe:
         readers = [stage for stage in plan.stages if stage.threads]
         racing = [r.threads for r in readers if any(s.verdict != "indexed" for s in sources_of(r))]
         sliced = plan.top.below(sliced_only=True)
-        doubtful = [source for source in plan.sources if source.verdict != "indexed"]
-        held = (source.reader for source in doubtful)
+        to_probe = [source for source in plan.sources if source.verdict != "indexed"]
+        held = (source.reader for source in to_probe)
         return Traits(
             source=kind,
             makes_datasets=plan.makes_datasets,
@@ -94,11 +94,11 @@ class Recipe:
             needs_trial=plan.makes_datasets or bool(plan.unknown_stages),
             why_not_restorable=plan.why_not_restorable,
             has_unknown_stage=any(s.inputs and not (s.kind or s.is_indexed) for s in plan.own),
-            doubtful_classes=len({source.name for source in doubtful}),
+            classes_to_probe=len({source.name for source in to_probe}),
             has_unplaced_source=plan.makes_datasets or not all(map(offers_position, held)),
         )
 
-    def doubtful_sources(self) -> list[Any]:
+    def sources_to_probe(self) -> list[Any]:
         sources = (source for plan in self._plan.with_samples for source in plan.sources)
         return [source.reader for source in sources if source.verdict != "indexed"]
 
@@ -133,7 +133,7 @@ class Recipe:
                 scope.build(scope.plan.own[run.chain])
             engine.findings.barred = run.unwatched
             engine.samples.unwrap_if_done()
-            return engine.chains[run.chain].answer(run)._replace(doubt=engine.findings.doubt)
+            return engine.chains[run.chain].answer(run)._replace(unsaved=engine.findings.unsaved)
 
         return answer
 
