@@ -1,4 +1,4 @@
-"""Where the workers' time goes, as a small table and a verdict."""
+"""Where the workers' time goes, as a small table and what follows from it."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from resilient_loader.stats import NO_CORE, OVERHEAD, StageStats
 _MOST_ROWS = 6
 
 
-def verdict(stages: Sequence[StageStats]) -> str:
+def decision(stages: Sequence[StageStats]) -> str:
     if not stages:
         return "Too few batches were made to time the stages."
     top, lead = stages[0], f"{stages[0].share:.0%} of the workers' time"
@@ -28,4 +28,4 @@ def verdict(stages: Sequence[StageStats]) -> str:
 
 def table(stages: Sequence[StageStats]) -> str:
     shown = [stage for stage in stages[:_MOST_ROWS] if stage.share >= 0.005]
-    return "\n".join([*(f"{stage.share:5.0%}  {stage.name}" for stage in shown), verdict(stages)])
+    return "\n".join([*(f"{stage.share:5.0%}  {stage.name}" for stage in shown), decision(stages)])

@@ -143,7 +143,7 @@ class Traits(NamedTuple):
     """What a pipeline's plan says of it, without reading a record.
 
     Attributes:
-        source: The probe's verdict, if no probe is needed for it; otherwise "".
+        source: The kind of source that the probe found, if no probe is needed for it; otherwise "".
         makes_datasets: Whether some of its sources exist only once user code has made them.
         gains_from_probe: Whether its reader threads could be managed better if it is indexed.
         divides_sources: Whether `workers=` divides a source, so that it must not stream.

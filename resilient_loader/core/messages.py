@@ -202,16 +202,16 @@ class Probing(NamedTuple):
 
 
 class Probed(NamedTuple):
-    """The verdict. With `reads` a second probe is wanted, and with `problem` this one failed.
+    """What the probe found. With `reads` a second probe is wanted, and with `problem` this one failed.
 
-    `trial` and `verdicts` are as in a `LanePosition`.
+    `trial` and `source_kinds` are as in a `LanePosition`.
     """
 
     source: SourceKind
     reads: bytes = b""
     problem: str = ""
     trial: str | None = None
-    verdicts: dict[str, SourceKind] | None = None
+    source_kinds: dict[str, SourceKind] | None = None
 
 
 class Alive(NamedTuple):

@@ -103,7 +103,7 @@ class LanePosition(NamedTuple):
         fingerprint: Of the last batch; empty if there is none to check a replay against.
         history: A digest of the fingerprints of all batches since `start`, if all were made.
         milestones: Both, with a slash between, for batches 1, 2, 4, 8 and so on since `start`.
-        source: The probe's verdict.
+        source: The kind of source that the probe found.
         forward: Whether its sources or stages are such that grain's state alone is not enough.
         inexact: Whether a replay has failed to reproduce a batch.
         skipped: The records left out.
@@ -115,7 +115,7 @@ class LanePosition(NamedTuple):
         has_dropped: Whether it is known to drop records, so that no arithmetic can pass them.
         trial: Why an iterator of the user's does not restore exactly; "" if all do, and None if
             they are still to be tried. It is not saved, since a restart may have other code.
-        verdicts: The probe's verdict on each class of source, if it has run since the restart.
+        source_kinds: The kind that the probe found for each class of source, if it has run since the restart.
         can_reread: Whether each stream can go to its place by itself, with no bookmark.
         rereads: The names of the sources that have to be read from their start for that.
         counts: The records that each source has given; empty if that was never counted.
@@ -154,7 +154,7 @@ class LanePosition(NamedTuple):
     unsaved: UnsavedState | None = None
     has_dropped: bool = False
     trial: str | None = None
-    verdicts: dict[str, SourceKind] | None = None
+    source_kinds: dict[str, SourceKind] | None = None
     can_reread: bool = False
     rereads: str = ""
     counts: tuple[int, ...] = ()

@@ -146,8 +146,8 @@ class ReaderOptions:
         indexed: Whether every source is known to give the same record for a key at any time.
         observer: The lane's observer.
         lookup_bytes: The most that a source may add to each batch, for `record_keys`.
-        verdicts: The probe's, for each class of source that it read.
-        source: The lane's verdict, which stands for any other class.
+        source_kinds: The probe's, for each class of source that it read.
+        source: The lane's kind of source, which stands for any other class.
         trial: Why an iterator of the user's does not restore exactly, if one does not.
         recovery: Which errors are retried, and so must not be taken for anything else.
         counts: What each source has given, as far as that is known; None at the start.
@@ -165,7 +165,7 @@ class ReaderOptions:
     indexed: bool
     observer: RecordObserver
     lookup_bytes: float = 4096
-    verdicts: Mapping[str, SourceKind] = dataclasses.field(default_factory=dict)
+    source_kinds: Mapping[str, SourceKind] = dataclasses.field(default_factory=dict)
     source: SourceKind = ""
     trial: str = ""
     recovery: Recovery = dataclasses.field(default_factory=Recovery)
@@ -178,5 +178,5 @@ class ReaderOptions:
     map_workers: MapWorkers | None = None
     is_map_worker: bool = False
 
-    def verdict_on(self, name: str) -> SourceKind:
-        return "indexed" if self.indexed else self.verdicts.get(name, self.source)
+    def kind_of_source(self, name: str) -> SourceKind:
+        return "indexed" if self.indexed else self.source_kinds.get(name, self.source)

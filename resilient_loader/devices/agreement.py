@@ -1,11 +1,11 @@
 """Rounds of votes between hosts, through the coordination service.
 
-In a round each host posts its vote and counts itself. The one that completes the count tallies
-the votes and posts the verdict, which all wait for: three requests a host, and three more.
+In a round each host posts its vote and counts itself. The one that completes the count counts
+the votes and posts the decision, which all wait for: three requests a host, and three more.
 
-- A verdict can be set only once, so all hosts see the same one. A host that fails, closes, or
-  finds another gone proposes an error as the verdict, without waiting for the count.
-- A round is deleted once the next is complete, since everyone has then read its verdict.
+- A decision can be set only once, so all hosts see the same one. A host that fails, closes, or
+  finds another gone proposes an error as the decision, without waiting for the count.
+- A round is deleted once the next is complete, since everyone has then read its decision.
 - One thread makes all of a host's requests, and its last is to count itself out. So the last host
   out can delete every key, and none is written afterwards.
 """
@@ -17,7 +17,7 @@ from collections.abc import Callable
 
 from resilient_loader.core import exits
 from resilient_loader.devices import liveness
-from resilient_loader.devices.ballot import Verdict, Vote, decide, is_last
+from resilient_loader.devices.ballot import Decision, Vote, decide, is_last
 from resilient_loader.devices.coordination import KeyValues
 from resilient_loader.errors import HostError
 
@@ -33,7 +33,7 @@ class Alone:
     def __init__(self, host: int) -> None:
         self._host = host
 
-    def vote(self, step: int, vote: Vote) -> Verdict:
+    def vote(self, step: int, vote: Vote) -> Decision:
         return decide({self._host: vote})
 
     def leave(self, reason: str) -> None:
@@ -66,15 +66,15 @@ class Together:
         self._on_failure: Callable[[], None] | None = None
         # Simple queues, because `leave` may run in a finalizer that interrupts any other code.
         self._requests: queue.SimpleQueue[tuple[int, Vote] | None] = queue.SimpleQueue()
-        self._verdicts: queue.SimpleQueue[Verdict] = queue.SimpleQueue()
+        self._decisions: queue.SimpleQueue[Decision] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="resilient-loader-vote", daemon=True)
         self._thread.start()
         exits.register(self)
 
-    def vote(self, step: int, vote: Vote) -> Verdict:
-        """Wait for the verdict of the next round."""
+    def vote(self, step: int, vote: Vote) -> Decision:
+        """Wait for the decision of the next round."""
         self._requests.put((step, vote))
-        return self._verdicts.get()
+        return self._decisions.get()
 
     def leave(self, reason: str) -> None:
         """Vote no more, and give the others `reason` as an error. Never waits."""
@@ -102,39 +102,39 @@ class Together:
 
     def _run(self) -> None:
         try:
-            while not is_last(verdict := self._next_round()):
-                self._verdicts.put(verdict)
+            while not is_last(decision := self._next_round()):
+                self._decisions.put(decision)
         except Exception as error:
-            verdict = {"error": f"host {self._host} could not vote: {error}"}
-        self.failure = verdict.get("error")
-        self._verdicts.put(verdict)
+            decision = {"error": f"host {self._host} could not vote: {error}"}
+        self.failure = decision.get("error")
+        self._decisions.put(decision)
         callback, self._on_failure = self._on_failure, None
         if self.failure is not None and callback is not None:
             callback()
         try:
             if self.failure is not None:
                 # Had this round been decided just before, the others would wait in the next.
-                self._propose(self._round, verdict)
-                self._propose(self._round + 1, verdict)
+                self._propose(self._round, decision)
+                self._propose(self._round + 1, decision)
             if self._store.increment("left") == len(self._hosts):
                 self._store.delete()
         except HostError:
             pass  # The service is gone, and its keys with it.
 
-    def _next_round(self) -> Verdict:
+    def _next_round(self) -> Decision:
         while self._reason is None:
             self._heart.beat_if_due()
             try:
                 request = self._requests.get(timeout=self._heart.seconds_left())
             except queue.Empty:
-                if (early := self._store.get(f"{self._round}/verdict")) is not None:
+                if (early := self._store.get(f"{self._round}/decision")) is not None:
                     return dict(json.loads(early))
                 continue
             if request is not None:
                 return self._vote(*request)
         return {"error": self._reason}
 
-    def _vote(self, step: int, vote: Vote) -> Verdict:
+    def _vote(self, step: int, vote: Vote) -> Decision:
         store, round_ = self._store, self._round
         store.put(f"{round_}/votes/{self._host}", json.dumps(vote))
         arrived = store.increment(f"{round_}/count")
@@ -151,17 +151,17 @@ class Together:
             first=arrived == 1,
             patience_seconds=self._patience_seconds,
         )
-        while (verdict := store.wait(f"{round_}/verdict", _WAIT_SECONDS)) is None:
+        while (decision := store.wait(f"{round_}/decision", _WAIT_SECONDS)) is None:
             if self._reason is not None:
                 return {"error": self._reason}
             self._heart.beat_if_due()
             if (gone := lookout.look_if_due()) is not None:
                 self._propose(round_, {"error": gone})
         self._round += 1
-        return dict(json.loads(verdict))
+        return dict(json.loads(decision))
 
-    def _propose(self, round_: int, verdict: Verdict) -> None:
-        self._store.propose(f"{round_}/verdict", json.dumps(verdict))
+    def _propose(self, round_: int, decision: Decision) -> None:
+        self._store.propose(f"{round_}/decision", json.dumps(decision))
 
 
 Agreement = Alone | Together

@@ -1,4 +1,4 @@
-"""What the hosts' votes on one batch add up to. No I/O; votes and verdicts are JSON objects.
+"""What the hosts' votes on one batch add up to. No I/O; votes and decisions are JSON objects.
 
 A vote always has "setup", and may have:
   "step": the batches before this one, where the host's state records that
@@ -8,7 +8,7 @@ A vote always has "setup", and may have:
   "shapes", "digests": of its placed batch
   "skipped": before the first batch, whether its data lasted through a skip
   "rows", "form": when padding, what its batch needs
-A verdict with "error" or "end" is the last.
+A decision with "error" or "end" is the last.
 """
 
 from collections.abc import Mapping
@@ -17,16 +17,16 @@ from typing import Any
 from resilient_loader.devices.arrays import FIX_SHORT
 
 Vote = dict[str, Any]
-Verdict = dict[str, Any]
+Decision = dict[str, Any]
 
 SAME_ORDER = "Every host must call iter() and set_state() in the same order, on the same loaders"
 
 
-def is_last(verdict: Verdict) -> bool:
-    return "error" in verdict or "end" in verdict
+def is_last(decision: Decision) -> bool:
+    return "error" in decision or "end" in decision
 
 
-def decide(votes: Mapping[int, Vote]) -> Verdict:
+def decide(votes: Mapping[int, Vote]) -> Decision:
     if error := _differing(votes, "setup", "{} has {}", SAME_ORDER):
         return {"error": error}
     fix = f"Restore all hosts from one checkpoint. {SAME_ORDER}"

@@ -161,12 +161,12 @@ class GlobalOpener:
             if not self._pads:
                 origin = restore(parse(state), feeds, skip)
                 lasted = all(part.step == goal for part in origin.parts)
-                verdict = agreement.vote(
+                decision = agreement.vote(
                     goal, {"setup": f"a skip to step {goal}", "skipped": lasted}
                 )
-                if "error" in verdict:
-                    raise HostError(verdict["error"])
-                if verdict["skipped"]:
+                if "error" in decision:
+                    raise HostError(decision["error"])
+                if decision["skipped"]:
                     return dataclasses.replace(origin, step=goal)
                 while feeds:
                     feeds.pop().close()

@@ -12,7 +12,7 @@ from resilient_loader.core.feed import END, Feed, Item
 from resilient_loader.devices import padding
 from resilient_loader.devices.agreement import Agreement
 from resilient_loader.devices.arrays import Placed, Placer
-from resilient_loader.devices.ballot import Verdict, Vote
+from resilient_loader.devices.ballot import Decision, Vote
 from resilient_loader.devices.positions import GlobalPosition
 from resilient_loader.errors import ClosedError, ConfigError, HostError
 
@@ -130,13 +130,13 @@ class Steps:
         vote: Vote = {"rows": -(-rows // multiple) * multiple}
         if real:
             vote["form"] = padding.form_of(real[0])
-        verdict = self._vote(vote)
-        if "end" in verdict:
+        decision = self._vote(vote)
+        if "end" in decision:
             return END
-        rows = verdict["rows"]
+        rows = decision["rows"]
         self._position = dataclasses.replace(self._position, rows=rows)
         batches = [
-            padding.blank(verdict["form"], rows, key, real[0] if real else None)
+            padding.blank(decision["form"], rows, key, real[0] if real else None)
             if item.batch is END
             else padding.pad(item.batch, rows, key)
             for item in items
@@ -151,8 +151,8 @@ class Steps:
             unfit = failure_message(self._options.host, f"at batch {self._position.step}", error)
             self._vote({"unfit": unfit, "more": True}, own_error=error)
             return END
-        verdict = self._vote({"shapes": placed.shapes, "digests": placed.digests, "more": True})
-        return END if "end" in verdict else placed.batch
+        decision = self._vote({"shapes": placed.shapes, "digests": placed.digests, "more": True})
+        return END if "end" in decision else placed.batch
 
     def _place(self, batches: list[Any]) -> Placed:
         with self._in_jax:
@@ -160,19 +160,19 @@ class Steps:
                 raise ClosedError
             return self._placer.place(batches)
 
-    def _vote(self, vote: Vote, own_error: Exception | None = None) -> Verdict:
+    def _vote(self, vote: Vote, own_error: Exception | None = None) -> Decision:
         step = self._position.step
         vote["setup"] = self._options.setup
         if self._options.counts_steps:
             vote["step"] = step
-        verdict = self._agreement.vote(step, vote)
-        if "error" in verdict:
-            raise own_error or HostError(verdict["error"])
-        if verdict.get("end"):
+        decision = self._agreement.vote(step, vote)
+        if "error" in decision:
+            raise own_error or HostError(decision["error"])
+        if decision.get("end"):
             _log.warning(
                 "The data ends after %d batches, because %s has run out while others have more. "
                 "To read every record, set uneven='pad'.",
                 step,
-                verdict["end"],
+                decision["end"],
             )
-        return verdict
+        return decision

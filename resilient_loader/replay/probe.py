@@ -6,7 +6,7 @@ streaming source gives the same record at the same turn, and a random one does n
 random all through shows neither, so then the source's code and attributes decide.
 
 Sources are probed at the first replay that has no bookmark, or at start-up if reader threads or
-skipping need the verdict. Lists, arrays, ranges and ArrayRecord files need no probe. One that fails
+skipping need its result. Lists, arrays, ranges and ArrayRecord files need no probe. One that fails
 is logged, and tried again at the next replay.
 """
 

@@ -4,7 +4,7 @@
 - Every chain of strategies ends: none is tried twice for one position.
 - A state is restored only if the lane is known to restore exactly. One matching batch is no proof.
 - A lane goes on with other batches only if each record still comes once. Otherwise it is lost.
-- Data that ends early is a failure, and never a verdict, if it can mean that a source was cut off.
+- Data that ends early is a failure, and never a decision, if it can mean that a source was cut off.
 """
 
 import enum

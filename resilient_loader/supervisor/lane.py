@@ -199,7 +199,7 @@ class Lane:
                 self.finish(message)
             case p.Probed():
                 self._position = self._position._replace(
-                    source=message.source, trial=message.trial, verdicts=message.verdicts
+                    source=message.source, trial=message.trial, source_kinds=message.source_kinds
                 )
                 self._outage.may_probe = bool(message.reads)
                 self._outage.probe_reads = message.reads

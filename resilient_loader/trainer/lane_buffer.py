@@ -52,7 +52,7 @@ class History:
 
     source: SourceKind = ""
     trial: str | None = None
-    verdicts: dict[str, SourceKind] | None = None
+    source_kinds: dict[str, SourceKind] | None = None
 
 
 @dataclasses.dataclass
@@ -147,8 +147,8 @@ class LaneBuffer:
             position = position._replace(source=self._history.source)
         if position.trial is None:
             position = position._replace(trial=self._history.trial)
-        if position.verdicts is None:
-            position = position._replace(verdicts=self._history.verdicts)
+        if position.source_kinds is None:
+            position = position._replace(source_kinds=self._history.source_kinds)
         return p.Open(lane, self.assignment, position, self.credit, proven, inline, self.waypoint)
 
     def receive(
@@ -200,7 +200,7 @@ class LaneBuffer:
         self.position, self.waypoint = position, None
         self.tally.has_delivered |= position.batches > self.opened_at
         self._history.source, self._history.trial = position.source, position.trial
-        self._history.verdicts = position.verdicts
+        self._history.source_kinds = position.source_kinds
 
     def first(self) -> ReceivedBatch | Callable[[], BaseException]:
         """Wait for the oldest batch, and leave it in place; or for what makes the lane's error."""

@@ -39,7 +39,7 @@ def load(
         fast=startup.options.fast_path,
         indexed=position.source == "indexed",
         observer=RecordObserver(alone=job.careful),
-        verdicts=position.verdicts or {},
+        source_kinds=position.source_kinds or {},
         source=position.source,
         recovery=recovery,
         is_map_worker=True,

@@ -68,24 +68,26 @@ class Replay:
             return rerouted
         if (strategy, outcome) == (Strategy.BOOKMARK, Outcome.REFUSED) and not self._job.strategy:
             return p.Rerouted(position, strategy)  # one error of any class is no reason to drop it
-        verdict = table.after(strategy, outcome, position, mode)
-        if isinstance(verdict, table.TryAgain):
+        decision = table.after(strategy, outcome, position, mode)
+        if isinstance(decision, table.TryAgain):
             raise CutShort
-        if isinstance(verdict, table.Lost):
-            verdict = self._without_its_state(strategy)
-        if isinstance(verdict, p.Rerouted):
-            if verdict.strategy in (Strategy.RESTORE, Strategy.CARRY):
-                return self._going_on(verdict)
+        if isinstance(decision, table.Lost):
+            decision = self._without_its_state(strategy)
+        if isinstance(decision, p.Rerouted):
+            if decision.strategy in (Strategy.RESTORE, Strategy.CARRY):
+                return self._going_on(decision)
             if strategy is Strategy.BOOKMARK:
                 text = f"Its bookmark did not work ({outcome.value}), so it fast-forwards."
                 self._send(p.Notice("bookmark", text))
-        elif not verdict.exact and self._recovery.on_divergence == "raise":
-            raise DivergenceError(_UNCHECKED if verdict.unchecked else _DIVERGED)
+        elif not decision.exact and self._recovery.on_divergence == "raise":
+            raise DivergenceError(_UNCHECKED if decision.unchecked else _DIVERGED)
         elif mode == "state" and position.has_hidden_state:  # what was kept begins again here
-            return verdict._replace(position=verdict.position._replace(unsaved=None).started_anew())
+            return decision._replace(
+                position=decision.position._replace(unsaved=None).started_anew()
+            )
         elif outcome is Outcome.ASTRAY:
             self._send(p.Notice("astray", _ASTRAY))
-        return verdict
+        return decision
 
     def _without_its_state(self, strategy: Strategy) -> p.Rerouted:
         """A lane that is lost can still be carried over, if the code that kept state has gone."""
@@ -98,10 +100,10 @@ class Replay:
             raise DivergenceError(f"{self._why_lost(strategy)} {_FORGET}")
         return p.Rerouted(position._replace(unsaved=None, inexact=True), Strategy.CARRY)
 
-    def _going_on(self, verdict: p.Rerouted) -> p.Rerouted:
+    def _going_on(self, decision: p.Rerouted) -> p.Rerouted:
         """From the position's state, with other batches than it had."""
-        position = verdict.position._replace(is_astray=False)
-        if verdict.strategy is Strategy.CARRY:
+        position = decision.position._replace(is_astray=False)
+        if decision.strategy is Strategy.CARRY:
             if position.is_read_again:
                 raise StateError(_READ_AGAIN)
             if can_carry_over(position):

@@ -71,11 +71,14 @@ class Startup:
         recipe.check_data(position.samples)
         if position.unsaved or self._job.strategy or self.options.recovery.replay != "auto":
             return None
-        verdicts, may_read = position.verdicts or {}, position.source in ("indexed", "opaque")
+        source_kinds, may_read = (
+            position.source_kinds or {},
+            position.source in ("indexed", "opaque"),
+        )
         sampled = [
             (name, source, samples)
             for name, source, samples in recipe.sampled_sources(position.samples)
-            if verdicts.get(type(source).__name__, "indexed" * may_read) == "indexed"
+            if source_kinds.get(type(source).__name__, "indexed" * may_read) == "indexed"
         ]
         for name in (name for name, _, _ in sampled if position.suspects.get(name)):
             raise data_changed(f"the source {name} gives other records for the same keys")
@@ -93,8 +96,8 @@ class Startup:
         source = probed.source if probed else recipe.traits.source or position.source
         if (probed and probed.reads) or not self._wants_trial(recipe, source):
             return probed
-        verdicts = probed.verdicts if probed else position.verdicts
-        found = p.Probed(source, verdicts=verdicts)
+        source_kinds = probed.source_kinds if probed else position.source_kinds
+        found = p.Probed(source, source_kinds=source_kinds)
         stages = probe.representatives(recipe.unknown_stages())
         untried = collections.Counter(map(type, stages))
         for stage in stages:
@@ -141,7 +144,7 @@ class Startup:
         helps = may_read and (job.careful or recipe.traits.gains_from_probe or hands_out)
         # If one class of source streams, the others need not be read again with it.
         is_mixed = position.source == "streams" and recipe.traits.classes_to_probe > 1
-        is_unsure = table.is_unsure(position) or (is_mixed and position.verdicts is None)
+        is_unsure = table.is_unsure(position) or (is_mixed and position.source_kinds is None)
         wanted = (matters and is_unsure) or (helps and not position.source)
         if not (wanted or job.probe_reads):
             return None
@@ -164,7 +167,7 @@ class Startup:
             kind = "opaque"  # only a sample of its datasets was seen
         # Telling a stream from a random source costs one more load, and can wait for a replay.
         again = matters or time.monotonic() - self._began < _QUICK_LOAD_SECONDS
-        return p.Probed(kind, reads if again else b"", verdicts=classes)
+        return p.Probed(kind, reads if again else b"", source_kinds=classes)
 
     def position(self, recipe: LaneRecipe, link: Link) -> LanePosition:
         """The job's position, with what the recipe says. Raises if the source will not do."""

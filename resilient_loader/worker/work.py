@@ -95,7 +95,7 @@ def _run(link: Link, job: p.Job, startup: Startup, observer: BadRecordObserver) 
         indexed=job.position.source == "indexed",
         observer=observer,
         lookup_bytes=math.inf if job.assignment.names_keys else ReaderOptions.lookup_bytes,
-        verdicts=position.verdicts or {},
+        source_kinds=position.source_kinds or {},
         source=position.source or ("unknown" if position.state else ""),
         trial=position.trial or "",
         recovery=recovery,
@@ -147,7 +147,7 @@ def _map_workers(
         reading.notify("map workers", f"{KEEPS_STATE} {unsaved.reason}")
         return None
     # Enough for them to build the same nodes.
-    known = LanePosition(source=reading.source, verdicts=job.position.verdicts)
+    known = LanePosition(source=reading.source, source_kinds=job.position.source_kinds)
     is_watched = reading.observer.alone or reading.observer.is_active
     theirs = job._replace(position=known, careful=is_watched, waypoint=None, is_map_worker=True)
     start: Callable[[], MapWorker] = functools.partial(

@@ -10,7 +10,7 @@ from support.parts import Rows, Streaming
 from resilient_loader.replay.probe import UnreadableSource, probe
 
 
-def verdict_on(*sources, seed=0):
+def kind_of_source(*sources, seed=0):
     """Each probe has a copy of its own, as each has a process of its own."""
     reads = b""
     while True:
@@ -32,7 +32,7 @@ class Made:
 
 
 @pytest.mark.parametrize(
-    "source, verdict",
+    "source, kind",
     [
         (Made(lambda key, turn: key), "indexed"),
         (Made(lambda key, turn: key % 20 == 0), "indexed"),
@@ -51,15 +51,15 @@ class Made:
         (Made(lambda key, turn: 0), "unknown"),
     ],
 )
-def test_the_probe_tells_sources_apart(source, verdict):
-    assert {verdict_on(source, seed=seed) for seed in range(10)} == {verdict}
+def test_the_probe_tells_sources_apart(source, kind):
+    assert {kind_of_source(source, seed=seed) for seed in range(10)} == {kind}
 
 
-def test_a_source_that_cannot_be_read_gets_no_verdict():
+def test_a_source_that_cannot_be_read_gets_no_kind():
     with pytest.raises(UnreadableSource) as caught:
-        verdict_on(Made(lambda key, turn: 1 // 0))
+        kind_of_source(Made(lambda key, turn: 1 // 0))
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
 
 
 def test_one_stream_among_many_sources_decides():
-    assert verdict_on(*[Rows(50)] * 1000, Streaming()) == "streams"
+    assert kind_of_source(*[Rows(50)] * 1000, Streaming()) == "streams"

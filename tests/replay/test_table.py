@@ -41,17 +41,17 @@ def chains(strategy, position, mode, tried=()):
     assert strategy not in tried
     # A restore compares nothing, but entering a stream may find it cut short.
     for outcome in (Outcome.EXACT, Outcome.SHORT) if strategy is Strategy.RESTORE else Outcome:
-        verdict = table.after(strategy, outcome, position, mode)
-        if isinstance(verdict, Rerouted):
-            yield from chains(verdict.strategy, verdict.position, mode, (*tried, strategy))
+        decision = table.after(strategy, outcome, position, mode)
+        if isinstance(decision, Rerouted):
+            yield from chains(decision.strategy, decision.position, mode, (*tried, strategy))
         else:
-            yield (*tried, strategy), outcome, verdict
+            yield (*tried, strategy), outcome, decision
 
 
 def test_only_a_reproduced_batch_or_an_unchecked_first_try_is_exact():
     for start in starts():
-        for strategies, outcome, verdict in chains(*start):
-            if isinstance(verdict, table.Arrived) and verdict.exact:
+        for strategies, outcome, decision in chains(*start):
+            if isinstance(decision, table.Arrived) and decision.exact:
                 assert strategies == (Strategy.RESTORE,) or outcome is Outcome.EXACT
                 assert Strategy.RESTORE not in strategies[1:]
 
@@ -74,24 +74,24 @@ def test_hidden_state_and_an_unknown_source_are_never_restored():
 
 def test_a_lane_that_has_gone_astray_never_goes_on_by_default():
     for start in starts():
-        for _, outcome, verdict in chains(*start):
+        for _, outcome, decision in chains(*start):
             assert (
-                start[2] != "auto" or outcome is not Outcome.ASTRAY or type(verdict) is table.Lost
+                start[2] != "auto" or outcome is not Outcome.ASTRAY or type(decision) is table.Lost
             )
 
 
 def test_buffers_that_fill_otherwise_are_carried_over_once():
     position = LanePosition(batches=1, state=b"state", fingerprint="digest", source="indexed")
-    verdict = table.after(Strategy.REMAKE, Outcome.ASTRAY, position, "auto")
-    verdict = table.after(verdict.strategy, Outcome.ASTRAY, verdict.position, "auto")
-    assert verdict.strategy is Strategy.CARRY
+    decision = table.after(Strategy.REMAKE, Outcome.ASTRAY, position, "auto")
+    decision = table.after(decision.strategy, Outcome.ASTRAY, decision.position, "auto")
+    assert decision.strategy is Strategy.CARRY
     assert (
         table.after(Strategy.RESTORE, Outcome.ASTRAY, position, "auto").strategy is Strategy.CARRY
     )
     assert type(table.after(Strategy.CARRY, Outcome.ASTRAY, position, "auto")) is table.Lost
 
 
-def test_a_fast_forward_that_ends_early_is_a_failure_and_no_verdict():
+def test_a_fast_forward_that_ends_early_is_a_failure_and_no_decision():
     for _, position, mode in starts():
         for strategy in (Strategy.FORWARD, Strategy.TRY_FORWARD, Strategy.BOOKMARK):
             assert isinstance(table.after(strategy, Outcome.SHORT, position, mode), table.TryAgain)

@@ -17,7 +17,7 @@ from resilient_loader.state.parsing import extras, nodes, parse
 
 
 def where(iterator):
-    """The state, less the probe's verdict, which only a skip has needed.
+    """The state, less the kind of source that the probe found, which only a skip has needed.
 
     After a restore, as a long skip is, a lane that had ended finds that out again at its turn.
     """

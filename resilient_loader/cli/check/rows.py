@@ -1,6 +1,6 @@
 """Whether several workers together read the records that one worker reads.
 
-A record that the data itself repeats must raise no alarm, so every verdict compares the two runs.
+A record that the data itself repeats must raise no alarm, so every finding compares the two runs.
 """
 
 import itertools

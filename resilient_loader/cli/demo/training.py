@@ -1,4 +1,4 @@
-"""The demo's two training runs, and the verdict."""
+"""The demo's two training runs, and the result."""
 
 import contextlib
 import gc
@@ -40,7 +40,7 @@ class _Training:
 
 
 def compare(records: Path, folder: Path, steps: int) -> int:
-    """Trains twice and prints the verdict. Returns the exit status."""
+    """Trains twice and prints the result. Returns the exit status."""
     hang_switch = folder / "hang"
     print(f"\nRun 1 of 2: {steps} steps on plain grain, undisturbed", flush=True)
     quiet = _Training(steps)
@@ -57,10 +57,10 @@ def compare(records: Path, folder: Path, steps: int) -> int:
     print(f"\nFirst loss:               {quiet.losses[0]:.6f}")
     print(f"Final loss, undisturbed:  {quiet.losses[-1]:.6f}")
     print(f"Final loss, under faults: {rough.losses[-1]:.6f}")
-    return verdict(quiet.model, rough.model, saboteur.missed())
+    return decision(quiet.model, rough.model, saboteur.missed())
 
 
-def verdict(quiet: model.Model, rough: model.Model, missed: list[str]) -> int:
+def decision(quiet: model.Model, rough: model.Model, missed: list[str]) -> int:
     if model.bits(quiet) != model.bits(rough):
         print("FAILED: the two runs ended with different weights.")
         return 1

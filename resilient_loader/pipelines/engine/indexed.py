@@ -52,8 +52,8 @@ def suits(stage: Stage, scope: Scope) -> bool:
 
 
 def _is_indexed(stage: Stage, scope: Scope) -> bool:
-    verdicts = ((s.verdict, scope.reading.verdict_on(s.name)) for s in sources_of(stage))
-    return all("indexed" in pair for pair in verdicts)
+    source_kinds = ((s.kind, scope.reading.kind_of_source(s.name)) for s in sources_of(stage))
+    return all("indexed" in pair for pair in source_kinds)
 
 
 class Tickets:

@@ -126,6 +126,6 @@ class Totals:
         if number not in self._sizes:
             plan, lanes = self._engine.plan, self._engine.reading.count
             leaf, self._sizes[number] = plan.leaves[number], 0
-            if leaf.is_indexed and sources_of(leaf)[0].verdict != "streams":
+            if leaf.is_indexed and sources_of(leaf)[0].kind != "streams":
                 self._sizes[number] = share_of_source(plan, leaf) / lanes
         return counts[number] / size if (size := self._sizes[number]) else None

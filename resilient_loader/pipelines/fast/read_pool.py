@@ -12,10 +12,10 @@ from typing import Any
 
 MOST_THREADS = 64
 
-_READS_PER_THREAD = 4  # for one verdict
+_READS_PER_THREAD = 4  # for one decision
 # Twice the threads, at this much more latency, read a quarter more: the least that is worth it.
 _MOST_SLOWDOWN = 1.6
-_REST_VERDICTS = 100
+_REST_DECISIONS = 100
 
 
 class ThreadCount:
@@ -39,7 +39,7 @@ class ThreadCount:
         latency = self._seconds / self._reads
         if self._earlier and latency > _MOST_SLOWDOWN * self._earlier[-1]:
             self._earlier.pop()
-            self.count, self._rest = self.count // 2, _REST_VERDICTS
+            self.count, self._rest = self.count // 2, _REST_DECISIONS
         elif self._rest:
             self._rest -= 1
         elif self._waited and 2 * self.count <= self._most:

@@ -73,12 +73,12 @@ class Recipe:
     def traits(self) -> Traits:
         plan = self._plan
         kind: SourceKind = ""
-        if not plan.makes_datasets and all(s.verdict == "indexed" for s in plan.sources):
+        if not plan.makes_datasets and all(s.kind == "indexed" for s in plan.sources):
             kind = "indexed" if plan.sources else "opaque"
         readers = [stage for stage in plan.stages if stage.threads]
-        racing = [r.threads for r in readers if any(s.verdict != "indexed" for s in sources_of(r))]
+        racing = [r.threads for r in readers if any(s.kind != "indexed" for s in sources_of(r))]
         sliced = plan.top.below(sliced_only=True)
-        to_probe = [source for source in plan.sources if source.verdict != "indexed"]
+        to_probe = [source for source in plan.sources if source.kind != "indexed"]
         held = (source.reader for source in to_probe)
         return Traits(
             source=kind,
@@ -100,7 +100,7 @@ class Recipe:
 
     def sources_to_probe(self) -> list[Any]:
         sources = (source for plan in self._plan.with_samples for source in plan.sources)
-        return [source.reader for source in sources if source.verdict != "indexed"]
+        return [source.reader for source in sources if source.kind != "indexed"]
 
     def unknown_stages(self) -> list[Any]:
         return [stage for plan in self._plan.with_samples for stage in plan.unknown_stages]

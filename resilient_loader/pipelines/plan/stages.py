@@ -188,10 +188,10 @@ class Stage:
 
 
 class Source(NamedTuple):
-    """Something that is read by key. `verdict` is what is clear of it without reading a record."""
+    """Something that is read by key. `kind` is what is clear of it without reading a record."""
 
     reader: Any
-    verdict: Literal["indexed", "streams", "unknown"]
+    kind: Literal["indexed", "streams", "unknown"]
 
     @property
     def name(self) -> str:
@@ -206,10 +206,10 @@ def offers_position(source: Any) -> bool:
 
 def sources_of(stage: Stage) -> list[Source]:
     found = {id(s.reader): s.reader for s in stage.below() if s.is_indexed and not s.inputs}
-    return [Source(reader, _verdict(reader)) for reader in found.values()]
+    return [Source(reader, _kind_of(reader)) for reader in found.values()]
 
 
-def _verdict(reader: Any) -> Literal["indexed", "streams", "unknown"]:
+def _kind_of(reader: Any) -> Literal["indexed", "streams", "unknown"]:
     if type(reader) in _INDEXED_TYPES:
         return "indexed"
     records = length(reader)
@@ -338,7 +338,7 @@ class Plan:
 
     @property
     def seems_to_stream(self) -> bool:
-        return any(source.verdict == "streams" for source in self.sources)
+        return any(source.kind == "streams" for source in self.sources)
 
     @property
     def keyless(self) -> list[Any]:

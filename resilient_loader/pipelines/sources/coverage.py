@@ -17,12 +17,12 @@ from resilient_loader.replay.bytecode import ignores_key
 
 def streams(source: Source, reading: ReaderOptions) -> bool:
     """Whether it may ignore its key. Before a probe, only what is plain to see counts."""
-    verdict = reading.verdict_on(source.name)
-    if verdict == "opaque":  # it was made on demand, and the probe's sample had none like it
-        verdict = ""
-    if source.verdict == "indexed" or verdict in ("indexed", "random"):
+    kind = reading.kind_of_source(source.name)
+    if kind == "opaque":  # it was made on demand, and the probe's sample had none like it
+        kind = ""
+    if source.kind == "indexed" or kind in ("indexed", "random"):
         return False
-    return bool(verdict) or offers_position(source.reader) or ignores_key(source.reader)
+    return bool(kind) or offers_position(source.reader) or ignores_key(source.reader)
 
 
 class Coverage:

@@ -86,7 +86,7 @@ def _keeps_fewer(stage: Stage, lanes: int) -> bool:
     if stage.kind != "InterleaveIterDataset" or not isinstance(stage.contents, grain.MapDataset):
         return False
     listing = Plan(stage.contents)
-    if any(source.verdict != "indexed" for source in listing.sources):
+    if any(source.kind != "indexed" for source in listing.sources):
         return False
     entries, found = interleaving.without_last_maps(listing.top), set()
     listed = sum(len(source.reader) for source in listing.sources)

@@ -29,7 +29,7 @@ class Listing:
             self._numbers = _Passing(entries, name) if is_endless(len(entries)) else list(passing)
         if not len(self._numbers):
             raise _none_left(name)
-        is_listed = listing.sources and all(one.verdict == "indexed" for one in listing.sources)
+        is_listed = listing.sources and all(one.kind == "indexed" for one in listing.sources)
         self._entries = entries if is_listed else None
 
     def __len__(self) -> int:

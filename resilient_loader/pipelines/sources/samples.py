@@ -127,7 +127,7 @@ def _is_wrappable(leaf: Stage) -> bool:
 def _watching(leaf: Stage, reading: ReaderOptions, findings: Findings) -> _Note | None:
     """A source of the user's may draw from a generator. A stream's is part of its place."""
     (source,) = sources_of(leaf)
-    if source.verdict == "indexed" or coverage.streams(source, reading):
+    if source.kind == "indexed" or coverage.streams(source, reading):
         return None
     watch = TransformWatch(leaf.reader, type(leaf.reader).__name__, findings, only_generators=True)
     reads = itertools.count(1)

@@ -463,7 +463,7 @@ _held = []
 def exit_while_iterators_are_busy(host):
     _held.append(iter(ResilientLoader(records(4000, 4), sharding=by_rows())))
     next(_held[0])
-    # Only host 0 asks for a batch of this one, so its threads are waiting for a verdict.
+    # Only host 0 asks for a batch of this one, so its threads are waiting for a decision.
     _held.append(Inline(records(4000, 4), by_rows()))
     if host.index == 0:
         _held[1].start_prefetch()

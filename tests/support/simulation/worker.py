@@ -134,13 +134,13 @@ class Worker(Process):
         outcome = Outcome.EXACT if reproduces or unchecked else Outcome.DIFFERS
         if outcome is Outcome.DIFFERS and strategy is p.Strategy.REMAKE and position.batches % 2:
             outcome = Outcome.ASTRAY
-        verdict = table.after(strategy, outcome, position, "auto")
-        if isinstance(verdict, p.Rerouted):
+        decision = table.after(strategy, outcome, position, "auto")
+        if isinstance(decision, p.Rerouted):
             self.world.note("reroute")
-            raise _LastWords(verdict)
-        if verdict.exact != (scenario.replay != "random" or not position.state):
-            raise Violation(f"a replay by {strategy.name} was called {verdict}")
-        return verdict.position
+            raise _LastWords(decision)
+        if decision.exact != (scenario.replay != "random" or not position.state):
+            raise Violation(f"a replay by {strategy.name} was called {decision}")
+        return decision.position
 
     def _remake(self, position):
         scenario = self.world.scenario
