@@ -80,17 +80,17 @@ class GrainsReader(Reader):
                 self._source_error = error
 
     def elements(self) -> Iterator[Any]:
-        iterator, anchors, label = self._iterator, self._anchors, self.label
+        iterator, entry_points, label = self._iterator, self._entry_points, self.label
         while True:
-            if anchors and iterator._next_buffered_index >= anchors.due:
-                anchors.drop(iterator._next_buffered_index)
+            if entry_points and iterator._next_buffered_index >= entry_points.due:
+                entry_points.drop(iterator._next_buffered_index)
             try:
                 element = _next(iterator)
             except StopIteration:
                 element = END
             self.position = iterator._next_returned_index
-            if anchors:
-                anchors.note_stop() if element is END else anchors.note_read()
+            if entry_points:
+                entry_points.note_stop() if element is END else entry_points.note_read()
             if element is END:
                 return
             self.last.key = label, self.position - 1

@@ -89,7 +89,11 @@ class Indexed(Reader):
         self, stage: Stage, scope: Scope, compiled: CompiledDataset, *, bare: bool = False
     ):
         super().__init__(stage, scope)
-        reading, options, self.can_look_back = scope.reading, stage.read_options, not self._anchors
+        reading, options, self.can_look_back = (
+            scope.reading,
+            stage.read_options,
+            not self._entry_points,
+        )
         self._tickets, self._handles = Tickets(compiled, self.length), scope.engine.handles
         is_deferred = stage is scope.last and not reading.is_map_worker
         self._read = (is_deferred and compiled.read_deferred) or compiled.read
@@ -163,8 +167,8 @@ class Indexed(Reader):
         else:
             if self._uncounted:  # grain fails here too
                 raise IndexError(f"The data ended after {self._uncounted} reads had raised.")
-        if self._anchors:
-            self._anchors.note_stop()
+        if self._entry_points:
+            self._entry_points.note_stop()
             self._plain_until = 0
 
     def each_index(self) -> Iterator[Any]:
@@ -186,8 +190,8 @@ class Indexed(Reader):
                 self._ahead.popleft()
             self._passed()
             return _DROPPED
-        if (anchors := self._anchors) and index >= anchors.due:
-            anchors.drop(index)
+        if (entry_points := self._entry_points) and index >= entry_points.due:
+            entry_points.drop(index)
         if taken:
             element = self._read_inline(index) if taken[1] is UNMADE else taken[1]
         elif handout and handout.is_timing:
@@ -199,9 +203,9 @@ class Indexed(Reader):
             element = self._pool.result(read) if read else self._read_inline(index)
         if element is not None:
             self._drops.streak.left_out = 0
-        if anchors:
-            anchors.note_read()
-            self._plain_until = min(self._plain_until, anchors.due)
+        if entry_points:
+            entry_points.note_read()
+            self._plain_until = min(self._plain_until, entry_points.due)
         return element
 
     @property

@@ -22,7 +22,7 @@ from resilient_loader.pipelines.plan import hugging_face, keys
 from resilient_loader.pipelines.plan.stages import Plan, Stage, sources_of
 from resilient_loader.pipelines.sources import coverage
 from resilient_loader.pipelines.sources.contents import ORDER
-from resilient_loader.pipelines.sources.keyed import Anchors
+from resilient_loader.pipelines.sources.keyed import EntryPoints
 from resilient_loader.state.keys import NO_KEYS, Lookup
 from resilient_loader.transport.fingerprint import fingerprint
 
@@ -62,10 +62,10 @@ class Reader(SourceNode):
                 watch_shards(rows, self._observer, scope.engine.samples)
         if scope.naming.outer:
             self._note_order()
-        self._anchors: Anchors | None = None
+        self._entry_points: EntryPoints | None = None
         if scope.covered and (positions := scope.covered.positions.get(stage)):
             size = math.prod(one.batching[0] for one in beneath if one.row.gives == "batches")
-            self._anchors = Anchors(self, positions, size, scope.engine.marks)
+            self._entry_points = EntryPoints(self, positions, size, scope.engine.marks)
 
     def _note_order(self) -> None:
         """No fact describes a dataset that is made on demand."""
@@ -81,7 +81,7 @@ class Reader(SourceNode):
         self._contents += ORDER + order
 
     def state(self) -> State:
-        return self.state_at(self._anchors.place() if self._anchors else self.position)
+        return self.state_at(self._entry_points.place() if self._entry_points else self.position)
 
     def state_at(self, index: int) -> State:
         return self.marked({"next_index": index}, int(index))
@@ -89,8 +89,8 @@ class Reader(SourceNode):
     def enter(self, state: State) -> None:
         if self._rereading.is_needed(index := state["next_index"]):
             self._rereading.read(self.each_index(), index, given=self.position)
-        elif self._anchors:
-            self._anchors.enter(index)
+        elif self._entry_points:
+            self._entry_points.enter(index)
         else:
             self.jump(index)
 

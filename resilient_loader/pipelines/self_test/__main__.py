@@ -17,7 +17,7 @@ class _Hides(grain.IterDataset):  # type: ignore[misc]
 
 def main() -> None:
     flags.FLAGS.mark_as_parsed()
-    places.INTERVAL_RECORDS = 5  # so that a few batches pass several anchors
+    places.INTERVAL_RECORDS = 5  # so that a few batches pass several entry points
     shapes.check_names()
     shapes.check_shapes()
     indexed, streaming = (

@@ -1,4 +1,4 @@
-"""Takes the anchors out of a lane's state as a bookmark, and puts them back to resume."""
+"""Takes the entry points out of a lane's state as a bookmark, and puts them back to resume."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -6,7 +6,7 @@ from typing import Any
 
 from resilient_loader.options import Recovery
 from resilient_loader.pipelines.sources import places
-from resilient_loader.pipelines.sources.places import Anchor, Mismatch, Path, Place, Progress
+from resilient_loader.pipelines.sources.places import EntryPoint, Mismatch, Path, Place, Progress
 from resilient_loader.state import lossless
 from resilient_loader.state.parsing import CYCLE_KEY
 
@@ -34,7 +34,7 @@ class Bookmarks:
         self.rereads: dict[str, str] = {}
         self.on_reread: Callable[[str, int, int], None] = lambda *_: None
         self.streams, self._given_up, self.recovery = 0, "", recovery
-        self._anchors: dict[Path, Anchor] | None = None
+        self._entry_points: dict[Path, EntryPoint] | None = None
         self._text = ""
 
     def refuse(self, why_not: str) -> None:
@@ -48,21 +48,25 @@ class Bookmarks:
         """grain's state of `iterator`, and the bookmark that belongs with that state, if any."""
         if not self.available:
             return iterator.get_state(), None
-        anchors: dict[Path, Anchor] = {}
+        entry_points: dict[Path, EntryPoint] = {}
 
         def number(path: Path, place: Place) -> int:
-            anchors[path] = place.anchor
+            entry_points[path] = place.entry_point
             return int(place)
 
         state = places.replaced(iterator.get_state(), number)
-        if anchors != self._anchors or self._given_up:
-            self._anchors = anchors
+        if entry_points != self._entry_points or self._given_up:
+            self._entry_points = entry_points
             streams = [
-                [lossless.encode(list(path)), *anchor[:-1]] for path, anchor in anchors.items()
+                [lossless.encode(list(path)), *entry_point[:-1]]
+                for path, entry_point in entry_points.items()
             ]
             self._text = json.dumps([_VERSION, streams], separators=(",", ":"))
-            reasons = [self._given_up, *(anchor.why_not for anchor in anchors.values())]
-            if _outside_interleaves(anchors) < self.streams:
+            reasons = [
+                self._given_up,
+                *(entry_point.why_not for entry_point in entry_points.values()),
+            ]
+            if _outside_interleaves(entry_points) < self.streams:
                 reasons.append("A stage still holds the state that set_state gave it.")
             if len(self._text) >= _LIMIT_BYTES:
                 reasons.append(f"The position of the stream takes over {_LIMIT_BYTES:,} bytes.")
@@ -95,7 +99,7 @@ class Bookmarks:
             if version != _VERSION or not fits:
                 raise ValueError(f"it has version {version} and {len(streams)} streams")
             for path, *fields in streams:
-                state = _with_anchor(state, lossless.decode(path), Anchor(*fields), pulse)
+                state = _with_entry_point(state, lossless.decode(path), EntryPoint(*fields), pulse)
         except (ValueError, LookupError, TypeError) as error:
             raise Mismatch(f"The bookmark does not fit the state: {error!r}.") from error
         try:
@@ -108,11 +112,11 @@ def _outside_interleaves(paths: Iterable[Path]) -> int:
     return sum(CYCLE_KEY not in path for path in paths)
 
 
-def _with_anchor(state: Any, path: Path, anchor: Anchor, progress: Progress) -> Any:
+def _with_entry_point(state: Any, path: Path, entry_point: EntryPoint, progress: Progress) -> Any:
     if not path:
-        if state < anchor.start:
-            raise ValueError(f"record {state} lies before record {anchor.start}")
-        return places.place(state, anchor, progress)
+        if state < entry_point.start:
+            raise ValueError(f"record {state} lies before record {entry_point.start}")
+        return places.place(state, entry_point, progress)
     copy: Any = dict(state) if isinstance(state, dict) else list(state)
-    copy[path[0]] = _with_anchor(state[path[0]], path[1:], anchor, progress)
+    copy[path[0]] = _with_entry_point(state[path[0]], path[1:], entry_point, progress)
     return tuple(copy) if isinstance(state, tuple) else copy

@@ -31,7 +31,7 @@ class Coverage:
     Attributes:
         rereads: The streams that can be read again up to a place. Each has the reason why it
             always must be, or "" if it has bookmarks.
-        placed: The stages whose record numbers carry anchors.
+        placed: The stages whose record numbers carry entry points.
         positions: Those of the sources of each `to_iter_dataset` among them.
         used: Whatever has a position, once for each time that it is read.
     """

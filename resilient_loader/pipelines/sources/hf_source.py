@@ -13,11 +13,11 @@ from grain._src.python.dataset.sources import hf_source
 
 from resilient_loader.core.adapter import CutShort
 from resilient_loader.pipelines.sources import hf_stages, places
-from resilient_loader.pipelines.sources.places import Anchor, Mismatch, Place, Progress
+from resilient_loader.pipelines.sources.places import EntryPoint, Mismatch, Place, Progress
 from resilient_loader.state import lossless
 
 _plain_rows = hf_source.HFDatasetIterator._hf_iter.func
-_FOREIGN = Anchor(why_not="This pass over the dataset began at a state that plain grain saved.")
+_FOREIGN = EntryPoint(why_not="This pass over the dataset began at a state that plain grain saved.")
 
 
 def check_unread(dataset: Any) -> None:
@@ -45,14 +45,14 @@ class FollowingIterator(hf_source.HFDatasetIterator):  # type: ignore[misc]
         """grain drops this to begin a pass."""
         plain: Iterator[Any] = _plain_rows(self)
         if self._hf_ds._starting_state_dict:
-            self._anchor, self._due = _FOREIGN, math.inf
+            self._entry_point, self._due = _FOREIGN, math.inf
             return plain
         # Whether grain shards a pass once more depends on when the pass began.
-        return self._begin(Anchor(0, {"sharded": self._sharded, "address": None}), Progress())
+        return self._begin(EntryPoint(0, {"sharded": self._sharded, "address": None}), Progress())
 
-    def _begin(self, anchor: Anchor, progress: Progress) -> Iterator[Any]:
-        self._anchor, self._due = anchor, anchor.start + places.INTERVAL_RECORDS
-        self._pass = hf_stages.Pass(self._hf_ds, anchor.entry["address"], progress)
+    def _begin(self, entry_point: EntryPoint, progress: Progress) -> Iterator[Any]:
+        self._entry_point, self._due = entry_point, entry_point.start + places.INTERVAL_RECORDS
+        self._pass = hf_stages.Pass(self._hf_ds, entry_point.entry["address"], progress)
         return iter(self._pass)
 
     def __next__(self) -> Any:
@@ -61,31 +61,36 @@ class FollowingIterator(hf_source.HFDatasetIterator):  # type: ignore[misc]
         self._count_elements_read = index + 1
         if index >= self._due:
             self._due = index + places.INTERVAL_RECORDS
-            self._anchor = Anchor(index, self._anchor.entry | {"address": self._pass.address()})
+            self._entry_point = EntryPoint(
+                index, self._entry_point.entry | {"address": self._pass.address()}
+            )
         return row
 
     def get_state(self) -> dict[str, Any]:
         _ = self._hf_iter
-        state: dict[str, Any] = super().get_state() if self._anchor is _FOREIGN else {}
-        state["count_elements_read"] = places.place(self._count_elements_read, self._anchor)
+        state: dict[str, Any] = super().get_state() if self._entry_point is _FOREIGN else {}
+        state["count_elements_read"] = places.place(self._count_elements_read, self._entry_point)
         return state
 
     def set_state(self, state: dict[str, Any]) -> None:
         target = state.get("count_elements_read", 0)
         if isinstance(target, Place) and target.progress:
-            self._enter(int(target), target.anchor, target.progress)
+            self._enter(int(target), target.entry_point, target.progress)
         else:
             self._hf_ds._starting_state_dict = None
             super().set_state({**state, "count_elements_read": int(target)})
 
-    def _enter(self, target: int, anchor: Anchor, progress: Progress) -> None:
-        if not isinstance(anchor.entry, dict):
+    def _enter(self, target: int, entry_point: EntryPoint, progress: Progress) -> None:
+        if not isinstance(entry_point.entry, dict):
             raise Mismatch("The bookmark is not of a Hugging Face dataset.")
         self._hf_ds: Any = self._whole
         self._sharded = False
-        if anchor.entry["sharded"]:
+        if entry_point.entry["sharded"]:
             _plain_rows(self)
-        self._hf_iter, self._count_elements_read = self._begin(anchor, progress), anchor.start
+        self._hf_iter, self._count_elements_read = (
+            self._begin(entry_point, progress),
+            entry_point.start,
+        )
         while (count := self._count_elements_read) < target:
             if next(self, None) is None:
                 raise CutShort(f"The dataset ended at row {count}, before row {target}.")

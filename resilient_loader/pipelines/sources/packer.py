@@ -9,9 +9,9 @@ from typing import Any
 
 from grain._src.python import data_loader
 
-from resilient_loader.pipelines.sources.places import Anchor, Place, place
+from resilient_loader.pipelines.sources.places import EntryPoint, Place, place
 
-_MOVED = Anchor(why_not="The packer holds a record from before the last set_state.")
+_MOVED = EntryPoint(why_not="The packer holds a record from before the last set_state.")
 
 
 class PackerIterator(data_loader._OperationDatasetIterator):  # type: ignore[misc]
@@ -31,23 +31,29 @@ class PackerIterator(data_loader._OperationDatasetIterator):  # type: ignore[mis
         if self._resting is not None:
             return {"next_index": self._resting}
         index = self._parent.get_state()["next_index"]
-        anchor = index.anchor if isinstance(index, Place) else Anchor()
+        entry_point = index.entry_point if isinstance(index, Place) else EntryPoint()
         if self._began:
-            anchor = anchor._replace(packer="finished" if self._ended else "holding")
-        return {"next_index": place(index, anchor)}
+            entry_point = entry_point._replace(packer="finished" if self._ended else "holding")
+        return {"next_index": place(index, entry_point)}
 
     def set_state(self, state: dict[str, Any]) -> None:
         index = state["next_index"]
-        if not isinstance(index, Place) or not index.progress or index.anchor.packer == "empty":
+        if (
+            not isinstance(index, Place)
+            or not index.progress
+            or index.entry_point.packer == "empty"
+        ):
             self._parent.set_state(state)
             self._resting = place(index, _MOVED) if self._began else None
             return
-        self._began, self._resting = True, place(index, index.anchor)
-        if index.anchor.packer == "finished":
+        self._began, self._resting = True, place(index, index.entry_point)
+        if index.entry_point.packer == "finished":
             self._iterator = iter(())
         else:
             self._operation._cur_batch = None
-            self._parent.set_state({"next_index": place(index - 1, index.anchor, index.progress)})
+            self._parent.set_state(
+                {"next_index": place(index - 1, index.entry_point, index.progress)}
+            )
 
 
 def _records(parent: Any, ended: list[bool]) -> Iterator[Any]:

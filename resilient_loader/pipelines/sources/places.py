@@ -21,7 +21,7 @@ class Unsupported(Exception):
     """Says in a sentence why a lane can have no bookmarks."""
 
 
-class Anchor(NamedTuple):
+class EntryPoint(NamedTuple):
     """A way into a stream, and what a record number after it does not say.
 
     Attributes:
@@ -64,14 +64,14 @@ class Progress:
 
 
 class Place(int):
-    """A record number with its anchor. To grain it is the number, and it survives grain's copies.
+    """A record number with its entry point. To grain it is the number, and it survives grain's copies.
 
     Attributes:
         progress: Set only by a resume. Any other `set_state`, such as that of grain's `repeat`,
             must do what it does in plain grain.
     """
 
-    anchor: Anchor
+    entry_point: EntryPoint
     progress: Progress | None
 
     def __deepcopy__(self, memo: Any) -> "Place":
@@ -81,9 +81,9 @@ class Place(int):
         return int, (int(self),)
 
 
-def place(number: int, anchor: Anchor, progress: Progress | None = None) -> Place:
+def place(number: int, entry_point: EntryPoint, progress: Progress | None = None) -> Place:
     made = Place(number)
-    made.anchor, made.progress = anchor, progress
+    made.entry_point, made.progress = entry_point, progress
     return made
 
 
