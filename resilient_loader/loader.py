@@ -21,7 +21,7 @@ from resilient_loader.options import HostOptions, Recovery
 from resilient_loader.pipelines.versions import fast_path_works
 from resilient_loader.shipping.modules import trainer_versions
 from resilient_loader.shipping.script import main_script
-from resilient_loader.trainer.lane_buffer import Tally
+from resilient_loader.trainer.lane_buffer import RunCounters
 from resilient_loader.trainer.opener import HostOpener
 from resilient_loader.trainer.pool import ProcessPool
 from resilient_loader.trainer.run import Run
@@ -145,7 +145,7 @@ class ResilientLoader(grain.IterDataset):  # type: ignore[misc]
         self._adapter = None if self._is_factory else _checked_adapter(pipeline, self._host)
         self._devices.check(self._is_factory)
         self._pool: ProcessPool | None = None
-        self._tally = Tally()
+        self._counters = RunCounters()
         main_script()  # read now, while it is likeliest to be the text that is running
         trainer_versions()  # likewise
 
@@ -158,8 +158,8 @@ class ResilientLoader(grain.IterDataset):  # type: ignore[misc]
             weakref.finalize(self, self._pool.disown)
         run, host, ready = Run(self._pool, self._host), self._host, self._adapter
 
-        is_proven = run.tally.has_delivered = self._tally.has_delivered
-        self._tally = run.tally
+        is_proven = run.counters.has_delivered = self._counters.has_delivered
+        self._counters = run.counters
 
         def patient(call: Callable[..., Any]) -> Callable[..., Any]:
             return lambda *arguments: patiently(functools.partial(call, *arguments), host.recovery)

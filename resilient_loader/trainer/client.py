@@ -276,7 +276,7 @@ class SupervisorClient:
             case p.Notice():
                 buffer.reporter.notice(report, buffer)
             case p.StageTimes():
-                buffer.tally.add_times(report.seconds)
+                buffer.counters.add_times(report.seconds)
             case p.Passed():
                 buffer.passed(report)
                 buffer.reporter.passed(buffer)
@@ -289,7 +289,7 @@ class SupervisorClient:
         assert self._supervisor is not None
         cause = f"the trainer could not map a segment ({error}), and {buffer.name} is replayed"
         buffer.reporter.fault(p.FaultReport(FaultKind.SHARED_MEMORY, cause), None)
-        buffer.tally.restarts += 1
+        buffer.counters.restarts += 1
         buffer.restarts += 1
         buffer.lost_segments += 1
         self._poller.post(self._supervisor.channel, p.Close(lane))

@@ -56,7 +56,7 @@ class History:
 
 
 @dataclasses.dataclass
-class Tally:
+class RunCounters:
     """What the lanes of one run have met, and where their time has gone.
 
     `has_delivered` carries over to the loader's next run, whose paths are then known to be right.
@@ -93,7 +93,7 @@ class LaneBuffer:
         position: LanePosition,
         *,
         history: History,
-        tally: Tally,
+        counters: RunCounters,
         reporter: "Reporter",
         window: int,
         name: str,
@@ -112,7 +112,7 @@ class LaneBuffer:
         self.position = position
         self.opened_at = position.batches
         self.waypoint: p.Waypoint | None = None
-        self.tally, self.reporter = tally, reporter
+        self.counters, self.reporter = counters, reporter
         self._blanks = 0 if assignment.skip_to > position.batches else None
         self.failure: Callable[[], BaseException] | None = None
         """Makes the error afresh, since one that is kept would keep its catcher's frames alive."""
@@ -142,7 +142,7 @@ class LaneBuffer:
         self._leases.clear()
         self.credit = max(self.window - len(self.received), 0)
         inline = self.lost_segments > 1
-        position, proven = self.position, self.tally.has_delivered or bool(self.position.state)
+        position, proven = self.position, self.counters.has_delivered or bool(self.position.state)
         if not position.source:
             position = position._replace(source=self._history.source)
         if position.trial is None:
@@ -198,7 +198,7 @@ class LaneBuffer:
 
     def _move_to(self, position: LanePosition) -> None:
         self.position, self.waypoint = position, None
-        self.tally.has_delivered |= position.batches > self.opened_at
+        self.counters.has_delivered |= position.batches > self.opened_at
         self._history.source, self._history.trial = position.source, position.trial
         self._history.source_kinds = position.source_kinds
 

@@ -72,7 +72,7 @@ class HostOpener:
             ),
             position.lanes[number],
             history=self._histories[number],
-            tally=self._run.tally,
+            counters=self._run.counters,
             reporter=self._run.reporter,
             window=max(self._adapter.buffer_size, 1) + _EXTRA_BATCHES,
             name=f"worker {number} ({label})" if label else f"worker {number}",

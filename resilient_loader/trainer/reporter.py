@@ -76,7 +76,7 @@ class Reporter:
                 buffer.restarts += 1
             else:
                 buffer.map_restarts[fault.map_worker] += 1
-            buffer.tally.restarts += 1
+            buffer.counters.restarts += 1
             worker, step = buffer.assignment.number, buffer.step_of(fault.batches)
             message = messages.of_worker(fault, buffer.name, step)
         if self._is_repeat(fault, buffer.name if buffer else kind.value):
@@ -95,7 +95,7 @@ class Reporter:
             message = f"{buffer.name} is back at step {step} after {report.seconds:.3f} s."
             logger.debug(message)
         else:
-            buffer.tally.inexact_recoveries += 1
+            buffer.counters.inexact_recoveries += 1
             message = (messages.unchecked if report.unchecked else messages.divergence)(
                 buffer.name, step
             )
@@ -126,7 +126,7 @@ class Reporter:
     def _progress(
         self, topic: str, buffer: LaneBuffer, message: str, done: int, total: int | None
     ) -> None:
-        self._log(logging.INFO, (topic, buffer.name), 2, message, tally=False)
+        self._log(logging.INFO, (topic, buffer.name), 2, message, is_counted=False)
         worker, step = buffer.assignment.number, buffer.step_of(buffer.position.batches)
         self._emit(FastForward(message=message, worker=worker, step=step, done=done, total=total))
 
@@ -147,9 +147,9 @@ class Reporter:
 
     def source_ended(self, source: str, buffer: LaneBuffer, step: int) -> None:
         """The event comes once in each pass, and the warning once for the loader."""
-        if source in buffer.tally.ended_sources:
+        if source in buffer.counters.ended_sources:
             return
-        buffer.tally.ended_sources.add(source)
+        buffer.counters.ended_sources.add(source)
         message = (
             f"source {source!r} has run out in {buffer.name} at step {step}. A mixture ends with "
             "its first source, so the data ends once it has run out in every worker. To go on, "
@@ -169,11 +169,11 @@ class Reporter:
         return False
 
     def _log(
-        self, level: int, topic: object, burst: int, message: str, *, tally: bool = True
+        self, level: int, topic: object, burst: int, message: str, *, is_counted: bool = True
     ) -> None:
         allowance = self._allowances.setdefault(topic, _Allowance(burst))
         if not allowance.take():
-            allowance.held_back += tally
+            allowance.held_back += is_counted
             logger.debug(message)
             return
         if allowance.held_back:

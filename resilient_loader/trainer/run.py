@@ -21,7 +21,7 @@ from resilient_loader.state.records import MAX_WORKERS
 from resilient_loader.stats import StageStats, Stats, WorkerStats
 from resilient_loader.system import kernel, processes
 from resilient_loader.trainer.client import SupervisorClient
-from resilient_loader.trainer.lane_buffer import LaneBuffer, Tally
+from resilient_loader.trainer.lane_buffer import LaneBuffer, RunCounters
 from resilient_loader.trainer.launch import Launch
 from resilient_loader.trainer.pool import ProcessPool
 
@@ -43,7 +43,7 @@ class Run:
                 "a loader was started inside a worker. Workers import the modules that define the "
                 'pipeline\'s stages, so in those, iterate only under `if __name__ == "__main__":`'
             )
-        self.options, self.reporter, self.tally = options, pool.reporter, Tally()
+        self.options, self.reporter, self.counters = options, pool.reporter, RunCounters()
         if kernel.forbids_memory_files():
             self.reporter.notice(_ON_DISK, None)
         self.launch = Launch.now(options, pool.journal())
@@ -141,7 +141,7 @@ class Run:
         capacity = sum(
             buffer.window for buffer in buffers if buffer.wants_batches or buffer.received
         )
-        stages = self.tally.stage_seconds.most_common()
+        stages = self.counters.stage_seconds.most_common()
         timed = sum(s for _, s in stages)
         named = ((one.writer.source_names, one.lanes) for one in position.pipelines)
         sources, packing_efficiency = source_stats(named)
@@ -151,8 +151,8 @@ class Run:
             wait_seconds=wait_seconds,
             wait_fraction=min(wait_seconds / seconds, 1.0) if seconds else 0.0,
             buffer_fill=min(sum(w.buffered for w in workers) / capacity, 1.0) if capacity else 0.0,
-            restarts=self.tally.restarts + self.reporter.restarts - self._earlier_restarts,
-            inexact_recoveries=self.tally.inexact_recoveries,
+            restarts=self.counters.restarts + self.reporter.restarts - self._earlier_restarts,
+            inexact_recoveries=self.counters.inexact_recoveries,
             skipped_records=sum(not skip.is_file for skip in position.skips),
             skipped_files=sum(skip.is_file for skip in position.skips),
             resume_fast_forwards=fast_forwards(position),
