@@ -58,7 +58,7 @@ class ResilientIterator:
         self._resources = resources = _Resources(run, opener)
         self._free = weakref.finalize(self, resources.close, keep_warm=True)
         assert resources.feed is not None
-        self._position = resources.feed.origin
+        self._position = resources.feed.first_position
         self._state_is_bytes = opener.state_is_bytes
         self._spans_hosts = opener.spans_hosts
         self._lock = threading.RLock()
@@ -164,7 +164,7 @@ class ResilientIterator:
         self._resources.run.reporter.refuse_within_callback("skip")
         with self._lock:
             start, feed = self._position, self._resources.feed
-            is_running = feed is not None and feed.origin is not start
+            is_running = feed is not None and feed.first_position is not start
             # Hosts must choose alike, so on several only what they all know may count.
             is_cheaper = not self._spans_hosts and n <= start.step and fast_forwards(start)
             if is_running and (n <= _FEW_BATCHES or is_cheaper):
@@ -206,7 +206,7 @@ class ResilientIterator:
             if (opener := self._resources.opener) is None:
                 raise ClosedError
             feed = new_feed(opener)
-            position, old = feed.origin, self._resources.feed
+            position, old = feed.first_position, self._resources.feed
             self._resources.feed, self._position = feed, position
             self._interrupted = self._error = None
             if old is not None:

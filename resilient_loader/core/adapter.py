@@ -124,7 +124,7 @@ class LaneIterator(Protocol):
     ) -> None:
         """Go to where `take` gave these. Raises `CutShort` if the data ends first."""
 
-    def is_regular(self, batches: int, origin: Any, state: Any) -> bool:
+    def is_regular(self, batches: int, start_state: Any, state: Any) -> bool:
         """Whether it has dropped no record in the `batches` between two states."""
 
     def seek(self, batches: int, before: Any, state: Any) -> int:

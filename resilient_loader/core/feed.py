@@ -55,7 +55,7 @@ class Feed(Protocol):
     """A run of batches from one position onward. One thread at a time takes from it."""
 
     @property
-    def origin(self) -> Position:
+    def first_position(self) -> Position:
         """The position before the first batch."""
 
     @property

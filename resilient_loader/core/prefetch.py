@@ -19,11 +19,11 @@ class Prefetcher:
         self,
         produce: Callable[[], Item],
         *,
-        origin: Position,
+        first_position: Position,
         depth: int,
         on_close: Callable[[], None],
     ) -> None:
-        self.origin = origin
+        self.first_position = first_position
         self.has_failed = False
         self._produce = produce
         self._depth = max(depth, 1)

@@ -9,10 +9,10 @@ from resilient_loader.core.map_workers import MapWorkers
 from resilient_loader.core.positions import Skip, SourceKind, Start
 from resilient_loader.options import Recovery
 
-ORIGIN = "_resilient_loader_origin"
+LOCATION = "_resilient_loader_location"
 
 
-class Origin(NamedTuple):
+class ErrorLocation(NamedTuple):
     """Where an exception came from, as far as that is known.
 
     Attributes:
@@ -36,21 +36,21 @@ class Origin(NamedTuple):
     is_final: bool = False
 
 
-def note_origin(error: BaseException, **known: Any) -> None:
-    """Note fields of an `Origin`, from the inside out."""
-    vars(error)[ORIGIN] = known | vars(error).get(ORIGIN, {})
+def note_location(error: BaseException, **known: Any) -> None:
+    """Note fields of an `ErrorLocation`, from the inside out."""
+    vars(error)[LOCATION] = known | vars(error).get(LOCATION, {})
 
 
 def note_row(error: BaseException, row: int) -> None:
     """Note which row of a batch of a `MapDataset` raised, for the reader that knows their keys."""
-    known = vars(error).setdefault(ORIGIN, {})
+    known = vars(error).setdefault(LOCATION, {})
     known["rows"] = (row, *known.get("rows", ()))
 
 
-def origin_of(error: BaseException) -> Origin:
+def location_of(error: BaseException) -> ErrorLocation:
     """All that has been noted. It is taken off the exception."""
-    known = vars(error).pop(ORIGIN, {})
-    return Origin(**{name: known[name] for name in Origin._fields if name in known})
+    known = vars(error).pop(LOCATION, {})
+    return ErrorLocation(**{name: known[name] for name in ErrorLocation._fields if name in known})
 
 
 @dataclasses.dataclass

@@ -37,24 +37,31 @@ class GlobalFeed:
     """Prefetches global batches, and tells the other hosts when it ends."""
 
     def __init__(
-        self, steps: Steps, origin: GlobalPosition, agreement: Agreement, host: int, depth: int
+        self,
+        steps: Steps,
+        first_position: GlobalPosition,
+        agreement: Agreement,
+        host: int,
+        depth: int,
     ) -> None:
         self._agreement = agreement
         self._host = host
-        self._step = origin.step
+        self._step = first_position.step
         self._refusal: str | None = None
-        self._items = Prefetcher(steps.produce, origin=origin, depth=depth, on_close=steps.stop)
+        self._items = Prefetcher(
+            steps.produce, first_position=first_position, depth=depth, on_close=steps.stop
+        )
 
     @property
-    def origin(self) -> Position:
-        return self._items.origin
+    def first_position(self) -> Position:
+        return self._items.first_position
 
     def pass_to(self, step: int) -> None:
-        """Move the origin on by making batches and dropping them, before the feed is used."""
+        """Move the first position on by making batches and dropping them, before the feed is used."""
         try:
-            while self._items.origin.step < step:
+            while self._items.first_position.step < step:
                 self.advance(item := self.peek())
-                self._items.origin = item.position
+                self._items.first_position = item.position
                 if item.batch is END:
                     break
         except BaseException:
@@ -159,15 +166,15 @@ class GlobalOpener:
         def begin(feeds: list[Feed], agreement: Agreement) -> GlobalPosition:
             # Where data ends on the way, or rows are padded, only making each step finds the place.
             if not self._pads:
-                origin = restore(parse(state), feeds, skip)
-                lasted = all(part.step == goal for part in origin.parts)
+                first_position = restore(parse(state), feeds, skip)
+                lasted = all(part.step == goal for part in first_position.parts)
                 decision = agreement.vote(
                     goal, {"setup": f"a skip to step {goal}", "skipped": lasted}
                 )
                 if "error" in decision:
                     raise HostError(decision["error"])
                 if decision["skipped"]:
-                    return dataclasses.replace(origin, step=goal)
+                    return dataclasses.replace(first_position, step=goal)
                 while feeds:
                     feeds.pop().close()
             return restore(parse(state), feeds, 0)
@@ -200,8 +207,8 @@ class GlobalOpener:
         placement, agreement = self._placement, self._next_agreement()
         feeds: list[Feed] = []
         try:
-            origin = begin(feeds, agreement)
-            steps = self._steps(feeds, origin, agreement)
+            first_position = begin(feeds, agreement)
+            steps = self._steps(feeds, first_position, agreement)
         except BaseException as error:
             agreement.leave(failure_message(placement.host, doing, error))
             for feed in feeds:
@@ -213,23 +220,26 @@ class GlobalOpener:
                 )
             raise
         self._feed = GlobalFeed(
-            steps, origin, agreement, placement.host, self._options.device_prefetch
+            steps, first_position, agreement, placement.host, self._options.device_prefetch
         )
         return self._feed
 
-    def _steps(self, feeds: list[Feed], origin: GlobalPosition, agreement: Agreement) -> Steps:
+    def _steps(
+        self, feeds: list[Feed], first_position: GlobalPosition, agreement: Agreement
+    ) -> Steps:
         placement = self._placement
-        shards = placement.shards(origin.total) if self._is_factory else None
-        source = f"{origin.total} data shards" if self._is_factory else "a ready pipeline"
+        shards = placement.shards(first_position.total) if self._is_factory else None
+        source = f"{first_position.total} data shards" if self._is_factory else "a ready pipeline"
         options = StepOptions(
             host=placement.host,
             setup=f"{source} with uneven={self._options.uneven!r}",
-            counts_steps=self._name is not None and records.step_of(origin.state()) is not None,
+            counts_steps=self._name is not None
+            and records.step_of(first_position.state()) is not None,
             mask_key=self._options.mask_key,
             row_multiple=placement.row_multiple(shards),
         )
         placer = Placer(self._sharding, shards, placement.host, x64=self._x64)
-        return Steps(feeds, origin, placer, agreement, options)
+        return Steps(feeds, first_position, placer, agreement, options)
 
     def _opener(self, shard: int = 0, total: int = 1) -> Opener:
         key = (shard, total) if self._is_factory else (0, 1)
@@ -244,7 +254,7 @@ class GlobalOpener:
     def _position(
         self, feeds: list[Feed], step: int, rows: int, shards: Shards | None
     ) -> GlobalPosition:
-        parts = tuple(feed.origin for feed in feeds)
+        parts = tuple(feed.first_position for feed in feeds)
         padded = rows if self._pads else None
         if shards is None:
             return GlobalPosition(step, parts, padded)
@@ -259,12 +269,12 @@ class GlobalOpener:
     def _restore_ready(self, state: records.State, feeds: list[Feed], skip: int) -> GlobalPosition:
         if self._feed is not None and records.read_joined(state):
             state = merge.own_state(
-                state, this_process, records.shard_of(self._feed.origin.state())
+                state, this_process, records.shard_of(self._feed.first_position.state())
             )
         padded = records.remove_padding(state)
         feeds.append(self._opener().restore(state, skip))
         blank = padded.steps if self._pads else 0
-        return self._position(feeds, feeds[0].origin.step + blank, padded.rows, None)
+        return self._position(feeds, feeds[0].first_position.step + blank, padded.rows, None)
 
     def _restore_shards(self, state: records.State, feeds: list[Feed], skip: int) -> GlobalPosition:
         placement = self._placement

@@ -49,13 +49,13 @@ class Steps:
     def __init__(
         self,
         feeds: Sequence[Feed],
-        origin: GlobalPosition,
+        first_position: GlobalPosition,
         placer: Placer,
         agreement: Agreement,
         options: StepOptions,
     ) -> None:
         self._feeds = feeds
-        self._position = origin
+        self._position = first_position
         self._placer = placer
         self._agreement = agreement
         self._options = options

@@ -43,9 +43,12 @@ class HostOpener:
             parse(state), self._run_lanes, skip=skip, options=self._run.options
         )
 
-    def _run_lanes(self, origin: PipelinePosition, skip: int) -> Feed:
+    def _run_lanes(self, first_position: PipelinePosition, skip: int) -> Feed:
         feed = RoundRobin(
-            self._run, origin, self._buffer, drops_none=self._adapter.drops_none(origin.spec)
+            self._run,
+            first_position,
+            self._buffer,
+            drops_none=self._adapter.drops_none(first_position.spec),
         )
         try:
             feed.skip(skip)

@@ -26,13 +26,13 @@ class RoundRobin:
     """A `Feed`. If it `drops_none`, a None is a filtered element that only keeps its turn."""
 
     def __init__(
-        self, run: Run, origin: PipelinePosition, new_buffer: NewBuffer, *, drops_none: bool
+        self, run: Run, first_position: PipelinePosition, new_buffer: NewBuffer, *, drops_none: bool
     ) -> None:
-        self.origin = origin
+        self.first_position = first_position
         self.has_failed = False
         self._run, self._new_buffer, self._drops_none = run, new_buffer, drops_none
         # In a list, which the buffers share without holding on to this object.
-        self._latest = [origin]
+        self._latest = [first_position]
         self._head: tuple[PipelinePosition, Item] | None = None
         self._closed = False
         self._buffers: list[LaneBuffer] = []
@@ -53,8 +53,8 @@ class RoundRobin:
         ]
 
     def skip(self, batches: int) -> None:
-        """Move the origin on, before the feed is used. The workers pass whole rounds."""
-        goal, least = self.origin.step + batches, 1
+        """Move the first position on, before the feed is used. The workers pass whole rounds."""
+        goal, least = self.first_position.step + batches, 1
         while live := sum(not lane.ended for lane in self._latest[0].lanes):
             # Short of the last batch, after which no lane may be found to have ended.
             if (rounds := (goal - self._latest[0].step - 1) // live) < least:
@@ -63,7 +63,7 @@ class RoundRobin:
             least = _LEAST_LATER_SKIP
         while self._latest[0].step < goal and (item := self.peek()).batch is not END:
             self.advance(item)
-        self.origin = self._latest[0]
+        self.first_position = self._latest[0]
 
     def _pass_rounds(self, rounds: int) -> None:
         start = self._latest[0]

@@ -7,7 +7,7 @@ from resilient_loader.core import messages as p
 from resilient_loader.core.adapter import CutShort
 from resilient_loader.core.outages import Prospect, is_retried, prospect
 from resilient_loader.core.positions import STREAMS
-from resilient_loader.core.reading import Origin
+from resilient_loader.core.reading import ErrorLocation
 from resilient_loader.errors import ConfigError, LoaderError, PicklingError, WorkerFailedError
 from resilient_loader.options import Recovery
 from resilient_loader.shipping.pipeline_file import UnpicklingFailed
@@ -29,7 +29,9 @@ def refuse_breakpoint(*_: object, **__: object) -> NoReturn:
     raise ConfigError(_NO_TERMINAL)
 
 
-def report(error: BaseException, origin: Origin, job: p.Job, recovery: Recovery) -> p.Raised:
+def report(
+    error: BaseException, location: ErrorLocation, job: p.Job, recovery: Recovery
+) -> p.Raised:
     if isinstance(error, CutShort):
         packed = exceptions.pack(WorkerFailedError(_CUT_SHORT))
         return p.Raised(packed, retryable=True, final=False, short=True)
@@ -39,32 +41,32 @@ def report(error: BaseException, origin: Origin, job: p.Job, recovery: Recovery)
         error = ConfigError(_NO_TERMINAL).with_traceback(error.__traceback__)
     retryable, final = is_retried(error, recovery), isinstance(error, LoaderError)
     outlook = prospect(error)
-    if not final and (where := _in_words(origin)):
+    if not final and (where := _in_words(location)):
         error.add_note(where)
-    if origin.is_from_a_source and not (retryable or final or outlook is Prospect.PERMANENT):
+    if location.is_from_a_source and not (retryable or final or outlook is Prospect.PERMANENT):
         names = [kind.__name__ for kind in (*(recovery.retry_on or (OSError,)), type(error))]
         error.add_note(
             "It came from a source, and was not retried. If it is a passing failure of storage, "
             "raise an OSError from it there, or retry only what you list: "
             f"Recovery(retry_on=({', '.join(names)}))."
         )
-    record = origin.record if job.position.source not in STREAMS or origin.path else ""
-    if origin.path and not record:
-        record = origin.path if origin.is_unreadable else f"{origin.row} of {origin.path}"
-    is_file, is_outage = record == origin.path != "", retryable and outlook is Prospect.OUTAGE
-    if origin.is_unreadable and recovery.max_skipped_files and not final:
+    record = location.record if job.position.source not in STREAMS or location.path else ""
+    if location.path and not record:
+        record = location.path if location.is_unreadable else f"{location.row} of {location.path}"
+    is_file, is_outage = record == location.path != "", retryable and outlook is Prospect.OUTAGE
+    if location.is_unreadable and recovery.max_skipped_files and not final:
         error.add_note(
             "A file is skipped only if its worker can read another file of that source, and if no "
             "replay needs rows that were read from it earlier."
         )
-    elif origin.is_unreadable and not (is_outage or final):
+    elif location.is_unreadable and not (is_outage or final):
         error.add_note(
             "To drop the rest of a file that always fails, set Recovery(max_skipped_files=...)."
         )
     return p.Raised(
         exceptions.pack(error),
         retryable,
-        final or origin.is_final,
+        final or location.is_final,
         record,
         False,
         is_outage,
@@ -72,11 +74,11 @@ def report(error: BaseException, origin: Origin, job: p.Job, recovery: Recovery)
     )
 
 
-def _in_words(origin: Origin) -> str:
-    row = "" if origin.row is None else f"row {origin.row}"
+def _in_words(location: ErrorLocation) -> str:
+    row = "" if location.row is None else f"row {location.row}"
     source, file = (
-        origin.source and f"source {origin.source!r}",
-        origin.path and f"file {origin.path}",
+        location.source and f"source {location.source!r}",
+        location.path and f"file {location.path}",
     )
     if not (where := ", ".join(filter(None, (source, file, row)))):
         return ""

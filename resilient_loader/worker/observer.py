@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from resilient_loader.core import messages as p
 from resilient_loader.core.positions import Skip
-from resilient_loader.core.reading import Origin, RecordObserver
+from resilient_loader.core.reading import ErrorLocation, RecordObserver
 from resilient_loader.errors import WorkerFailedError
 from resilient_loader.transport import exceptions
 
@@ -117,16 +117,16 @@ class BadRecordObserver(RecordObserver):
         if self.report:
             self._tell(p.Reading(place, path, stream=stream, is_file=True))
 
-    def failed(self, origin: Origin) -> None:
+    def failed(self, location: ErrorLocation) -> None:
         """A read by key names its record beforehand, and only its failure shows up the file."""
         reading, options = self._reading, self._options
-        if not origin.is_unreadable or reading.place is None or reading.is_file:
+        if not location.is_unreadable or reading.place is None or reading.is_file:
             return
-        if options.skips_records and origin.has_readable_rows:
+        if options.skips_records and location.has_readable_rows:
             return
-        if options.skips_files and origin.has_readable_files:
-            self.blame_file(reading.stream, reading.place, origin.path)
-        elif not (origin.has_readable_rows or origin.has_readable_files):
+        if options.skips_files and location.has_readable_files:
+            self.blame_file(reading.stream, reading.place, location.path)
+        elif not (location.has_readable_rows or location.has_readable_files):
             self._tell(p.Reading(None))  # its source is away, whatever others of a mixture do
 
     def _stop(self) -> None:

@@ -16,7 +16,7 @@ from resilient_loader.core import messages as p
 from resilient_loader.core.feed import END
 from resilient_loader.core.map_workers import AUTO, KEEPS_STATE
 from resilient_loader.core.positions import LanePosition
-from resilient_loader.core.reading import ReaderOptions, origin_of
+from resilient_loader.core.reading import ReaderOptions, location_of
 from resilient_loader.replay.hidden_state import watch_global_generators
 from resilient_loader.state.delivered import contents_of_files
 from resilient_loader.system import kernel, processes
@@ -62,9 +62,9 @@ def _serve(link: Link) -> object:
     except (SystemExit, Dismissed):
         raise
     except BaseException as error:
-        origin = origin_of(error)
-        observer.failed(origin)
-        last = failures.report(error, origin, job, startup.options.recovery)
+        location = location_of(error)
+        observer.failed(location)
+        last = failures.report(error, location, job, startup.options.recovery)
         if isinstance(error, NothingLeft) and job.suspects:
             last = p.Neighbours(readable=False)
     link.send(last)

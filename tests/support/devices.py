@@ -92,7 +92,7 @@ class _GrainFeed:
     def __init__(self, iterator):
         self._iterator = iterator
         self._item = None
-        self.origin = self._position()
+        self.first_position = self._position()
 
     def _position(self):
         state = self._iterator.get_state()
@@ -148,7 +148,7 @@ class Inline:
             pipeline, is_factory=callable(pipeline), options=options, host_opener=_GrainStream
         )
         self._feed = self._opener.open()
-        self._position = self._feed.origin
+        self._position = self._feed.first_position
 
     def __iter__(self):
         return self
@@ -169,7 +169,7 @@ class Inline:
 
     def set_state(self, state):
         old, self._feed = self._feed, self._opener.restore(state)
-        self._position = self._feed.origin
+        self._position = self._feed.first_position
         old.close()
 
     def close(self):

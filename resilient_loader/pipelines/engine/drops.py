@@ -5,7 +5,7 @@ from bdb import BdbQuit
 from typing import Any
 
 from resilient_loader.core.outages import is_retried
-from resilient_loader.core.reading import ORIGIN, RecordObserver, note_origin
+from resilient_loader.core.reading import LOCATION, RecordObserver, note_location
 from resilient_loader.errors import LoaderError, WorkerFailedError
 from resilient_loader.pipelines.engine.node import Record
 from resilient_loader.pipelines.engine.scope import Scope
@@ -59,14 +59,14 @@ class Drops:
         """Whether the record is dropped. If it is not, the error now says where it came from."""
         if not (record := Record.of(key, self._scope.engine.ledger)):
             return False
-        note_origin(error, **record.source.origin(record.place))
+        note_location(error, **record.source.location(record.place))
         recovery, text = self._scope.reading.recovery, record.text
         if not (text and recovery.max_skipped_records) or self._scope.observer.is_replaying:
             return False
         if isinstance(error, LoaderError | MemoryError | BdbQuit) or is_retried(error, recovery):
             return False
-        origin: dict[str, Any] = vars(error)[ORIGIN]
-        if origin.get("is_unreadable") and not origin.get("has_readable_rows"):
+        location: dict[str, Any] = vars(error)[LOCATION]
+        if location.get("is_unreadable") and not location.get("has_readable_rows"):
             return False  # the fault is its file's
         streak = self.streak
         streak.failed, streak.left_out = (
@@ -80,17 +80,19 @@ class Drops:
             why = f"{_MOST_IN_A_ROW} records before it have failed too, which looks like a bug"
         else:
             place = record.unique_place
-            self._observer.skip(place, text, error, lasting=self._fails_in_each_epoch(origin))
+            self._observer.skip(place, text, error, lasting=self._fails_in_each_epoch(location))
             self.places[text].add(place)
             return True
         error.add_note(f"Its record is not dropped: {why}.")
-        note_origin(error, is_final=True)
+        note_location(error, is_final=True)
         return False
 
-    def _fails_in_each_epoch(self, origin: dict[str, Any]) -> bool:
+    def _fails_in_each_epoch(self, location: dict[str, Any]) -> bool:
         """Whether what raised is sure to be given the same element for that record, in order."""
         stages = list(self._stage.below())
         if self._stage.row is READER:  # only the stages up to the one that raised count
-            owners = (s for s in stages if s.row.function and s.function is origin.get("function"))
+            owners = (
+                s for s in stages if s.row.function and s.function is location.get("function")
+            )
             stages = [one for owner in owners for one in owner.below()]
         return not any(one.row.varies or one in self._scope.engine.random_stages for one in stages)

@@ -11,7 +11,7 @@ import grain
 
 from resilient_loader.core.feed import END
 from resilient_loader.core.outages import is_retried
-from resilient_loader.core.reading import ORIGIN, note_origin
+from resilient_loader.core.reading import LOCATION, note_location
 from resilient_loader.errors import WorkerFailedError
 from resilient_loader.pipelines.engine.readers import Reader
 from resilient_loader.pipelines.engine.scope import Scope
@@ -58,7 +58,7 @@ class GrainsReader(Reader):
         except Exception as error:
             if not self.drops(error, index):
                 raise
-            if self._streaming and vars(error)[ORIGIN].get("is_from_a_source"):
+            if self._streaming and vars(error)[LOCATION].get("is_from_a_source"):
                 self._source_error = error
             return None
         self._source_error = None
@@ -129,7 +129,7 @@ def noting_rows(stage: Stage, plan: Plan) -> Any:
             try:
                 return rows[index]
             except Exception as error:
-                note_origin(error, key=keys.of_elements(original, plan)[index])
+                note_location(error, key=keys.of_elements(original, plan)[index])
                 raise
 
         inputs = {id(original): _ReadThrough(rows, read)}

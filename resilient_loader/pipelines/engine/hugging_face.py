@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from resilient_loader.core.reading import RecordObserver, note_origin
+from resilient_loader.core.reading import RecordObserver, note_location
 from resilient_loader.pipelines.engine.node import State
 from resilient_loader.pipelines.engine.scope import Scope
 from resilient_loader.pipelines.engine.streams import Rereading, Stream, snapshot
@@ -74,7 +74,7 @@ def _watched(
                 yield item
         except Exception as error:
             if path:
-                note_origin(error, path=path, is_unreadable=True)
+                note_location(error, path=path, is_unreadable=True)
                 observer.reading_file(given, path)
             raise
         if cut is not None:

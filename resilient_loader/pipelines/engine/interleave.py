@@ -8,7 +8,7 @@ from typing import Any
 import grain
 
 from resilient_loader.core.feed import END
-from resilient_loader.core.reading import note_origin
+from resilient_loader.core.reading import note_location
 from resilient_loader.errors import LoaderError
 from resilient_loader.pipelines.engine import files
 from resilient_loader.pipelines.engine.ahead import Ahead, SlowReads
@@ -65,7 +65,7 @@ class Interleaver(SourceNode):
                 last.key = slots[turn].last.key
                 yield element
         except Exception as error:
-            note_origin(error, source=self._source)
+            note_location(error, source=self._source)
             raise
 
     def _pass_turn(self, sources: list[Iterator[Any]]) -> bool:

@@ -38,7 +38,7 @@ class ClosedSource(NamedTuple):
     def text(self, place: int) -> str:
         return ""
 
-    def origin(self, place: int) -> dict[str, Any]:
+    def location(self, place: int) -> dict[str, Any]:
         row = place if self.lookup.dataset == b"" else None
         return {"source": self.source, "path": self.path, "row": row if self.path else None}
 

@@ -195,8 +195,8 @@ class SourceNode(Node):
         """As messages and skips have it; "" if the place is not that of one record."""
         raise NotImplementedError
 
-    def origin(self, place: int) -> dict[str, Any]:
-        """The fields of an `Origin`, for an error that a later stage raises on that record."""
+    def location(self, place: int) -> dict[str, Any]:
+        """The fields of an `ErrorLocation`, for an error that a later stage raises on that record."""
         raise NotImplementedError
 
     def reached(self) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from resilient_loader.core.adapter import data_changed
-from resilient_loader.core.reading import ORIGIN, note_origin
+from resilient_loader.core.reading import LOCATION, note_location
 from resilient_loader.errors import ConfigError
 from resilient_loader.pipelines.engine.drops import Drops
 from resilient_loader.pipelines.engine.hugging_face import watch_shards
@@ -153,36 +153,36 @@ class Reader(SourceNode):
         text = self._scope.naming.text(self._key_at(place), is_the_lanes=bool(self._streaming))
         return text or f"index {place}"
 
-    def origin(self, place: int) -> dict[str, Any]:
-        return self._origin(self._key_at(place))
+    def location(self, place: int) -> dict[str, Any]:
+        return self._location(self._key_at(place))
 
-    def _origin(self, key: Any, *, is_unreadable: bool = False) -> dict[str, Any]:
+    def _location(self, key: Any, *, is_unreadable: bool = False) -> dict[str, Any]:
         if (found := keys.source_of(key, self._plan)) is None:
             return {}
         (leaf, number), naming = found, self._scope.naming
-        origin: dict[str, Any] = {"record": naming.text(key)}
+        location: dict[str, Any] = {"record": naming.text(key)}
         if is_inner := bool(naming.outer):
-            origin["source"] = naming.source(self._stage)
+            location["source"] = naming.source(self._stage)
         elif len(self._plan.leaves) > 1:
-            origin["source"] = self._plan.names[leaf]
+            location["source"] = self._plan.names[leaf]
         if file := self._file_of(key):
-            origin |= {"path": file[0], "row": file[1], "is_unreadable": is_unreadable}
+            location |= {"path": file[0], "row": file[1], "is_unreadable": is_unreadable}
         if file and is_unreadable:
             is_grains = leaf.file_of(number) is not None
-            origin["has_readable_rows"] = not is_grains or leaf.can_read_beside(number)
-            origin["has_readable_files"] = is_inner or leaf.can_read_another_file(number)
-        return origin
+            location["has_readable_rows"] = not is_grains or leaf.can_read_beside(number)
+            location["has_readable_files"] = is_inner or leaf.can_read_another_file(number)
+        return location
 
     def drops(self, error: Exception, index: int) -> bool:
-        """Whether the record whose read raised is dropped. The error is told its origin."""
-        known = vars(error).get(ORIGIN, {})
+        """Whether the record whose read raised is dropped. The error is told its location."""
+        known = vars(error).get(LOCATION, {})
         key = known.get("key", self._key_at(index))
         for row in known.pop("rows", ()):
             key = key[row]
         if type(key) is not list:
             is_the_sources = known.get("is_from_a_source", True)
-            note_origin(
-                error, is_from_a_source=True, **self._origin(key, is_unreadable=is_the_sources)
+            note_location(
+                error, is_from_a_source=True, **self._location(key, is_unreadable=is_the_sources)
             )
         return self._drops.drop(error, (self.label, index))
 

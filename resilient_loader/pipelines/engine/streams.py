@@ -9,7 +9,7 @@ from typing import Any
 
 from resilient_loader.core.adapter import CutShort
 from resilient_loader.core.feed import END
-from resilient_loader.core.reading import note_origin
+from resilient_loader.core.reading import note_location
 from resilient_loader.errors import ConfigError
 from resilient_loader.pipelines.engine.node import SourceNode, State
 from resilient_loader.pipelines.engine.scope import Scope
@@ -86,9 +86,9 @@ class Stream(SourceNode):
 
     def blame(self, error: Exception) -> None:
         source = self._scope.naming.source(self._stage)
-        note_origin(error, source=source, is_from_a_source=True)
+        note_location(error, source=source, is_from_a_source=True)
         if self.path:
-            note_origin(error, path=self.path, row=self.next_row(), is_unreadable=True)
+            note_location(error, path=self.path, row=self.next_row(), is_unreadable=True)
 
     @functools.cached_property
     def lookup(self) -> Lookup:
@@ -103,7 +103,7 @@ class Stream(SourceNode):
         number = naming.number(self._stage)
         return naming.text((*number, place) if number else place, is_the_lanes=True)
 
-    def origin(self, place: int) -> dict[str, Any]:
+    def location(self, place: int) -> dict[str, Any]:
         where = {"path": self.path, "row": place} if self.path else {}
         return {"source": self._scope.naming.source(self._stage), **where}
 

@@ -82,7 +82,9 @@ class IterDatasetAdapter(BaseAdapter):
             feed.advance(item)
             return item if item.batch is END else Item(place(item.batch), item.position)
 
-        return Prefetcher(produce, origin=feed.origin, depth=depth, on_close=feed.close)
+        return Prefetcher(
+            produce, first_position=feed.first_position, depth=depth, on_close=feed.close
+        )
 
 
 def _holds_back(whole: Plan, found: MpPrefetch) -> bool:

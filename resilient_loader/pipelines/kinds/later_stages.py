@@ -178,8 +178,10 @@ class LaterStages:
                 iterator = self._at(dataset, lanes, state, replay)
             step += sum(1 for _ in zip(range(skip), iterator, strict=False))
             self._has_run |= skip > 0
-            origin = position(step)
-            return Prefetcher(produce, origin=origin, depth=_DEPTH, on_close=lanes.close)
+            first_position = position(step)
+            return Prefetcher(
+                produce, first_position=first_position, depth=_DEPTH, on_close=lanes.close
+            )
         except BaseException:
             lanes.close()
             raise

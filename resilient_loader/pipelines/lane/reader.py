@@ -130,9 +130,9 @@ class LaneReader:
         enter = functools.partial(self.set_state, carries=carries)
         self._bookmarks.resume(enter, state, bookmark, progress=progress)
 
-    def is_regular(self, batches: int, origin: Any, state: Any) -> bool:
+    def is_regular(self, batches: int, start_state: Any, state: Any) -> bool:
         assert self._regular is not None
-        return self._regular.has_dropped_none(batches, origin, state)
+        return self._regular.has_dropped_none(batches, start_state, state)
 
     def seek(self, batches: int, before: Any, state: Any) -> int:
         assert self._regular is not None

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import grain
 
-from resilient_loader.core.reading import note_origin
+from resilient_loader.core.reading import note_location
 from resilient_loader.pipelines.engine import timing
 from resilient_loader.pipelines.plan import hugging_face, mends
 from resilient_loader.pipelines.plan import internals as g
@@ -136,7 +136,7 @@ def _raise_from_a_transform(error: Exception, name: str, guard: Any) -> NoReturn
     if isinstance(error, StopIteration):
         stop, error = error, _not_the_end(name)
         error.__cause__ = stop
-    note_origin(error, is_from_a_source=False, function=guard)
+    note_location(error, is_from_a_source=False, function=guard)
     raise error
 
 

@@ -47,10 +47,10 @@ class Regular(NamedTuple):
             total += count
         return None if is_endless(self.length) else total
 
-    def has_dropped_none(self, batches: int, origin: Any, state: Any) -> bool:
-        """`origin` is the state from which `batches` counts, or None for the start."""
+    def has_dropped_none(self, batches: int, start_state: Any, state: Any) -> bool:
+        """`start_state` is the state from which `batches` counts, or None for the start."""
         full = batches * math.prod(size for size, _ in self.batching)
-        return _index(state) - (_index(origin) if origin else 0) <= full
+        return _index(state) - (_index(start_state) if start_state else 0) <= full
 
     def ahead(self, batches: int, before: Any, state: Any) -> tuple[int, Any]:
         """How many of `batches` can be passed with a full one left, and the state after those."""

@@ -65,9 +65,9 @@ def check_streams(references: dict[str, Steps], *, fast: bool) -> None:
     for name, steps in references.items():
         adapter = adapt(PIPELINES[name]())
         restored = adapter.read(steps[_RESTORED_AT - 1][1])
-        for origin, step in ((adapter.start(), 0), (restored, _RESTORED_AT)):
+        for first_position, step in ((adapter.start(), 0), (restored, _RESTORED_AT)):
             expected = steps[step:]
-            found = list(itertools.islice(ours(origin, fast=fast), _STEPS - step))
+            found = list(itertools.islice(ours(first_position, fast=fast), _STEPS - step))
             expect(
                 f"the batches of {name}", [b for b, _ in found] == [b for b, _ in expected], True
             )
