@@ -13,7 +13,7 @@ NEWEST_PYTHON ?= $(lastword $(PYTHON) $(shell for python in python3.12 \
     $$python -c '' 2>/dev/null && echo $$python; done; true))
 CORE_TESTS := tests/pipelines/kinds tests/pipelines/fast tests/pipelines/engine/test_nodes.py \
     tests/pipelines/lane/test_faithful.py \
-    tests/pipelines/sources/test_bookmarks.py tests/pipelines/plan/test_mends.py \
+    tests/pipelines/sources/test_bookmarks.py tests/pipelines/plan/test_fixes.py \
     tests/replay/test_reading_code.py tests/state/test_state.py tests/state/test_state_fixtures.py \
     tests/supervisor/test_faults.py tests/devices/test_devices.py tests/trainer/test_skip.py \
     tests/shipping/test_pytrees.py

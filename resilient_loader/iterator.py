@@ -318,9 +318,9 @@ class StageInput(ResilientDatasetIterator):
         self._state_is_bytes = False
 
     def set_state(self, state: Any) -> None:
-        from resilient_loader.pipelines.plan import mends
+        from resilient_loader.pipelines.plan import fixes
 
-        mends.mend_callers()
+        fixes.fix_callers()
         super().set_state(state)
 
     def close(self) -> None:

@@ -36,7 +36,7 @@ def test_both_back_ends_have_every_function_that_is_called():
 
 # Each takes one of grain's classes apart, or stands in for one.
 READ_GRAINS_PRIVATE_NAMES = {
-    *("plan/files", "plan/identity", "plan/keys", "plan/mends", "plan/mixtures", "plan/stages"),
+    *("plan/files", "plan/identity", "plan/keys", "plan/fixes", "plan/mixtures", "plan/stages"),
     *("plan/table", "plan/workers", "engine/ahead", "engine/concat"),
     *("engine/epochs", "engine/files", "engine/hugging_face", "engine/indexed", "engine/mix"),
     *("engine/operations", "engine/packers", "engine/grains_reader", "engine/scope", "fast/bins"),

@@ -17,7 +17,7 @@ from resilient_loader.options import HostOptions, Recovery
 from resilient_loader.pipelines.kinds import restoring
 from resilient_loader.pipelines.kinds.formats import Bare, Format, Interleave, Lanes
 from resilient_loader.pipelines.lane.recipe import Recipe
-from resilient_loader.pipelines.plan import files, mends
+from resilient_loader.pipelines.plan import files, fixes
 from resilient_loader.pipelines.plan.counting import Regular
 from resilient_loader.pipelines.plan.identity import Identity
 from resilient_loader.pipelines.plan.stages import Plan
@@ -234,7 +234,7 @@ class BaseAdapter:
     ) -> Feed:
         if state is not None:
             state = own_state(state, this_process, self.shard)
-            mends.mend_state(state)
+            fixes.fix_state(state)
         return self.own_feed(state, run, skip, options)
 
     def own_feed(self, state: State | None, run: RunLanes, skip: int, options: HostOptions) -> Feed:

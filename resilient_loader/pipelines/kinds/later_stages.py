@@ -17,7 +17,7 @@ from resilient_loader.errors import ClosedError, LoaderError, StateError
 from resilient_loader.options import HostOptions
 from resilient_loader.pipelines.kinds.adapter import BaseAdapter
 from resilient_loader.pipelines.lane import user_code
-from resilient_loader.pipelines.plan import mends
+from resilient_loader.pipelines.plan import fixes
 from resilient_loader.pipelines.plan.stages import Plan, Stage
 from resilient_loader.pipelines.plan.workers import MpPrefetch
 from resilient_loader.replay import approach
@@ -173,7 +173,7 @@ class LaterStages:
 
         try:
             if state is None:
-                iterator = mends.mend_iterator(dataset.__iter__())
+                iterator = fixes.fix_iterator(dataset.__iter__())
             else:
                 iterator = self._at(dataset, lanes, state, replay)
             step += sum(1 for _ in zip(range(skip), iterator, strict=False))
@@ -187,7 +187,7 @@ class LaterStages:
             raise
 
     def _at(self, dataset: Any, lanes: _LanesDataset, state: dict[str, Any], replay: Mode) -> Any:
-        iterator = mends.mend_iterator(dataset.__iter__())
+        iterator = fixes.fix_iterator(dataset.__iter__())
         check_shape(state, iterator.get_state())
         reason = "" if replay == "state" else self._why_not_restored(Plan(dataset), state)
         if not reason:
@@ -198,7 +198,7 @@ class LaterStages:
         lanes.spec = lanes.adapter.read(_part_of(state, iterator), strict).spec
         lanes.adapter.warn_once(f"The stages after mp_prefetch fast-forward. {reason}")
         self._has_run = True
-        return _forwarded(mends.mend_iterator(dataset.__iter__()), state)
+        return _forwarded(fixes.fix_iterator(dataset.__iter__()), state)
 
     def _why_not_restored(self, plan: Plan, state: dict[str, Any]) -> str:
         kept = self._kept or records.later_unsaved(state)
@@ -231,7 +231,7 @@ def _through_json(state: Any) -> Any:
     """As users keep the state of these stages, if they can."""
     with contextlib.suppress(TypeError):
         state = json.loads(to_json(state))
-        mends.mend_state(state)
+        fixes.fix_state(state)
     return copy.deepcopy(state)
 
 

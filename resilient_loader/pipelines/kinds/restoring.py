@@ -23,7 +23,7 @@ from resilient_loader.options import Recovery
 from resilient_loader.pipelines.kinds import carrying, changes
 from resilient_loader.pipelines.kinds.changes import Changes, Fact
 from resilient_loader.pipelines.kinds.formats import Format, Interleave, Lanes
-from resilient_loader.pipelines.plan import files, mends
+from resilient_loader.pipelines.plan import files, fixes
 from resilient_loader.pipelines.plan.identity import Identity
 from resilient_loader.pipelines.plan.stages import Plan
 from resilient_loader.state import marks
@@ -123,7 +123,7 @@ def _check_later_stages(
     changed: Changes, saved: SavedPipeline | None, *, allow_changes: bool
 ) -> bool:
     """Such a stage reads again what it held. Returns whether it must be given the same elements."""
-    if (saved and all(lane.ended for lane in saved.lanes)) or not (stage := mends.holding_caller()):
+    if (saved and all(lane.ended for lane in saved.lanes)) or not (stage := fixes.holding_caller()):
         return False
     regroups = changed.mixtures or any(
         fact.name in carrying.HARMLESS and fact.name not in carrying.LONGER

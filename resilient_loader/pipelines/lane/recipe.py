@@ -158,9 +158,9 @@ def _distinct(leaf: Any) -> Any:
 def _stage_name(node: Any) -> str:
     if any("__str__" in vars(cls) for cls in type(node).__mro__[:-1]):
         # Of a copy, since naming a stage caches the name on it.
-        twin = object.__new__(type(node))
-        vars(twin).update(vars(node))
+        copied = object.__new__(type(node))
+        vars(copied).update(vars(node))
         # grain parses a function's source file to name it, and that may have been edited since.
         with contextlib.suppress(Exception):
-            return f"the stage {twin}"
+            return f"the stage {copied}"
     return f"the stage {type(node).__name__}"

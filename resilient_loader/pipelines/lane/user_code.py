@@ -17,7 +17,7 @@ import grain
 
 from resilient_loader.core.reading import note_location
 from resilient_loader.pipelines.engine import timing
-from resilient_loader.pipelines.plan import hugging_face, mends
+from resilient_loader.pipelines.plan import fixes, hugging_face
 from resilient_loader.pipelines.plan import internals as g
 from resilient_loader.pipelines.plan.stages import Plan, Stage
 from resilient_loader.pipelines.plan.table import row_of
@@ -45,7 +45,7 @@ def guard(plan: Plan, findings: Findings) -> Any:
         return guard(Plan(dataset), findings)
 
     for stage in plan.stages:
-        mends.use_plain_integers(stage)
+        fixes.use_plain_integers(stage)
         guard_stage(stage, findings)
         if stage.is_indexed and stage.inputs and not stage.kind:
             _guard_class(type(stage.node))

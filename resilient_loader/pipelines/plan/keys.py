@@ -31,20 +31,20 @@ def of_elements(dataset: Any, plan: Plan) -> Any:
         parents = list(map(of, stage.inputs))
         if rule in ("map", "filter"):
             return parents[0]
-        twin = copy.copy(node)
+        copied = copy.copy(node)
         if not node.parents:
-            twin._source = parents[0]
-            return twin
-        twin._parents = parents
+            copied._source = parents[0]
+            return copied
+        copied._parents = parents
         if rule == "batch":
-            twin._batch_fn = list
+            copied._batch_fn = list
         elif rule == "sample":
-            return twin.map(operator.attrgetter("data"))
+            return copied.map(operator.attrgetter("data"))
         elif rule == "zip":
-            return twin.map(list)
+            return copied.map(list)
         elif rule == "flat map":
-            twin._transform = _Copies(node._transform.max_fan_out)
-        return twin
+            copied._transform = _Copies(node._transform.max_fan_out)
+        return copied
 
     return of(Plan(dataset).top)
 

@@ -324,12 +324,12 @@ class Plan:
         copies: dict[int, Any] = {}
         for stage in (stage for stage in self.own if not stage.is_indexed):
             if stage.kind or stage.inputs:
-                twin = copy.copy(stage.node)
-                replace_inputs(twin, copies)
+                copied = copy.copy(stage.node)
+                replace_inputs(copied, copies)
             else:  # the user's own, which may keep count in its attributes
-                twin = object.__new__(type(stage.node))
-                twin.__dict__ = vars(stage.node)
-            copies[id(stage.node)] = twin
+                copied = object.__new__(type(stage.node))
+                copied.__dict__ = vars(stage.node)
+            copies[id(stage.node)] = copied
         return Plan(copies[id(self.top.node)])
 
     @functools.cached_property

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import grain
 
 from resilient_loader.errors import ConfigError
+from resilient_loader.pipelines.plan import fixes
 from resilient_loader.pipelines.plan import internals as g
-from resilient_loader.pipelines.plan import mends
 from resilient_loader.pipelines.plan.stages import Plan, Stage, replace_inputs
 
 _Options = grain.multiprocessing.MultiprocessingOptions
@@ -74,10 +74,10 @@ class MpPrefetch(NamedTuple):
         for stage in plan.stages:
             is_above = any(id(one.node) in copies for one in stage.inputs)
             if stage not in below and (is_above or (stage.kind and stage.inputs)):
-                twin = copies[id(stage.node)] = copy.copy(stage.node)
-                replace_inputs(twin, copies)
+                copied = copies[id(stage.node)] = copy.copy(stage.node)
+                replace_inputs(copied, copies)
                 if on_copy is not None:
-                    on_copy(Stage(twin, stage.inputs))
+                    on_copy(Stage(copied, stage.inputs))
         return copies[id(plan.top.node)]
 
 
@@ -148,7 +148,7 @@ def data_loader_iterator(loader: Any, dataset: Any) -> Any:
 
 def enter_worker(number: int, total: int) -> None:
     """Tell grain what its own worker processes would."""
-    mends.mend_process()
+    fixes.fix_process()
     g.process_prefetch._is_in_worker_process = True
     g.grain_logging.set_process_identifier_prefix(f" {number}" if total > 1 else "")
     g.process_prefetch._parse_debug_flags(

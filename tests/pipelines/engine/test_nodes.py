@@ -18,7 +18,7 @@ from support.quick import Assembled
 from support.stages import INLINE, STAGES, ex
 
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
-from resilient_loader.pipelines.plan.mends import _RebatchDatasetIterator, mend_state
+from resilient_loader.pipelines.plan.fixes import _RebatchDatasetIterator, fix_state
 from resilient_loader.state.marks import hold_the_same, take_out
 
 UPPER = {name: stage for name, stage in STAGES.items() if "Iter" in name}
@@ -89,7 +89,7 @@ def check(build, fast):
         assert plainly(state) == plainly(plain.get_state())
         assert iterator.node.state_before() == before
     for step, (_, state) in enumerate(steps[:-1], 1):
-        mend_state(state := json.loads(json.dumps(state)))
+        fix_state(state := json.loads(json.dumps(state)))
         for restored in (iterator, ours(build, not fast)):
             restored.set_state(copy.deepcopy(state))
             assert hold_the_same(state, restored.get_state()), step

@@ -15,7 +15,7 @@ from support.stages import INLINE, RECORDS, STAGES, document, numbers, read, tot
 
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.pipelines.kinds import adapt
-from resilient_loader.pipelines.plan import mends
+from resilient_loader.pipelines.plan import fixes
 from resilient_loader.pipelines.plan.table import ROWS
 
 ex = grain.experimental
@@ -99,7 +99,7 @@ def mend(patch):
         (interleave, "InterleaveDatasetIterator"),
     ):
         patch.setattr(module, name, getattr(module, name))  # so that it is put back
-    mends.mend_process()
+    fixes.fix_process()
 
 
 def test_every_row_is_tried():
@@ -133,6 +133,6 @@ def test_every_pair_of_rows_restores_at_every_step(lower, tmp_path):
                     open_lane(adapter, pickled, fast == step % 2),
                     json.loads(json.dumps(state)),
                 )
-                mends.mend_state(state)
+                fixes.fix_state(state)
                 lane.resume(state, bookmark, int) if bookmark else lane.set_state(state)
                 assert list(itertools.islice(rest(lane), 999)) == expected[step:], (upper, step)

@@ -1,4 +1,4 @@
-"""Mends the faults by which grain's own stages lose or repeat records, mostly at a restore."""
+"""Fixes the faults by which grain's own stages lose or repeat records, mostly at a restore."""
 
 import sys
 import traceback
@@ -60,7 +60,7 @@ class InterleaveIterator(interleave.InterleaveDatasetIterator):  # type: ignore[
 
 
 _HOLDING = ("WindowShuffle", "Packing", "ConcatThenSplit", "FlatMap", "Rebatch", "Cache")
-_MENDED = {cls.__base__: cls for cls in (_RebatchDatasetIterator, InterleaveIterator)}
+_FIXED = {cls.__base__: cls for cls in (_RebatchDatasetIterator, InterleaveIterator)}
 
 
 def use_plain_integers(stage: Stage) -> None:
@@ -87,29 +87,29 @@ class _ConcatThenSplitDatasetIterator(concat._ConcatThenSplitDatasetIterator):  
         return rest
 
 
-def mend_process() -> None:
+def fix_process() -> None:
     """For a worker, where that reaches the stages that user code makes later too."""
     rebatch._RebatchDatasetIterator = _RebatchDatasetIterator
     concat._ConcatThenSplitDatasetIterator = _ConcatThenSplitDatasetIterator
     interleave.InterleaveDatasetIterator = InterleaveIterator
 
 
-def mend_iterator(iterator: Any) -> Any:
+def fix_iterator(iterator: Any) -> Any:
     """For the trainer, whose grain is left as it is."""
-    iterator.__class__ = _MENDED.get(type(iterator), type(iterator))
+    iterator.__class__ = _FIXED.get(type(iterator), type(iterator))
     for parent in getattr(iterator, "_parents", ()):
-        mend_iterator(parent)
+        fix_iterator(parent)
     return iterator
 
 
-def mend_callers() -> None:
+def fix_callers() -> None:
     """For stages after a loader. They are plain grain's, and show only as they restore it."""
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         if frame.f_code.co_name == "set_state" and frame.f_globals["__name__"].startswith("grain."):
             stage, state = map(frame.f_locals.get, ("self", "state"))
             if type(stage) is _RebatchDatasetIterator.__base__:
                 stage.__class__ = _RebatchDatasetIterator
-            mend_state({"remainder_slices": getattr(state, "remainder_slices", None)})
+            fix_state({"remainder_slices": getattr(state, "remainder_slices", None)})
 
 
 def holding_caller() -> str:
@@ -123,7 +123,7 @@ def holding_caller() -> str:
     return ""
 
 
-def mend_state(state: dict[str, Any]) -> None:
+def fix_state(state: dict[str, Any]) -> None:
     """Concat-then-split compares these with a tuple, and drops a document if JSON made lists."""
     for node in nodes(state):
         if isinstance(slices := node.get("remainder_slices"), dict):
