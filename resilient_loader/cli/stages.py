@@ -7,7 +7,7 @@ from resilient_loader.stats import NO_CORE, OVERHEAD, StageStats
 _MOST_ROWS = 6
 
 
-def decision(stages: Sequence[StageStats]) -> str:
+def conclusion(stages: Sequence[StageStats]) -> str:
     if not stages:
         return "Too few batches were made to time the stages."
     top, lead = stages[0], f"{stages[0].share:.0%} of the workers' time"
@@ -28,4 +28,6 @@ def decision(stages: Sequence[StageStats]) -> str:
 
 def table(stages: Sequence[StageStats]) -> str:
     shown = [stage for stage in stages[:_MOST_ROWS] if stage.share >= 0.005]
-    return "\n".join([*(f"{stage.share:5.0%}  {stage.name}" for stage in shown), decision(stages)])
+    return "\n".join(
+        [*(f"{stage.share:5.0%}  {stage.name}" for stage in shown), conclusion(stages)]
+    )

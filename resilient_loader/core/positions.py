@@ -115,7 +115,7 @@ class LanePosition(NamedTuple):
         has_dropped: Whether it is known to drop records, so that no arithmetic can pass them.
         trial: Why an iterator of the user's does not restore exactly; "" if all do, and None if
             they are still to be tried. It is not saved, since a restart may have other code.
-        source_kinds: The kind that the probe found for each class of source, if it has run since the restart.
+        source_kinds: The same for each class of source, if the probe has run since the restart.
         can_reread: Whether each stream can go to its place by itself, with no bookmark.
         rereads: The names of the sources that have to be read from their start for that.
         counts: The records that each source has given; empty if that was never counted.

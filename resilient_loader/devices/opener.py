@@ -57,7 +57,7 @@ class GlobalFeed:
         return self._items.first_position
 
     def pass_to(self, step: int) -> None:
-        """Move the first position on by making batches and dropping them, before the feed is used."""
+        """Move the first position on by making and dropping batches, before the feed is used."""
         try:
             while self._items.first_position.step < step:
                 self.advance(item := self.peek())

@@ -118,7 +118,7 @@ def test_the_demo_fails_on_other_weights_or_a_missed_fault(capsys, nudge, missed
 
     one = model.create()
     other = one._replace(weights=one.weights | {"output": one.weights["output"] + nudge})
-    assert training.decision(one, other, missed) == 1
+    assert training.conclusion(one, other, missed) == 1
     assert message in capsys.readouterr().out
 
 

@@ -55,7 +55,7 @@ def test_the_probe_tells_sources_apart(source, kind):
     assert {kind_of_source(source, seed=seed) for seed in range(10)} == {kind}
 
 
-def test_a_source_that_cannot_be_read_gets_no_kind():
+def test_a_source_that_cannot_be_read_gets_no_result():
     with pytest.raises(UnreadableSource) as caught:
         kind_of_source(Made(lambda key, turn: 1 // 0))
     assert isinstance(caught.value.__cause__, ZeroDivisionError)

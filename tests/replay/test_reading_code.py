@@ -149,7 +149,7 @@ class Odd:
         raise KeyError(name)
 
 
-def doubt_of(transform):
+def unsaved_state_of(transform):
     findings = Findings()
     watch = TransformWatch(transform, "it", findings)
     for row in range(2000):
@@ -175,7 +175,7 @@ def doubt_of(transform):
     ],
 )
 def test_hidden_state_is_named_wherever_it_is_kept(transform, name):
-    unsaved = doubt_of(transform)
+    unsaved = unsaved_state_of(transform)
     assert f"keeps changing {name!r}" in unsaved.reason and not unsaved.is_generator
 
 
@@ -191,8 +191,8 @@ def test_hidden_state_is_named_wherever_it_is_kept(transform, name):
         k.noisy,
     ],
 )
-def test_what_settles_or_is_declared_harmless_raises_no_unsaved(transform):
-    assert doubt_of(transform) is None
+def test_what_settles_or_is_declared_harmless_is_no_unsaved_state(transform):
+    assert unsaved_state_of(transform) is None
 
 
 def test_state_is_found_in_a_package_that_is_installed(tmp_path, monkeypatch):
@@ -201,9 +201,11 @@ def test_state_is_found_in_a_package_that_is_installed(tmp_path, monkeypatch):
         "SEEN = set()\ndef note(row): SEEN.add(row)\ndef is_new(row): return note(row)\n"
     )
     monkeypatch.syspath_prepend(folder)
-    assert "'SEEN'" in doubt_of(importlib.import_module("installed_by_a_team").is_new).reason
+    assert (
+        "'SEEN'" in unsaved_state_of(importlib.import_module("installed_by_a_team").is_new).reason
+    )
 
 
 def test_a_generator_within_a_librarys_object_counts_as_one():
     kept = types.SimpleNamespace(rng=np.random.default_rng(0))
-    assert doubt_of(lambda row: kept.rng.random()).is_generator
+    assert unsaved_state_of(lambda row: kept.rng.random()).is_generator

@@ -57,10 +57,10 @@ def compare(records: Path, folder: Path, steps: int) -> int:
     print(f"\nFirst loss:               {quiet.losses[0]:.6f}")
     print(f"Final loss, undisturbed:  {quiet.losses[-1]:.6f}")
     print(f"Final loss, under faults: {rough.losses[-1]:.6f}")
-    return decision(quiet.model, rough.model, saboteur.missed())
+    return conclusion(quiet.model, rough.model, saboteur.missed())
 
 
-def decision(quiet: model.Model, rough: model.Model, missed: list[str]) -> int:
+def conclusion(quiet: model.Model, rough: model.Model, missed: list[str]) -> int:
     if model.bits(quiet) != model.bits(rough):
         print("FAILED: the two runs ended with different weights.")
         return 1

@@ -196,7 +196,7 @@ class SourceNode(Node):
         raise NotImplementedError
 
     def location(self, place: int) -> dict[str, Any]:
-        """The fields of an `ErrorLocation`, for an error that a later stage raises on that record."""
+        """The fields of an `ErrorLocation`, for an error of a later stage on that record."""
         raise NotImplementedError
 
     def reached(self) -> tuple[int, int]:

@@ -23,8 +23,8 @@ _REST_SECONDS = 0.1
 _RECOUNT_SECONDS = 10.0  # Counting workers lists every process.
 _TRIAL_READS = 96
 _MIN_SPEEDUP = 1.25
-# A decision holds for this many times as long as it took to reach: briefly at first, since the first
-# reads of a file often block, and then so long that reaching it costs well under 1%.
+# A decision holds for this many times as long as it took to reach: briefly at first, since the
+# first reads of a file often block, and then so long that reaching it costs well under 1%.
 _FIRST_HOLD, _LONG_HOLD = 50, 400
 
 

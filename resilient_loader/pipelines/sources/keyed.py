@@ -1,7 +1,7 @@
 """Bookmarks for sources that are read by key and have `state_dict` and `load_state_dict`.
 
-The records between an entry point and a position are read through the pipeline, so a source sees the
-keys that it saw before, on the same thread. It does not matter whether it uses them.
+The records between an entry point and a position are read through the pipeline, so a source sees
+the keys that it saw before, on the same thread. It does not matter whether it uses them.
 """
 
 import collections
@@ -16,8 +16,8 @@ from resilient_loader.pipelines.sources.bookmarks import Bookmarks
 from resilient_loader.pipelines.sources.places import EntryPoint, Mismatch, Place, Progress
 from resilient_loader.state import lossless
 
-# A resume has to read from its entry point with no error, and one error is often followed by more. So
-# for this many intervals after a resume, entry points lie ten times closer.
+# A resume has to read from its entry point with no error, and one error is often followed by
+# more. So for this many intervals after a resume, entry points lie ten times closer.
 _WARY_INTERVALS = 20
 
 

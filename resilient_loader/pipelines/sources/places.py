@@ -64,7 +64,7 @@ class Progress:
 
 
 class Place(int):
-    """A record number with its entry point. To grain it is the number, and it survives grain's copies.
+    """A record number with its entry point. grain takes it for the number, and copies it whole.
 
     Attributes:
         progress: Set only by a resume. Any other `set_state`, such as that of grain's `repeat`,

@@ -107,7 +107,7 @@ class Lane:
 
 @pytest.fixture
 def dense(monkeypatch):
-    """EntryPoints lie so close together that small streams have many."""
+    """Entry points lie so close together that small streams have many."""
     monkeypatch.setattr(places, "INTERVAL_RECORDS", 7)
 
 
@@ -677,7 +677,7 @@ def test_a_resume_over_http_fetches_no_finished_file(tmp_path, kind):
 def test_a_dataset_whose_files_have_shrunk_is_cut_short(tmp_path):
     lane = hf_lane(streamed.load(streamed.write_files(tmp_path, [3000]), tmp_path))
     _, positions = lane.run()
-    for size in (2300, 1500):  # After the entry_point, and before it.
+    for size in (2300, 1500):  # After the entry point, and before it.
         streamed.write_files(tmp_path, [size])
         with pytest.raises(CutShort):
             lane.run(start=positions[25])
