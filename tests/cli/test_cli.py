@@ -179,8 +179,10 @@ def test_bench_recommends_the_fewest_workers_that_reach_the_best_rate():
     rows = [
         {**row, "workers": n, "batches_per_second": rate} for n, rate in rates.items() for _ in "12"
     ]
-    assert "Recommended: workers=2," in bench._summary(rows)
-    assert "100% of the workers' time goes on decode" in bench._summary(rows)
+    assert "Recommended: workers=2," in bench._summary(rows, [])
+    helped = [{**rows[0], "map_workers": n - 1, "batches_per_second": r} for n, r in rates.items()]
+    assert "workers=1, as a checkpoint may fix it: map_workers=1." in bench._summary(rows, helped)
+    assert "100% of the workers' time goes on decode" in bench._summary(rows, [])
 
 
 def test_cpu_and_memory_of_a_grandchild_are_counted():

@@ -84,6 +84,7 @@ def elastic(folder):
     return ex.ElasticIterator(rows, 8, grain.sharding.NoSharding())
 
 
+@pytest.mark.sample("data_loader")
 @pytest.mark.parametrize("build", [mixture, indexed, data_loader, elastic])
 def test_the_batches_and_the_states_are_those_without_map_workers(warm, tmp_path, build):
     with warm(build(tmp_path)) as iterator:
@@ -112,6 +113,7 @@ def test_workers_that_a_state_has_no_lanes_for_become_map_workers(warm):
     assert seen == list(range(len(seen)))
 
 
+@pytest.mark.sample(0)
 @pytest.mark.parametrize(
     ("fault", "kind", "words"),
     [
@@ -137,6 +139,7 @@ def test_a_map_worker_that_fails_costs_only_its_run(warm, tmp_path, fault, kind,
     assert event.kind is kind and re.search(f"a map worker of worker 0 .*{words}", event.message)
 
 
+@pytest.mark.sample("the lane")
 @pytest.mark.parametrize("victim", ["the lane", "the template"])
 def test_the_stream_goes_on_and_a_stopped_map_worker_is_not_left_behind(warm, victim):
     with warm(numbers(where), map_workers=2) as iterator:
@@ -153,6 +156,7 @@ def test_the_stream_goes_on_and_a_stopped_map_worker_is_not_left_behind(warm, vi
     assert seen == list(range(len(seen))) and not any(map(is_alive, pids))
 
 
+@pytest.mark.sample("crash-1")
 @pytest.mark.parametrize("skips", [0, 1])
 @pytest.mark.parametrize("fault", ["crash", "raise"])
 def test_a_bad_record_is_named_and_can_be_skipped(warm, tmp_path, fault, skips):

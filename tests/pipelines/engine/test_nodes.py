@@ -108,7 +108,7 @@ def test_each_source_gives_grains_records_and_states_beneath_each_node(tmp_path,
         check(lambda: UPPER[upper](SOURCES[name](folder, random.Random(seed))), seed % 2 == 0)  # noqa: B023
 
 
-@pytest.mark.sample("WindowShuffleIterDataset", "MixedIterDataset", "FilterIterDataset")
+@pytest.mark.sample("MixedIterDataset", "FilterIterDataset")
 @pytest.mark.parametrize("lower", UPPER)
 def test_each_pair_of_nodes_gives_grains_elements_and_states(lower):
     for seed, upper in enumerate(UPPER):
