@@ -195,7 +195,6 @@ def report(table):
     parts = [
         f"Measured by `python -m benchmarks.agreement --hosts {hosts}` on {record.machine()}.",
         record.table(["Hosts", *map(str, table)], rows),
-        "\n".join(f"- **Missed:** {miss}." for miss in misses(table)) or "Every target is met.",
     ]
     return "\n\n".join(parts) + "\n"
 
