@@ -217,7 +217,7 @@ def main():
         parser.error(f"{page} has {error}")
     table = {hosts: run_group(hosts) for hosts in arguments.hosts}
     figures = report(table)
-    print(figures)
+    print(figures, *(f"Missed: {miss}." for miss in misses(table)), sep="\n")
     page.write_text(record.with_block(page.read_text(), "agreement", figures))
     return int(any(misses(table)))
 

@@ -21,6 +21,7 @@ from maxtext.configs import pyconfig
 from maxtext.input_pipeline import input_pipeline_interface as interface
 from maxtext.input_pipeline import multihost_dataloading
 from maxtext.utils import maxtext_utils, rampup_batch
+from support.helpers import wait_for
 
 from resilient_loader import ConfigError, Recovery, StateError
 from resilient_loader.maxtext import _coverage, install
@@ -176,6 +177,19 @@ def test_batches_equal_plain_maxtexts_and_checkpoints_cross_both_ways(
     with Trainer(config) as plain:
         plain.restore()
         assert plain.take(4) == expected[24:]
+
+
+def test_map_workers_leave_maxtexts_batches_as_they_are(corpus, configure):
+    config = configure(**PIPELINES["arrayrecord"](corpus))
+    with Trainer(config) as plain:
+        expected = plain.take(40)
+    with installed(map_workers=1), Trainer(config) as ours:
+        ours.start_afresh()
+        assert ours.take(1) == expected[:1]
+        wait_for(lambda: ours.stats().map_workers)
+        assert ours.take(39) == expected[1:]
+        flat = ours.stats().as_dict()
+    assert 0 < flat["packing_efficiency"] <= 1
 
 
 def test_a_mixture_gains_a_source_and_other_weights_at_a_restart(
