@@ -33,8 +33,8 @@ class SourceStats:
         delivered: Those that were in the delivered batches. None beneath a stage of your own, a
             zip or a legacy operation.
         tokens: The positions of packed rows that they filled. None without a packer.
-        epochs: Passes over this host's share of it. An interleave counts the files that it has
-            finished. None if that is not known, as for a stream that repeats by itself.
+        epochs: Passes over this host's share of it. That of an interleave is an estimate.
+            None if that is not known, as for a stream that repeats by itself.
     """
 
     name: str

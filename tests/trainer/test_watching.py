@@ -69,7 +69,7 @@ def test_the_totals_are_those_of_the_batches_across_restarts_and_changes(
         assert stats.packing_efficiency == len(tokens) / np.size(seen)
     files, code, _ = stats.sources
     assert code.epochs == pytest.approx(code.records / 90, rel=0.05)
-    assert 0 <= files.records / 160 - files.epochs <= 2
+    assert -0.5 <= files.records / 160 - files.epochs <= 2
     flat = stats.as_dict()
     assert flat["source_a/tokens"] == files.tokens and flat["packing_efficiency"] > 0.5
     assert sum(share for name, share in flat.items() if name.startswith("stage_")) == pytest.approx(
@@ -98,13 +98,13 @@ def test_epochs_count_this_hosts_share_and_a_skip_counts_what_it_passes(warm):
     assert (source.delivered, source.epochs) == (10_250, pytest.approx(41))
 
 
-def test_files_count_as_they_are_finished_and_a_repeat_counts_its_epochs(warm, tmp_path):
+def test_files_count_as_they_are_read_and_a_repeat_counts_its_epochs(warm, tmp_path):
     files = tables.interleaved(grain.MapDataset.source(tables.write(tmp_path, [10] * 4)))
     with warm(ex.RepeatIterDataset(files).batch(5)) as iterator:
         epochs = [
             iterator.stats().sources[0].epochs for _ in zip(range(11), iterator, strict=False)
         ]
-    assert epochs == [n // 2 / 4 for n in range(11)]
+    assert epochs == [n / 8 for n in range(1, 12)]
 
 
 def test_what_a_stage_with_no_node_hides_is_none(warm):
@@ -145,3 +145,44 @@ def test_a_wait_in_progress_counts(warm, tmp_path):
         (tmp_path / "go").touch()
         trainer.join()
         assert during <= iterator.stats().wait_seconds == iterator.stats().wait_seconds
+
+
+@pytest.mark.parametrize(("files", "workers"), [(3, 1), (5, 2), (1, 2)])
+def test_files_that_have_been_read_to_the_end_are_one_epoch(warm, tmp_path, files, workers):
+    paths = grain.MapDataset.source(tables.write(tmp_path, [10] * files))
+    with warm(tables.interleaved(paths, cycle_length=2), workers=workers) as iterator:
+        assert len(list(iterator)) == 10 * files
+        assert iterator.stats().sources[0].epochs == pytest.approx(1, abs=0.11)
+
+
+class Halves(ex.FlatMapTransform):
+    def flat_map(self, row):
+        return [{"tokens": half} for half in np.split(row["tokens"], 2)]
+
+
+def concat(rows, length):
+    rows = rows.map(lambda row: {"tokens": np.ravel(row["tokens"])})
+    return ex.ConcatThenSplitIterDataset(rows, length_struct={"tokens": length})
+
+
+JOINS = {
+    "rows cut up": lambda d: ex.FlatMapIterDataset(concat(d, 6), Halves()).batch(8),
+    "batches packed": lambda d: concat(d.batch(2), 6),
+    "pieces of batches packed": lambda d: concat(ex.FlatMapIterDataset(d.batch(2), Halves()), 6),
+    "packed twice": lambda d: concat(concat(d, 6), 10).batch(2),
+}
+
+
+@pytest.mark.parametrize("name", JOINS)
+def test_records_and_tokens_count_once_however_they_are_joined_and_cut(warm, name):
+    rows = grain.MapDataset.range(30).map(lambda n: {"tokens": np.full(4, n + 1)})
+    with warm(JOINS[name](rows.to_iter_dataset(INLINE))) as iterator:
+        assert sum(np.count_nonzero(batch["tokens"]) for batch in iterator) == 120
+        (source,) = (stats := iterator.stats()).sources
+    assert (source.delivered, source.tokens, stats.packing_efficiency) == (30, 120, 1)
+
+
+def test_a_slice_above_a_repeat_does_not_shorten_an_epoch(warm):
+    with warm(grain.MapDataset.range(10).repeat(10)[:50]) as iterator:
+        list(iterator)
+        assert iterator.stats().sources[0].epochs == 5

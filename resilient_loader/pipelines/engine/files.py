@@ -111,6 +111,7 @@ class Parquet(Stream):
             groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
             sizes = [(group.num_rows, group.total_byte_size) for group in groups]
             self._lengths = [rows for rows, _ in sizes]
+            self.length = sum(self._lengths)
             if not self._contents:
                 self.note_contents(contents.of_footer(self.path, sizes, self.contents))
         (number, index), lengths = place, self._lengths

@@ -27,6 +27,7 @@ class ClosedSource(NamedTuple):
     path: str
     is_of_records: bool
     is_beneath_opaque: bool
+    length: int
     is_of_several: bool = False
 
     def contents_in(self, name: Name) -> str:

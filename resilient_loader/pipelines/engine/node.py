@@ -99,6 +99,7 @@ class SourceNode(Node):
 
     position = counted = base = _rewound = 0
     is_of_records, _contents = True, ""
+    length = 0  # its count of places, if that is known
     is_of_several = False  # whether its places differ in their sources, or hold several records
 
     def __init__(self, stage: Stage, scope: "Scope") -> None:
@@ -186,6 +187,7 @@ class SourceNode(Node):
             getattr(self, "path", naming.path),
             self.is_of_records,
             self.is_beneath_opaque,
+            self.length,
         )
         # To skip a record needs its exact name, which only the node can give.
         may_skip, self._name = observer.alone or observer.is_active, None

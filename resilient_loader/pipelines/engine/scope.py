@@ -57,6 +57,7 @@ class Engine:
         random_stages: Those that draw from a sampler's generator, which their class does not show.
         mixtures: The nodes of the mixtures that can change, by their paths.
         reached: For each source and each of those, how far it had come at the last element taken.
+        files_in_a_pass: For each source, those of all lanes.
         ran_out: The name of the source whose end has stopped a mixture, if one has.
         chains: What map workers can do, by the numbers of the last stages.
         trails: For each opaque stage, its count of elements and a digest of its inputs' last keys.
@@ -77,7 +78,7 @@ class Engine:
         self.findings, self.phases, self.by_rows = findings, phases, by_rows
         self.marks, self.handles = Bookmarks(reading.recovery), HandleWatch(reading.notify)
         self.paths = {s: path for path, s in mixtures.changeable(plan).items()} if phases else {}
-        self.ran_out = ""
+        self.ran_out, self.files_in_a_pass = "", dict[Stage, int]()
         self.mixtures: dict[str, Any] = {}
         self.reached: dict[Node, Callable[[], Any]] = {}
         self.chains: dict[int, chains.ChainSteps] = {}

@@ -6,36 +6,53 @@ tokens. So a restart in between counts neither twice.
 
 import collections
 import itertools
-import math
+import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from resilient_loader.core.positions import UNTRACED, LanePosition, SourceTotal
 from resilient_loader.pipelines.engine.ledger import SourcePass
 from resilient_loader.pipelines.plan.keys import share_of_source
 from resilient_loader.pipelines.plan.stages import Stage, sources_of
-from resilient_loader.pipelines.sources.division import count_files
 from resilient_loader.state.keys import PAST_TOKENS, Key, PackedRow
 
 if TYPE_CHECKING:
     from resilient_loader.pipelines.engine.scope import Engine
 
 _ONE = 1 << 40  # A sum has the records above these bits, and the tokens within them.
-_NOTHING = SourceTotal()
+_NOTHING, _FIRST = SourceTotal(), operator.itemgetter(0)
+
+
+class _StreamFiles(NamedTuple):
+    """A stream's repeats; and in this lane its files in one pass, those open at once, and all."""
+
+    repeats: int
+    files: float = 0
+    cycle: int = 0
+    listed: int = 0
+
+
+def _whole(first: Any) -> tuple[Any, bool]:
+    """What an element is a part of, and whether it is the part that counts."""
+    counts = True
+    while type(first) is tuple:
+        first, pieces, start, stop = first
+        counts &= start == 0 if pieces else stop == PAST_TOKENS
+    return first, counts
 
 
 class Totals:
     def __init__(self, engine: "Engine") -> None:
         self._engine, self._names = engine, engine.plan.source_names
         self._sizes: dict[int, float] = {}
-        self._streams: dict[Stage, tuple[int, float, int]] = {}
+        self._streams: dict[Stage, _StreamFiles] = {}
 
     def after(self, key: Key, position: LanePosition, counts: Sequence[int]) -> dict[str, Any]:
         """The fields of a position that one more batch changes. `counts` include that."""
         self._sums: dict[int | None, int] = collections.defaultdict(int)
         self._passes: dict[int, float] = {}
         self._positions = position.packed_positions
-        self._add([key])
+        self._add_batch(key)
         totals = dict(position.totals)
         for number, both in self._sums.items():
             name, (records, tokens) = self._name(number), divmod(both, _ONE)
@@ -55,31 +72,10 @@ class Totals:
     def _name(self, number: int | None) -> str:
         return UNTRACED if number is None else self._names[number]
 
-    def _add(self, joined: Sequence[Key]) -> None:
+    def _add_batch(self, key: Key) -> None:
         keys, lengths = list[Key](), list[int]()
-        for key in joined:
-            self._flatten(key, keys, lengths)
-        sums: dict[Any, int] = collections.defaultdict(int)
-        for (first, _), length in zip(keys, lengths, strict=True):
-            sums[first] += _ONE + length
-        for first, both in sums.items():
-            label, one = first, _ONE
-            while type(label) is tuple:
-                label, pieces, start, stop = label
-                one *= start == 0 if pieces else stop == PAST_TOKENS
-            found = self._engine.ledger.pass_of(label)
-            if label and not (found and found.source.is_of_several):
-                self._sums[self._number(found)] += both if one else both % _ONE
-                continue
-            own = [(key[1], n) for key, n in zip(keys, lengths, strict=True) if key[0] == first]
-            if found:
-                numbers = found.source.sources_in([place for place, _ in own])
-                for (_, length), (number, *others) in zip(own, numbers, strict=True):
-                    self._sums[number] += one + length
-                    for other in others:
-                        self._sums[other] += one
-            elif one:
-                self._add([(label, members) for members, _ in own])
+        self._flatten(key, keys, lengths)
+        self._add(keys, lengths, _ONE)
 
     def _flatten(self, key: Key, keys: list[Key], lengths: list[int]) -> None:
         first, members = key
@@ -90,35 +86,71 @@ class Totals:
             keys += members
             lengths += first.lengths
             self._positions += first.size
-        elif members and members[0][0]:
+        elif members and all(map(_FIRST, members)):
             keys += members
             lengths += itertools.repeat(0, len(members))
         else:
             for member in members:
                 self._flatten(member, keys, lengths)
 
-    def _number(self, found: SourcePass | None) -> int | None:
-        """That of its source. It also notes how far that pass shows the source to be."""
+    def _add(self, keys: Sequence[Key], lengths: Sequence[int], each: int) -> None:
+        """`each` is what a record adds: `_ONE`, or nothing if it counts with another part."""
+        sums: dict[Any, int] = collections.defaultdict(int)
+        for (first, _), length in zip(keys, lengths, strict=True):
+            sums[first] += each + length
+        places = dict(keys)
+        for first, both in sums.items():
+            label, counts = _whole(first)
+            found = self._engine.ledger.pass_of(label)
+            if label and not (found and found.source.is_of_several):
+                self._sums[self._number(found, places[first])] += both if counts else both % _ONE
+                continue
+            own = [pair for pair in zip(keys, lengths, strict=True) if pair[0][0] == first]
+            if found:
+                numbers = found.source.sources_in([place for (_, place), _ in own])
+                for (_, length), (number, *others) in zip(own, numbers, strict=True):
+                    self._sums[number] += each * counts + length
+                    for other in others:
+                        self._sums[other] += each * counts
+                continue
+            for (join, members), length in own:
+                if length:  # it lies in a packed row, whose tokens go to its first record
+                    self._add(members, [length, *[0] * (len(members) - 1)], each * counts)
+                elif each and counts:
+                    self._add_batch((_whole(join)[0], members))
+
+    def _number(self, found: SourcePass | None, place: int) -> int | None:
+        """That of its source. It also notes how far that record shows the source to be."""
         if found is None or (number := self._engine.plan.first_source_of.get(found.stream)) is None:
             return None
-        if found.stream.is_leaf:
-            repeats, files, cycle = self._streams.get(found.stream) or self._study(found.stream)
-            steps = [step for step in found.name if type(step) is int]
-            if repeats < 2 and (repeats or files):
-                finished = max(steps[repeats] + 1 - cycle, 0) / files if files else 0
-                passes = sum(steps[:repeats]) + finished
-                self._passes[number] = max(passes, self._passes.get(number, 0))
+        if not found.stream.is_leaf:
+            return number
+        repeats, files, cycle, listed = self._streams.get(found.stream) or self._study(found.stream)
+        steps = [step for step in found.name if type(step) is int]
+        passes = min((place + 1) / rows, 1) if (rows := found.source.length) else 0
+        if cycle:  # as if the files that are open together had one length
+            earlier = steps[repeats] - steps[repeats] % cycle
+            passes = (earlier + passes * min(cycle, listed - earlier)) / files
+        if repeats < 2 and (repeats or cycle or rows):
+            self._passes[number] = max(sum(steps[:repeats]) + passes, self._passes.get(number, 0))
         return number
 
-    def _study(self, stream: Stage) -> tuple[int, float, int]:
-        """The repeats above it, this lane's files in one pass, and how many are open at once."""
-        engine, files, cycle = self._engine, 0.0, 0
+    def _study(self, stream: Stage) -> _StreamFiles:
+        engine = self._engine
         above = (one for one in engine.plan.own if stream in one.below(sliced_only=True))
-        repeats = sum(one.kind == "RepeatIterDataset" for one in above)
-        if stream.is_interleave or count_files(stream) > 1:
-            files = count_files(stream) / (1 if stream in engine.by_rows else engine.reading.count)
-            cycle = min(vars(stream.as_interleave())["_cycle_length"], math.ceil(files))
-        return self._streams.setdefault(stream, (repeats, files, cycle))
+        found = _StreamFiles(sum(one.kind == "RepeatIterDataset" for one in above))
+        is_tables = stream.kind == "ParquetIterDataset" and len(stream.paths) > 1
+        if (stream.kind == "InterleaveIterDataset" or is_tables) and engine.files_in_a_pass.get(
+            stream
+        ):
+            own = vars(stream.as_interleave())
+            listed = len(own["_datasets"])
+            files = min(listed, engine.files_in_a_pass[stream] / self._lanes_sharing(stream))
+            found = _StreamFiles(found.repeats, files, min(own["_cycle_length"], listed), listed)
+        return self._streams.setdefault(stream, found)
+
+    def _lanes_sharing(self, stream: Stage) -> int:
+        return 1 if stream in self._engine.by_rows else self._engine.reading.count
 
     def _epochs(self, number: int, counts: Sequence[int], old: float | None) -> float | None:
         if number in self._passes:

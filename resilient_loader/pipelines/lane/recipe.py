@@ -144,11 +144,13 @@ class Recipe:
         plan = self.guarded(spec, findings)
         if reading.observer.alone:
             user_code.before_varying_stage = reading.observer.before_varying_stage
-        by_rows = set()
+        by_rows, files = set(), {leaf: division.count_files(leaf) for leaf in plan.leaves}
         if reading.count > 1:
             share = reading.index, reading.count
             by_rows = division.slice_lane(plan, share, spec.divided, spec.sequential)
-        return Engine(plan, reading, findings, spec.phases, by_rows).scope(self.options)
+        engine = Engine(plan, reading, findings, spec.phases, by_rows)
+        engine.files_in_a_pass = files
+        return engine.scope(self.options)
 
 
 def _distinct(leaf: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 
 import grain
 
-from resilient_loader.pipelines.plan.stages import Plan, Stage, is_endless, length
+from resilient_loader.pipelines.plan.stages import Plan, Stage, length
 from resilient_loader.transport.classes import ReplyPickler
 
 
@@ -126,11 +126,15 @@ class _Copies:
 
 def share_of_source(plan: Plan, leaf: Stage) -> float:
     """How many of a source's records the slices above it leave for one pass."""
-    records = float(length(leaf.reader) or 0)
+    records, is_one_pass = float(length(leaf.reader) or 0), True
     for stage in (one for one in plan.own if one.is_indexed and leaf in one.below()):
         if stage.row.keys == "sample":
             records /= stage.node._shard_options.shard_count
+        elif stage.kind == "FlatMapMapDataset":
+            records *= stage.function.max_fan_out
+        elif stage.kind == "SliceMapDataset" and is_one_pass:
+            records *= len(stage.node) / max(stage.node._parent_length, 1)
         elif stage.kind == "SliceMapDataset":
-            whole = stage.node._parent_length
-            records *= 1 / abs(stage.node._step) if is_endless(whole) else len(stage.node) / whole
+            records /= abs(stage.node._step)
+        is_one_pass &= stage.kind != "RepeatMapDataset" and len(stage.inputs) < 2
     return records
