@@ -57,7 +57,13 @@ class Sabotage(grain.transforms.RandomMap):
 
 
 class Counter:
-    """A stream that ignores its key, and offers its position."""
+    """A stream that ignores its key, and offers its position. Each worker has its own numbers."""
+
+    shard = 0
+
+    @staticmethod
+    def choose_shard(index: int, _: int) -> None:
+        Counter.shard = index
 
     def __init__(self) -> None:
         self.count = 0
@@ -67,7 +73,7 @@ class Counter:
 
     def __getitem__(self, _: int) -> int:
         self.count += 1
-        return self.count
+        return self.count * WORKERS + self.shard
 
     def state_dict(self) -> dict[str, int]:
         return {"count": self.count}
@@ -90,8 +96,8 @@ def _packed(keys: Any, order: Path) -> Any:
     return rows.map(operator.itemgetter("tokens")).batch(2)
 
 
-def _in_workers(dataset: Any) -> Any:
-    return dataset.mp_prefetch(grain.MultiprocessingOptions(num_workers=WORKERS))
+def _in_workers(dataset: Any, **more: Any) -> Any:
+    return dataset.mp_prefetch(grain.MultiprocessingOptions(num_workers=WORKERS), **more)
 
 
 def packing_under_thread_prefetch(order: Path) -> Any:
@@ -102,7 +108,8 @@ def packing_under_thread_prefetch(order: Path) -> Any:
 
 
 def bookmarked_stream(order: Path) -> Any:
-    return _in_workers(_packed(grain.MapDataset.source(Counter()), order))
+    batches = _packed(grain.MapDataset.source(Counter()), order)
+    return _in_workers(batches, worker_init_fn=Counter.choose_shard)
 
 
 def write_files(folder: Path) -> None:

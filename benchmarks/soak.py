@@ -191,6 +191,7 @@ class Soak:
         state, old = self.batches.get_state(), self._workers()
         if in_new_loader:
             old = measure.family(self._supervisor().pid)
+            self.batches.close()  # or the new loader would share its processes
             self._loader.close()
             self._loader = self._new_loader()
         self.batches = iter(self._loader)
