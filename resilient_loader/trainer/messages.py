@@ -151,6 +151,6 @@ def too_many_skips(
             listed = "; ".join(f"{kind} {skip.key} {skip.cause}" for skip in new)
             return WorkerFailedError(
                 f"{len(new)} {kind}s always fail, and max_skipped_{kind}s is {limit}: {listed}. "
-                f"Mend the data, or raise Recovery(max_skipped_{kind}s=...)."
+                f"Fix the data, or raise Recovery(max_skipped_{kind}s=...)."
             )
     return None
