@@ -292,7 +292,7 @@ class ResilientDatasetIterator(ResilientIterator, grain.DatasetIterator):  # typ
         self._index_less_step = None
 
     def _get_next_index(self) -> int:
-        """As in grain, it is counted on from where it was last known."""
+        """The next element's index. As in grain, it is counted on from where it was last known."""
         from resilient_loader.pipelines.kinds import next_index
 
         next_index.check(position := self._position)

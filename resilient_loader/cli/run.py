@@ -27,7 +27,7 @@ from resilient_loader.cli.arguments import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """For the help alone: argparse would take the program's arguments for its own."""
+    """Describe the arguments for the help alone: argparse would take the program's for its own."""
     parser.usage = "%(prog)s [--loader.NAME=VALUE ...] (SCRIPT | -m MODULE) [ARGS ...]"
 
 

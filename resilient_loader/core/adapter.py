@@ -68,7 +68,7 @@ class LaneIterator(Protocol):
         """The fields of a position that count what the last batch has delivered."""
 
     def totals_after_seek(self, position: LanePosition, counts: Sequence[int]) -> dict[str, Any]:
-        """Its `totals`, if that has passed these records."""
+        """The position's `totals` after a seek has passed these records."""
 
     @property
     def ran_out(self) -> str:
@@ -91,7 +91,7 @@ class LaneIterator(Protocol):
         """A digest of how each stream began, by its name, if this process has seen that."""
 
     def ask_filters_twice(self, *, is_on: bool) -> None:
-        """So that one which remembers its records gives another batch."""
+        """Call each filter twice, so that one which remembers its records changes the batch."""
 
     def read_to(self) -> dict[str, int]:
         """The index up to which each mixture that can change has been read."""
@@ -195,7 +195,7 @@ class LaneRecipe(Protocol):
         """Build one lane. This changes the pipeline, so each process may do it once."""
 
     def open_chains(self, spec: LaneSpec, reading: ReaderOptions) -> Callable[[MapRun], MapAnswer]:
-        """In place of `open`, in a map worker of that lane."""
+        """Open the lane's chains in a map worker, which never calls `open`."""
 
     def as_delivered(self, batch: Any) -> Any:
         """The batch as it would be after a trip from one of grain's workers."""

@@ -31,11 +31,13 @@ class MapRun(NamedTuple):
 
 
 class MapAnswer(NamedTuple):
-    """Attributes:
-    results: Pickled, for each request. None for one that has failed.
-    problem: What the last of those raised.
-    unsaved: State that the user's code has been seen to keep there.
-    private_bytes: The memory that the map worker has taken, if that has a limit.
+    """A map worker's answer to one run of requests.
+
+    Attributes:
+        results: Pickled, for each request. None for one that has failed.
+        problem: What the last of those raised.
+        unsaved: State that the user's code has been seen to keep there.
+        private_bytes: The memory that the map worker has taken, if that has a limit.
     """
 
     results: list[bytes | None]
@@ -47,7 +49,7 @@ class MapAnswer(NamedTuple):
 
 
 class MapWorkers(Protocol):
-    """Those of one lane. Any thread may use them.
+    """The map workers of one lane. Any thread may use them.
 
     Attributes:
         ready: How many can take a run now.

@@ -202,7 +202,7 @@ class Probing(NamedTuple):
 
 
 class Probed(NamedTuple):
-    """Its result. With `reads` a second probe is wanted, and with `problem` this one failed.
+    """A probe's result. With `reads` a second probe is wanted; with `problem` this one failed.
 
     `trial` and `source_kinds` are as in a `LanePosition`.
     """

@@ -139,7 +139,7 @@ def is_retried(error: BaseException, recovery: Recovery) -> bool:
 
 
 def patiently(call: Callable[[], _T], recovery: Recovery) -> _T:
-    """For the little that the trainer reads itself, such as a source's length."""
+    """Retry through an outage one of the trainer's own few reads, such as a source's length."""
     deadline, failures = time.monotonic() + recovery.retry_for, 0
     while True:
         try:

@@ -227,7 +227,7 @@ class LanePosition(NamedTuple):
         )
 
     def changes_from(self, earlier: "LanePosition") -> "Update":
-        """For the message of the next batch, which is then small however large the position is."""
+        """What has changed since `earlier`, so that a batch's message stays small."""
         update: Update = {
             field: new
             for field, old, new in zip(itertools.count(), earlier, self)
@@ -370,7 +370,7 @@ def records_by_source(names: Sequence[str], lanes: Sequence[LanePosition]) -> di
 def source_stats(
     pipelines: Iterable[tuple[Sequence[str], Sequence[LanePosition]]],
 ) -> tuple[tuple[SourceStats, ...], float | None]:
-    """From each pipeline's names and lanes: its sources' figures, and the packing efficiency."""
+    """The sources' figures and the packing efficiency, from each pipeline's names and lanes."""
     records: collections.Counter[str] = collections.Counter()
     lanes: list[LanePosition] = []
     for names, own in pipelines:

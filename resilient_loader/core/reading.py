@@ -106,7 +106,7 @@ class RecordObserver:
         """A record has raised, and is dropped. `place` includes the base."""
 
     def count_skips(self, *, but: str) -> int:
-        """Of the distinct records of the lane."""
+        """How many distinct records the lane has skipped."""
         return 0
 
     def of(self, stream: str, base: int = 0) -> "RecordObserver":

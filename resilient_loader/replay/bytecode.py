@@ -111,7 +111,7 @@ def _returns(function: types.FunctionType) -> set[str]:
 
 
 def reached(callable_: Any) -> list[types.FunctionType]:
-    """Its own function, and those of the user's that it names: globals, closures and methods."""
+    """A callable's function, and those of the user's that it names: globals, closures, methods."""
     owner = getattr(callable_, "__self__", callable_)
     found = list(filter(None, [function_of(callable_)]))
     for function in found:  # it grows
@@ -127,7 +127,7 @@ def reached(callable_: Any) -> list[types.FunctionType]:
 
 
 def scopes(function: types.FunctionType) -> list[dict[str, Any]]:
-    """Its globals, and those of the user's modules that it names."""
+    """A function's globals, and those of the user's modules that it names."""
     found = [function.__globals__]
     for scope in found:  # it grows
         named = map(scope.get, function.__code__.co_names)

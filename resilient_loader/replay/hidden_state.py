@@ -60,7 +60,7 @@ _unseeded: dict[str, generators.State] | None = None
 
 
 def watch_global_generators() -> None:
-    """In a worker, before any user code has run that may seed them."""
+    """Begin to watch the global generators, before any user code has run that may seed them."""
     global _unseeded
     _unseeded = generators.states()
 
@@ -129,7 +129,7 @@ class Findings:
 
 
 class TransformWatch:
-    """Of one transform, which is looked at before a call if `calls_left` is used up."""
+    """Watches one transform, which is looked at before a call if `calls_left` is used up."""
 
     def __init__(
         self, transform: Any, name: str, findings: Findings, *, only_generators: bool = False
@@ -221,7 +221,7 @@ def matters(owner: Any, name: str) -> bool:
 
 
 def held(owner: Any, *, as_pickled: bool = False) -> dict[str, Any]:
-    """By name, the values that an object or a function holds, and those of the user's within."""
+    """The values that an object or a function holds, and those of the user's within, by name."""
     found: dict[str, Any] = {}
     level, visited = [("", owner)], set()
     for _ in range(_DEPTH):
@@ -240,7 +240,7 @@ def held(owner: Any, *, as_pickled: bool = False) -> dict[str, Any]:
 
 
 def _items(name: str, value: Any) -> list[tuple[str, Any]]:
-    """Of a short container, which may be a list of transforms that are composed."""
+    """The items of a short container, which may be a list of transforms that are composed."""
     if type(value) not in (list, tuple, dict) or len(value) > _MOST_ITEMS:
         return []
     items = value.copy().items() if type(value) is dict else enumerate(value)

@@ -29,7 +29,7 @@ class _Step(NamedTuple):
 
 
 class Trial:
-    """Of one dataset. `saved` copies a state in the way that a real restore would."""
+    """Tries whether a dataset's state restores. `saved` copies a state as a real restore would."""
 
     def __init__(
         self, dataset: Any, *, saved: Callable[[Any], Any], before_read: Callable[[], object]

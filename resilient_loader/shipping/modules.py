@@ -61,14 +61,14 @@ def trainer_versions() -> list[Version]:
 
 
 def text_in_trainer(path: str) -> str | None:
-    """Of one of the user's own modules."""
+    """The text that the trainer has of one of the user's own modules."""
     texts = (one.text for _, one in list(_in_trainer.values()) if one and one.path == path)
     text = next(texts, None)
     return text and importlib.util.decode_source(text.encode("latin-1"))
 
 
 def show_as(path: str, text: str) -> None:
-    """For tracebacks, and for grain, which parses a function's file to name its stage."""
+    """Make a file show this text, to tracebacks and to grain, which parses it to name a stage."""
     linecache.cache[path] = len(text), None, [f"{line}\n" for line in text.split("\n")], path
 
 
@@ -126,7 +126,7 @@ class Journal:
 
 
 def keep_to_journal() -> None:
-    """In a template or a worker, before any of the user's code."""
+    """Make a template or a worker import the journal's text. Call it before any user code."""
     finder = next((one for one in sys.meta_path if isinstance(one, _Finder)), None)
     if finder is None:
         finder = _Finder(int(os.environ[FD_VARIABLE]))
@@ -138,7 +138,7 @@ def keep_to_journal() -> None:
 
 
 def users_code() -> list[Version]:
-    """In a worker, the modules whose text the journal holds. Another machine can `adopt` them."""
+    """The modules in a worker whose text the journal holds. Another machine can `adopt` them."""
     _read_into(known := dict[str, Version](), int(os.environ[FD_VARIABLE]), 0)
     return [version for version in known.values() if version.text is not None]
 

@@ -26,7 +26,7 @@ def held_by(value: object) -> tuple[str, int] | None:
 
 
 def open_through(trainer: int, descriptors: dict[str, int]) -> None:
-    """In a worker. `descriptors` are the trainer's, by the name of their segment."""
+    """Make a worker open named memory through the trainer's `descriptors`, by segment name."""
     system, tracker, created = _module._posixshmem, _module.resource_tracker, set()
 
     def shm_open(name: str, flags: int, mode: int) -> int:

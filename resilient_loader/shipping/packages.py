@@ -14,7 +14,7 @@ SAFE_TO_FORK = (
 
 
 def needed_by(modules: Iterable[str]) -> tuple[str, ...]:
-    """Those among these modules, and among what the user's own have imported at their top."""
+    """The packages among these modules, and among what the user's own import at their top."""
     names = list(dict.fromkeys(modules))
     seen = set(names)
     for name in names:  # it grows
@@ -30,7 +30,7 @@ def needed_by(modules: Iterable[str]) -> tuple[str, ...]:
 
 
 def _module_of(value: object) -> str:
-    """By type and by dictionary, since anything else would wake lazy modules and proxies."""
+    """A value's module, by type and dictionary: anything else would wake lazy modules."""
     if issubclass(type(value), types.ModuleType):
         return str(object.__getattribute__(value, "__dict__").get("__name__"))
     is_named = issubclass(type(value), type | types.FunctionType)

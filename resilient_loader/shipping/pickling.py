@@ -98,7 +98,7 @@ def _cached_property(function: Any, name: str) -> Any:
 
 
 def _text_in_use(path: str) -> str | None:
-    """Of the script, a module of the user's or a notebook's cell, whatever is on disk now."""
+    """The running text of the script, a user's module or a notebook's cell, whatever is on disk."""
     if (script := main_script()) and script.path == os.path.abspath(path):
         return script.text
     entry: Any = linecache.cache.get(path, ())
@@ -121,7 +121,7 @@ def _located(
 
 
 def _as_bytes(array: Any) -> Any:
-    """For an array that NumPy would put inside the pickle."""
+    """Reduce to bytes an array that NumPy would put inside the pickle."""
     shareable = type(array) is np.ndarray and array.flags.forc and array.dtype.kind not in "VMm"
     if shareable or array.dtype.hasobject:
         return None
@@ -134,7 +134,7 @@ def _from_bytes(data: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _by_file(array: Any) -> Any:
-    """For a view of an `np.memmap`, whose file may be far larger than memory."""
+    """Reduce a view of an `np.memmap` to its file, which may be far larger than memory."""
     root = array
     while isinstance(root.base, np.ndarray):
         root = root.base

@@ -131,7 +131,7 @@ class _ArrayWriter:
 
 
 class UnpicklingFailed(Exception):
-    """Its argument names the part, and its cause says why."""
+    """A part of the pipeline did not load. The argument names it, and the cause says why."""
 
 
 def unpack(fd: int, span: _Span) -> Iterator[Any]:

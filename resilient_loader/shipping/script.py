@@ -28,7 +28,7 @@ class Script:
     text: str
 
     def run(self) -> None:
-        """In a worker."""
+        """Run the trainer's script in a worker."""
         module = types.ModuleType(SPAWNED_NAME)
         module.__file__, module.__package__ = self.path, self.name.rpartition(".")[0]
         if self.name:

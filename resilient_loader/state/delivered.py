@@ -43,10 +43,12 @@ Chunk = bytes | str
 
 
 class KeySet:
-    """Attributes:
-    labels: Those that its keys may have, by their numbers.
-    whole: The places of each source's records.
-    parts: For an element of which there is only some: its spans, by its count of pieces.
+    """A set of delivered records, pieces and ranges of tokens.
+
+    Attributes:
+        labels: Those that its keys may have, by their numbers.
+        whole: The places of each source's records.
+        parts: For an element of which there is only some: its spans, by its count of pieces.
     """
 
     def __init__(self, chunks: Iterable[Chunk] = ()) -> None:
@@ -113,7 +115,7 @@ class KeySet:
             spans.sort()
 
     def has(self, key: Key) -> bool:
-        """Of a record or a piece."""
+        """Whether the set holds a record, or a piece of one."""
         first, place = key
         if type(first) is not tuple:
             return place in self.whole.get(first, ())
@@ -273,7 +275,7 @@ def carried_over(position: LanePosition) -> LanePosition:
 
 
 def contents_of_files(position: LanePosition) -> dict[Name, str]:
-    """Of those from which the lane has delivered, and that a restore opens again."""
+    """The digests of the files that the lane has delivered from, and that a restore opens again."""
     if not position.state:
         return {}
     labels = KeySet([position.start.left_out, *position.delivered]).used_labels().values()

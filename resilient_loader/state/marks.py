@@ -117,5 +117,5 @@ def put_back(state: Any, marks: Marks) -> Any:
 
 
 def _dicts(state: Any) -> list[dict[str, Any]]:
-    """In an order that the order of their keys does not change."""
+    """The dicts within a state, in an order that the order of their keys does not change."""
     return list(nodes(state, key=str))

@@ -184,7 +184,7 @@ def _merge_hosts(states: list[State]) -> SavedHosts:
 
 
 def _each_shard_once(parts: list[tuple[int, int, State]]) -> dict[int, State]:
-    """Of (state number, shard index, state) triples, in which those of one shard must agree."""
+    """Each shard's state, from (state number, shard, state) triples. A shard's must agree."""
     first: dict[int, tuple[int, State]] = {}
     for number, index, state in parts:
         earlier, kept = first.setdefault(index, (number, state))

@@ -203,7 +203,7 @@ class LaneWriter:
 
 
 def _write_lane(lane: LanePosition) -> State:
-    """Only strings and numbers, so that the state has the same structure at every step.
+    """A lane's position in strings and numbers, so that each step's state has one structure.
 
     The keys are fields of `LanePosition` and of `Start`. Lists and dicts are JSON text. So are
     grain's states, in which tuples, bytes, arrays and dicts with other keys are objects with the

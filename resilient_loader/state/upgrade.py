@@ -31,7 +31,7 @@ _Json = dict[str, Any]
 
 
 def our_key(node: _Json) -> _Json:
-    """That of a node, which is left as it is. The key keeps its `version`."""
+    """Our key in a node of a state, which is left as it is. The key keeps its `version`."""
     ours = field(node, KEY, dict)
     if count(ours, "version") >= VERSION or ours.get("kind") != "lanes":
         return ours

@@ -108,7 +108,7 @@ class Policy:
             self._template_deadline = now + self._options.startup_timeout
 
     def template_lost(self, cause: str, now: float, *, started: bool = True) -> None:
-        """Its workers live on, as the supervisor's own children."""
+        """Note that the template is gone. Its workers live on, as the supervisor's own children."""
         if self._template is _TemplatePhase.DOWN:
             return
         restarts = self._template_restarts

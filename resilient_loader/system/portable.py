@@ -19,7 +19,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 def adopt_orphans() -> None:
-    """That cannot be done, so `descendants` looks for them by their session."""
+    """Do nothing: orphans cannot be adopted here, so `descendants` finds them by their session."""
 
 
 def descendants() -> list[psutil.Process]:

@@ -101,7 +101,7 @@ def signals_held() -> Iterator[None]:
 
 
 def outlive_signals() -> None:
-    """With a handler, not by ignoring them: programs that user code starts would inherit that."""
+    """Survive signals by a handler. Programs that user code starts would inherit an ignore."""
     for number in _OUTLIVED:
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
@@ -144,7 +144,7 @@ def raise_descriptor_limit() -> None:
 
 
 def read_offsets() -> dict[tuple[int, int], int]:
-    """Of each regular file that is open for reading, by its descriptor and its inode."""
+    """The offset of each regular file that is open for reading, by descriptor and inode."""
     offsets = {}
     for fd in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):  # it has been closed since
@@ -185,7 +185,7 @@ def signal_member(pid: int, session: int, number: int) -> bool:
 
 
 def running_workers() -> int:
-    """In a worker, how many its supervisor has, of any pipeline. Each leads a process group."""
+    """How many workers this one's supervisor has, of any pipeline. Each leads a process group."""
     count, supervisor = 0, os.getsid(0)
     with contextlib.suppress(OSError):  # the listing needs a descriptor
         for pid in psutil.pids() if is_ours else ():

@@ -94,7 +94,7 @@ class SupervisorClient:
             self._thread.join(4 * _GRACE_SECONDS)
 
     def wait_for_exits(self, workers: Iterable[int]) -> None:
-        """Of workers whose lanes were closed. The client's own thread cannot wait for that."""
+        """Wait for the workers of closed lanes to exit. The client's own thread cannot do that."""
         deadline = time.monotonic() + _GRACE_SECONDS
         if (supervisor := self.supervisor_pid) and threading.current_thread() is not self._thread:
             for pid in workers:

@@ -122,7 +122,7 @@ def _contents(digest: _Digest, value: Any, path: tuple[int, ...]) -> Any:
 
 
 def _tensor_parts(tensor: Any) -> Any:
-    """For a torch tensor that has no NumPy form, as in bfloat16. Its pickle holds an address."""
+    """The parts of a torch tensor with no NumPy form, as in bfloat16. Its pickle has an address."""
     dense = tensor.detach().cpu().to_dense().contiguous().reshape(-1)
     data = dense.view(sys.modules["torch"].uint8).numpy()
     return str(tensor.dtype), tuple(tensor.shape), xxhash.xxh3_64_digest(data)

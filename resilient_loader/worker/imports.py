@@ -81,6 +81,6 @@ def _global_generators() -> list[Any]:
 
 
 def reseed() -> None:
-    """In a fork, do as importing those libraries afresh would."""
+    """Seed libraries in a fork, as importing them afresh would."""
     for generator in _global_generators():
         generator.seed()

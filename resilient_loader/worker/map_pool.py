@@ -117,7 +117,7 @@ class MapPool:
             self._needed_by = math.inf
 
     def wait_for_one(self, seconds: float) -> None:
-        """So that a cluster that cannot run the pipeline is known of before the first batch."""
+        """Wait for a map worker, so that a cluster that cannot run the pipeline shows at once."""
         with self._changed:
             began = time.monotonic()
             self._down_since = math.inf if self.ready else began

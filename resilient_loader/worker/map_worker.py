@@ -21,7 +21,7 @@ _STACK_BYTES, _DYING_SECONDS = 1 << 18, 1.0
 
 
 class MapWorkerLost(Exception):
-    """Its `cause` reads on from "map worker 3"."""
+    """A map worker has failed. The `cause` reads on from "map worker 3"."""
 
     def __init__(self, kind: FaultKind, cause: str, stack: str = "") -> None:
         self.report = p.FaultReport(kind, cause, stack=stack)

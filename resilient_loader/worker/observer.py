@@ -23,7 +23,7 @@ class NothingLeft(WorkerFailedError):
 
 
 class BadRecordObserver(RecordObserver):
-    """That of a whole lane. It reports only after a failure, in case that happens again."""
+    """The observer of a whole lane. It reports only after a failure, in case that happens again."""
 
     def __init__(self, job: p.Job, send: Callable[[object], None]) -> None:
         trials = (Skip(cause="", **one._asdict()) for one in job.suspects)

@@ -101,7 +101,7 @@ class Replay:
         return p.Rerouted(position._replace(unsaved=None, inexact=True), Strategy.CARRY)
 
     def _going_on(self, decision: p.Rerouted) -> p.Rerouted:
-        """From the position's state, with other batches than it had."""
+        """Go on from the position's state, with other batches than it had."""
         position = decision.position._replace(is_astray=False)
         if decision.strategy is Strategy.CARRY:
             if position.is_read_again:
@@ -161,7 +161,7 @@ class Replay:
         return self._judge(made)
 
     def _judge(self, made: str) -> Outcome:
-        """Of the last batch. If it differs, is the lane at least where it was in its sources?"""
+        """Judge the last batch. If it differs, is the lane at least where it was in its sources?"""
         saved, state = pickle.loads(self._position.state), self._lane.take()[0]
         if self._position.made and not marks.hold_the_same(saved, state):
             return Outcome.ASTRAY
@@ -340,7 +340,7 @@ class Replay:
 def reroute_for_unsaved_state(
     lane: LaneIterator, position: LanePosition, mode: table.Mode
 ) -> p.Rerouted | None:
-    """For a lane that was entered midway, and has since been seen to keep what no state holds."""
+    """Reroute a lane that was entered midway, and has since been seen to keep unsaved state."""
     if lane.unsaved is None or mode != "auto" or not position.state:
         return None
     if position.unsaved and position.unsaved.weight >= lane.unsaved.weight:

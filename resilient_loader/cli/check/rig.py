@@ -152,7 +152,7 @@ class Rig:
 
 @contextlib.contextmanager
 def _progress(sample: Sample, count: int, seconds: float) -> Iterator[None]:
-    """From a thread, since a worker may take minutes over one batch."""
+    """Show progress from a thread, since a worker may take minutes over one batch."""
     began, done = time.monotonic(), threading.Event()
 
     def report() -> None:

@@ -14,7 +14,7 @@ from resilient_loader.state.keys import JOINED
 
 
 class Batch(Node):
-    """As a lane's last stage it gives `Stack` leaves, which must be written before the next batch.
+    """The node of `batch`. Last in a lane, it gives `Stack` leaves: write them before the next.
 
     `function` and `source` stand in for the stage's own, if given.
     """

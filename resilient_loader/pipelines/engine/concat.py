@@ -92,7 +92,7 @@ class Concat(Packer):
         self._rest: _Rest | None = None
 
     def _pack(self, parts: list[Any]) -> tuple[Any, Key]:
-        """For grain's iterator, which hands each row on as it is, and so with its key."""
+        """Make a row and its key for grain's iterator, which hands both on as they are."""
         row = type(self._iterator)._pack_elements(self._iterator, parts)
         config = self._config
         name = max(config.length_struct, key=config.length_struct.get)
@@ -115,7 +115,7 @@ class Concat(Packer):
             yield row
 
     def _take_over(self) -> bool:
-        """From grain's iterator, if what that has left over can be cut here."""
+        """Take over from grain's iterator, if what that has left over can be cut here."""
         own, self._rest = self._iterator, None
         if not self._cuts or own._packed_elements or own._stop_iteration:
             return False
@@ -298,7 +298,7 @@ class Concat(Packer):
 
 
 def _key_of_row(parts: list[Any], keys: dict[int, Key]) -> Key:
-    """For a row that grain's iterator has made of these."""
+    """The key of a row that grain's iterator has made of these parts."""
     found = []
     for one in parts:
         key, names = keys[id(one.features)], sorted(one.slices)

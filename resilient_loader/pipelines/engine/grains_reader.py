@@ -118,7 +118,7 @@ class GrainsReader(Reader):
 
 
 def noting_rows(stage: Stage, plan: Plan) -> Any:
-    """The same `MapDataset`, in which an error in a row of a batch notes that row's key."""
+    """Wrap a `MapDataset`, so that an error in a row of a batch notes that row's key."""
     if not stage.kind or not any(one.row.gives == "batches" for one in stage.below()):
         return stage.node
     inputs = {id(one.node): noting_rows(one, plan) for one in stage.inputs}

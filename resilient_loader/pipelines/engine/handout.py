@@ -60,7 +60,7 @@ class _HandedRun:
 
 
 class Handout:
-    """Of one chain.
+    """Hands one chain's work to map workers, and takes their answers in order.
 
     Attributes:
         is_timing: Whether the lane's own calls are to be added to `seconds`.

@@ -69,7 +69,7 @@ class Interleaver(SourceNode):
             raise
 
     def _pass_turn(self, sources: list[Iterator[Any]]) -> bool:
-        """At a slot that has given nothing. Returns whether any may still give something."""
+        """Go past a slot that gave nothing. Returns whether any slot may still give something."""
         turn, ended = self._turn, self._ended
         if self._looks_back and self._before is None:
             self._before = self._state(turn, back=not ended[turn], given=0)

@@ -96,7 +96,7 @@ class Ledger:
         return self._passes.get(number)
 
     def record_of(self, key: Key) -> tuple[SourcePass, int, tuple[int, ...]] | None:
-        """Its pass, its place and its pieces; None unless it is one record, or a piece of one."""
+        """A key's pass, place and pieces; None unless it is of one record, or a piece of one."""
         (first, place), pieces = key, []
         while type(first) is tuple and first[1] != TOKENS:
             first, _, number, _ = first
@@ -113,7 +113,7 @@ class Ledger:
             self._before = state
 
     def chunks(self, earlier: tuple[Chunk, ...], keys: bytes, state: Any) -> tuple[Chunk, ...]:
-        """Those of the position after a batch, from those of the one before."""
+        """The delivered keys of the position after a batch, from those of the one before."""
         if self._bytes_until_due <= 0 or self.passed_over or not earlier:
             whole = self.whole(state)
             self._bytes_until_due, self._before = max(2 * len(whole), _LEAST_BYTES_BETWEEN), state

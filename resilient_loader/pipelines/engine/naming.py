@@ -91,12 +91,12 @@ class Naming:
         return *own, *around.number(interleave), *around.prefixes(names_a_file=names_a_file)
 
     def number(self, leaf: Stage) -> tuple[int, ...]:
-        """That of a source, if the pipeline has several."""
+        """A source's number, if the pipeline has several."""
         number = self.plan.number_of(leaf)
         return () if number is None else (number,)
 
     def text(self, key: Any, *, is_the_lanes: bool = False) -> str:
-        """As messages and skips have it. A number that `is_the_lanes` holds in one lane alone."""
+        """A key as messages and skips show it. One that `is_the_lanes` holds in one lane alone."""
         text = keys.as_text(key, self.plan)
         if text and self.outer:
             held = (path for one in self.plan.leaves for path in files.paths_in(one.paths))
@@ -108,7 +108,7 @@ class Naming:
 
     @property
     def _dataset(self) -> int:
-        """Its number before the lanes divided the interleave."""
+        """This dataset's number before the lanes divided the interleave."""
         assert self.outer is not None
         index, count = self.outer[0].share
         return index + count * self.outer[2]

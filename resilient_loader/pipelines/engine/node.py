@@ -62,7 +62,7 @@ class Node:
         return self.inputs[0].state()
 
     def state_before(self) -> State:
-        """As it was before it was last asked for an element. A packer saves that."""
+        """The node's state before it was last asked for an element. A packer saves that."""
         return self.inputs[0].state_before()
 
     def enter(self, state: State) -> None:
@@ -70,7 +70,7 @@ class Node:
         self.inputs[0].enter(state)
 
     def carried(self, state: State) -> State:
-        """For a new node: its own state with empty buffers, and the sources where `state` has them.
+        """A state for a new node: empty buffers, and the sources where `state` has them.
 
         `state` may be of other stages, as far as they are buffers or only count.
         """
@@ -111,7 +111,7 @@ class SourceNode(Node):
 
     @property
     def contents(self) -> str:
-        """Those of its file, as it has found them or else as the position has them."""
+        """The digest of its file, as it has found it or else as the position has it."""
         return self.contents_in(self._scope.route.now()[0])
 
     def contents_in(self, name: Name) -> str:
@@ -130,7 +130,7 @@ class SourceNode(Node):
 
     @property
     def stream(self) -> Stage:
-        """Its stage, or the lane's interleave that it lies in."""
+        """The source's stage, or the lane's interleave that it lies in."""
         naming, stage = self._scope.naming, self._stage
         while naming.outer:
             naming, stage, _ = naming.outer
@@ -194,7 +194,7 @@ class SourceNode(Node):
         self._scope.engine.ledger.note_closed(self._label, None if may_skip else stand_in)
 
     def text(self, place: int) -> str:
-        """As messages and skips have it; "" if the place is not that of one record."""
+        """A place as messages and skips show it; "" if it is not that of one record."""
         raise NotImplementedError
 
     def location(self, place: int) -> dict[str, Any]:

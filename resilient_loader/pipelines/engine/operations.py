@@ -21,7 +21,7 @@ _t = grain.transforms
 
 
 def build(loader: Any, scope: Scope) -> Node:
-    """Its plan is a reader, a stage for each operation, and a map that takes the data out."""
+    """Build a `DataLoader`'s nodes: a reader, each operation, and a map that takes the data out."""
     reader, *stages, _ = (s for s in scope.plan.own if s.row is READER or not s.is_indexed)
     operations = loader._operations
     kinds = list(map(g.kind_of, operations))

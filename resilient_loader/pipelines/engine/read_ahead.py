@@ -97,7 +97,7 @@ class ReadAhead(Node):
         return kept if type(kept) is bytes else None, shown[1][1], (kept, shown, skips)
 
     def _pickled(self, element: Any) -> bytes | _Unsent:
-        """At once, since the input may fill the same buffer again."""
+        """Pickle an element at once, since the input may fill the same buffer again."""
         try:
             pickled = dumps_element(element)
             if self._handout.ahead == 0:  # as a sample

@@ -95,7 +95,7 @@ class Reader(SourceNode):
             self.jump(index)
 
     def each_index(self) -> Iterator[Any]:
-        """As `elements`, with None for each record that is dropped."""
+        """Yield what `elements` does, with None for each record that is dropped."""
         raise NotImplementedError
 
     def between_reads(self, function: Callable[..., Any], *arguments: Any) -> Any:

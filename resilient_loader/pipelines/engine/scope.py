@@ -92,7 +92,7 @@ class Engine:
         self._read_by: dict[int, tuple[str, int]] = {}
 
     def scope(self, options: Any = None) -> "Scope":
-        """That of the lane itself. `options` are the `DatasetOptions` of the whole pipeline."""
+        """The lane's own scope. `options` are the `DatasetOptions` of the whole pipeline."""
         share = self.reading.index, self.reading.count
         options = options or g.base.DatasetOptions()
         return Scope(self, Naming(self.plan, share), self._cover_lane(), options)
@@ -135,7 +135,7 @@ class Engine:
         return covered
 
     def cover_dataset(self, naming: Naming, outer: Coverage | None, of: Stage) -> Coverage | None:
-        """The same for a dataset of the interleave `of`."""
+        """The bookmarks' coverage of one dataset of the interleave `of`."""
         plan, reading = naming.plan, self.reading
         try:
             if outer is None:
@@ -193,7 +193,7 @@ class Scope:
         self.route = Route()
 
     def under(self, step: str | int | Epoch, opaque: Stage | None = None) -> "Scope":
-        """The same, for the input of a node whose elements need that step in their names."""
+        """The scope for the input of a node whose elements need that step in their names."""
         scope = copy.copy(self)
         scope.route = Route(
             *self.route.steps,
@@ -215,12 +215,12 @@ class Scope:
         return LookingBack(node) if looks_back and not node.can_look_back else node
 
     def chained(self, node: Node, stage: Stage) -> Node:
-        """The same node, as part of a chain if map workers could do its work."""
+        """Make a node part of a chain, if map workers could do its work."""
         is_shared = self.reading.map_workers or self.reading.is_map_worker
         return chains.joined(node, stage, self) if is_shared and not self.naming.outer else node
 
     def leaving_out(self, node: Node, features: Sequence[str] | None = ()) -> Node:
-        """For the input of a stage that holds or joins elements, and for the top of the lane."""
+        """Drop what was delivered before, beneath a stage that holds elements or atop the lane."""
         delivered = self.engine.ledger.left_out
         return LeavingOut(node, delivered, features) if delivered else node
 
@@ -249,13 +249,13 @@ class Scope:
         return iterator
 
     def finish(self) -> None:
-        """As in grain, iterators learn their lane only once all are made. Some shard by that."""
+        """Tell grain's iterators their lane, as grain does once all are made. Some shard by it."""
         waiting, self.engine.waiting = self.engine.waiting or [], None
         for iterator in waiting:
             self.adopt(iterator)
 
     def refuse_skips_if_repeated(self, stream: Stage) -> None:
-        """Its places would begin again with each epoch, and stand for other records."""
+        """Refuse skips in a repeated stream, whose places would stand for other records."""
         if self.reading.recovery.max_skipped_records and self.naming.is_repeated(stream):
             raise ConfigError(
                 f"max_skipped_records cannot single out a record of {self.naming.source(stream)}, "
@@ -263,7 +263,7 @@ class Scope:
             )
 
     def within(self, interleave: Stage, dataset: Any, number: int, path: str) -> "Scope":
-        """That of a dataset of an interleave. It is copied, since it may be open twice at once."""
+        """The scope of an interleave's dataset. That is copied, since it may be open twice."""
         is_indexed = isinstance(dataset, grain.MapDataset)
         plan = Plan(dataset.to_iter_dataset() if is_indexed else dataset).copy()
         for stage in (one for one in plan.own if one.is_hugging_face and one.kind):

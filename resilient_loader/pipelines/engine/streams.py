@@ -45,7 +45,7 @@ class Stream(SourceNode):
         raise NotImplementedError
 
     def next_row(self) -> int | None:
-        """Its number, if that is known without reading."""
+        """The next row's number, if that is known without reading."""
         raise NotImplementedError
 
     def last_row(self) -> int:

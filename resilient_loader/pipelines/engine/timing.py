@@ -106,7 +106,7 @@ class StageTimer:
         return seconds
 
     def _is_chosen(self) -> bool:
-        """By lot: choosing by the clock would miss the rare batch in which a packer refills."""
+        """Draw whether to time a batch. The clock would miss the rare one that refills a packer."""
         self._batches += 1
         if self._batches == 1:  # it pays for opening files and filling buffers
             return False

@@ -120,7 +120,7 @@ class Totals:
                     self._add_batch((_whole(join)[0], members))
 
     def _number(self, found: SourcePass | None, place: int) -> int | None:
-        """That of its source. It also notes how far that record shows the source to be."""
+        """The number of a record's source. It also notes how far that source has been read."""
         if found is None or (number := self._engine.plan.first_source_of.get(found.stream)) is None:
             return None
         if not found.stream.is_leaf:

@@ -48,7 +48,7 @@ class HandleWatch:
         self._lock = threading.RLock()
 
     def guard(self, reader: Stage, sources_at: Callable[[int], list[Stage]]) -> Guard | None:
-        """For the reads of one `to_iter_dataset`. None if its threads are the user's choice."""
+        """A guard for one `to_iter_dataset`'s reads. None if its threads are the user's choice."""
         if reader.threads != grain.ReadOptions().num_threads:
             return None
         branches = _branches(reader)
@@ -111,7 +111,7 @@ def _code(stage: Stage) -> Any:
 
 
 class _Offsets:
-    """Of the open descriptors, and of Python's files: those may be buffered, or in a bucket."""
+    """The offsets of open descriptors, and of Python's files, which may be buffered or remote."""
 
     def __init__(self) -> None:
         self._files = [one for one in gc.get_objects() if issubclass(type(one), _FILES)]

@@ -238,7 +238,7 @@ class BaseAdapter:
         return self.own_feed(state, run, skip, options)
 
     def own_feed(self, state: State | None, run: RunLanes, skip: int, options: HostOptions) -> Feed:
-        """As `open_feed`, from this host's own part of the state."""
+        """Open a feed as `open_feed` does, from this host's own part of the state."""
         if state is None:
             return run(self.start(), skip)
         # To check a state's shape, grain's own iterator is made, and that asks sources for lengths.

@@ -70,9 +70,11 @@ class Fact(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """Attributes:
-    mixtures: The old and the new shares of those that can change, and have.
-    added, removed: The paths of sources.
+    """The differences between two pipelines.
+
+    Attributes:
+        mixtures: The old and the new shares of those that can change, and have.
+        added, removed: The paths of sources.
     """
 
     facts: list[Fact]
@@ -161,7 +163,7 @@ def _with_appended_files(facts: list[Fact], own: Identity) -> list[Fact]:
 
 
 def of_names(state: State, own: Identity) -> list[Fact]:
-    """For a state with no phases: grain's part still names the sources."""
+    """Changes in the sources' names, for a state with no phases: grain's part has them."""
     lane = next((node for node in nodes(state) if "stop" in node), None)
     return [
         Fact("names", ", ".join(sorted(node["parents"])), ", ".join(own.weights[path]), path)
@@ -209,7 +211,7 @@ def _differing(facts: list[Fact]) -> list[Fact]:
 
 
 def _excerpt(text: str, other: str) -> str:
-    """Of a long text, the part in which it first differs from `other`."""
+    """The part of a long text in which it first differs from `other`."""
     if re.fullmatch(r"[\d of]+(, [\d of]+)+", text):  # one value for each stage
         text, other = f"[{text}]", f"[{other}]"
     differs = (i for i, pair in enumerate(zip(text, other, strict=False)) if pair[0] != pair[1])

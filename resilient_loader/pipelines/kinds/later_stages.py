@@ -228,7 +228,7 @@ def _why_not_exact(stage: Any) -> str:
 
 
 def _through_json(state: Any) -> Any:
-    """As users keep the state of these stages, if they can."""
+    """A state of these stages after a trip through JSON, as users keep it, if it allows one."""
     with contextlib.suppress(TypeError):
         state = json.loads(to_json(state))
         fixes.fix_state(state)

@@ -208,7 +208,7 @@ def _with_new_sources_divided(
 
 
 def _unchecked(lane: LanePosition) -> LanePosition:
-    """Of other data, for which nothing holds that was learnt of the old."""
+    """A lane's position for other data, without what was learnt of the old."""
     state = lane.state and cloudpickle.dumps(marks.only_counts(pickle.loads(lane.state)))
     return LanePosition(
         state=state,
@@ -297,7 +297,7 @@ def _recut(
 
 
 def _with_counts(position: PipelinePosition, saved: SavedPipeline) -> PipelinePosition:
-    """For lanes that were cut anew. The first takes over what the old ones had counted."""
+    """Give the first of the newly cut lanes what the old ones had counted."""
     totals = [*records_by_source(saved.sources, saved.lanes).values()]
     if len(totals) != len(position.writer.source_names) or not any(totals):
         return position

@@ -47,7 +47,7 @@ class Recipe:
     lengths: list[int | None] | None = None
 
     def parts(self) -> list[tuple[str, Any]]:
-        """By name, each after those that it holds, to find one that does not pickle."""
+        """The named parts, each after those that it holds, to find one that does not pickle."""
         return [(_stage_name(stage.node), stage.node) for stage in Plan(self.dataset).stages]
 
     def unsliced(self, spec: LaneSpec) -> Any:

@@ -110,7 +110,7 @@ def _stand_in(transform: Any, kind: Any, findings: Findings) -> Any:
 
 
 def _guard_class(cls: Any) -> None:
-    """For a `MapDataset` stage of the user's, which may pass on the end of its source's data."""
+    """Guard a `MapDataset` stage of the user's, which may pass on the end of its source's data."""
     read = inspect.getattr_static(cls, "__getitem__")
     if not inspect.isfunction(read) or hasattr(read, "guards"):
         return
@@ -181,7 +181,7 @@ def _guarded(
 
 
 def _watched(function: Callable[..., Any], findings: Findings) -> Callable[..., Any]:
-    """For a function that is called within a generator, and so needs no guard."""
+    """Watch a function that is called within a generator, and so needs no guard."""
     if inspect.iscoroutinefunction(function) or hasattr(function, "guards"):
         return function
     watch = findings.watch(function, _name(function))

@@ -34,11 +34,11 @@ class Regular(NamedTuple):
 
     @property
     def length(self) -> int:
-        """In a worker, that of the lane's own slice."""
+        """The dataset's length; in a worker, that of the lane's own slice."""
         return len(self.reader.node.parents[0])
 
     def batches(self, lanes: int) -> int | None:
-        """Of all lanes together, if the data has an end."""
+        """The batches of all lanes together, if the data has an end."""
         total = 0
         for number in range(lanes):
             count = len(range(number, self.length, lanes))

@@ -61,7 +61,7 @@ def _own_files(stage: Stage) -> Iterator[list[str]]:
 
 
 def reads_the_hub(plan: Plan) -> bool:
-    """By a stream of grain's, or by one that a source of the user's holds."""
+    """Whether a stream of grain's, or one that a user's source holds, reads from the Hub."""
     owners = (stage.reader for stage in plan.stages if not stage.inputs)
     held = [value for one in owners for value in getattr(one, "__dict__", {}).values()]
     paths = (path for rows in held for listed in _files_of(rows) for path in listed)

@@ -50,7 +50,7 @@ class InterleaveIterator(interleave.InterleaveDatasetIterator):  # type: ignore[
         super().set_state({**state, "iterators_in_use_indices": indices, "exhausted": exhausted})
 
     def _is_at_end(self, index: int, state: Any) -> bool:
-        """For a state that grain's own interleave wrote."""
+        """Whether a dataset is at its end, in a state that grain's own interleave wrote."""
         iterator = self._datasets[index].__iter__()
         try:
             iterator.set_state(state)
@@ -88,14 +88,14 @@ class _ConcatThenSplitDatasetIterator(concat._ConcatThenSplitDatasetIterator):  
 
 
 def fix_process() -> None:
-    """For a worker, where that reaches the stages that user code makes later too."""
+    """Apply the fixes to a whole worker, which reaches the stages that user code makes later."""
     rebatch._RebatchDatasetIterator = _RebatchDatasetIterator
     concat._ConcatThenSplitDatasetIterator = _ConcatThenSplitDatasetIterator
     interleave.InterleaveDatasetIterator = InterleaveIterator
 
 
 def fix_iterator(iterator: Any) -> Any:
-    """For the trainer, whose grain is left as it is."""
+    """Apply the fixes to one iterator in the trainer, whose grain is left as it is."""
     iterator.__class__ = _FIXED.get(type(iterator), type(iterator))
     for parent in getattr(iterator, "_parents", ()):
         fix_iterator(parent)
@@ -103,7 +103,7 @@ def fix_iterator(iterator: Any) -> Any:
 
 
 def fix_callers() -> None:
-    """For stages after a loader. They are plain grain's, and show only as they restore it."""
+    """Fix the stages after a loader. They are plain grain's, and show only as they restore it."""
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         if frame.f_code.co_name == "set_state" and frame.f_globals["__name__"].startswith("grain."):
             stage, state = map(frame.f_locals.get, ("self", "state"))

@@ -21,7 +21,7 @@ def is_dataset(rows: Any) -> bool:
 
 
 def walk(dataset: Any) -> list[Any]:
-    """Its stages, or none if it is not exactly a Hugging Face `IterableDataset`."""
+    """A dataset's stages, or none if it is not exactly a Hugging Face `IterableDataset`."""
     if type(dataset) is not getattr(sys.modules.get("datasets"), "IterableDataset", None):
         return []
     stages = [dataset._ex_iterable]

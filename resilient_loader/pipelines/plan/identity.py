@@ -28,13 +28,15 @@ _LONGEST_FILE_LIST = 2000
 
 
 class Identity(NamedTuple):
-    """Attributes:
-    facts: Those of a source in a mixture that can change are named "PATH: FACT", if not empty.
-    weights: Of those mixtures, by their paths.
-    whole_facts: As format 2 has them, for all sources together.
-    first_facts: The same of when the loader was built, which is what format 1 has.
-    open_lists: The paths of each source that reads one list of files, in its order.
-    size_roles: For each number in their `batch_size`, the fact that has it now.
+    """What a state records of its pipeline.
+
+    Attributes:
+        facts: Those of a source in a mixture that can change are named "PATH: FACT", if not empty.
+        weights: Of those mixtures, by their paths.
+        whole_facts: As format 2 has them, for all sources together.
+        first_facts: The same of when the loader was built, which is what format 1 has.
+        open_lists: The paths of each source that reads one list of files, in its order.
+        size_roles: For each number in their `batch_size`, the fact that has it now.
     """
 
     facts: dict[str, str]
@@ -227,7 +229,7 @@ def _of_streams(lists: list[list[str]]) -> dict[str, str]:
 
 
 def _open_list(stages: list[Stage]) -> list[str]:
-    """Its paths, if one that is appended comes after all the others. Otherwise none."""
+    """A list's paths, if one that is appended comes after all the others. Otherwise none."""
     lists, stages = files.of_streams(stages), _with_lists_of_files(stages)
     others = [s for s in stages if s.is_indexed and not s.row.keeps_order]
     kinds = [stage.kind for stage in others if stage.kind != "SliceMapDataset"]

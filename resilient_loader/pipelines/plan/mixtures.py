@@ -10,7 +10,7 @@ _REWIND = ("RepeatIterDataset", "CacheIterDataset")
 
 
 def changeable(plan: Plan) -> dict[str, Stage]:
-    """By their paths. Each is an `IterDataset.mix` whose index only ever rises."""
+    """The mixtures that can change, by path: each `IterDataset.mix` whose index only rises."""
     found = dict(_beneath(plan.top, ""))
     uses = collections.Counter(plan.top.below(sliced_only=True)) if found else {}
     return {path: stage for path, stage in found.items() if uses[stage] == 1}

@@ -65,7 +65,7 @@ class Stage:
         )
 
     def below(self, *, sliced_only: bool = False) -> Iterator["Stage"]:
-        """Its inputs and then itself, each as often as it is read.
+        """The stage's inputs and then itself, each as often as it is read.
 
         `sliced_only` leaves out the datasets of an interleave, each of which goes whole to a lane.
         """
@@ -117,7 +117,7 @@ class Stage:
 
     @property
     def records_of_files(self) -> list[int]:
-        """Those in each file of an ArrayRecord source, which has counted them."""
+        """The count of records in each file of an ArrayRecord source."""
         is_records = isinstance(self.reader, grain.sources.ArrayRecordDataSource)
         return [one.num_records for one in self.reader._read_instructions] if is_records else []
 
@@ -150,7 +150,7 @@ class Stage:
         return self.node._seed
 
     def as_interleave(self) -> Any:
-        """Its dataset; or for several Parquet files, the interleave that grain reads them with."""
+        """The stage's dataset; or for several Parquet files, grain's interleave of them."""
         if self.is_interleave:
             return self.node
         x, options = grain.experimental, self.node._read_kwargs
@@ -159,7 +159,7 @@ class Stage:
 
     @property
     def read_options(self) -> Any:
-        """Those of a `to_iter_dataset`; otherwise None."""
+        """The read options of a `to_iter_dataset`; otherwise None."""
         return vars(self.node).get("_read_options")
 
     @property
@@ -230,7 +230,7 @@ def length(source: Any) -> int | None:
 
 
 class Plan:
-    """Of one pipeline.
+    """The stages of one pipeline, and what is known of them before it runs.
 
     Attributes:
         stages: Each stage once, after its inputs. `top` is the last of them.
@@ -263,7 +263,7 @@ class Plan:
         return Plan, (self.top.node,)
 
     def number_of(self, leaf: Stage) -> int | None:
-        """Of a source, if the pipeline has several."""
+        """A source's number, if the pipeline has several."""
         return self._numbers.get(id(leaf.node), self._numbers.get(id(leaf.reader)))
 
     @functools.cached_property
@@ -286,20 +286,20 @@ class Plan:
 
     @functools.cached_property
     def given_names(self) -> dict[Stage, str]:
-        """Of the sources that lie in a named mixture."""
+        """The names of the sources that lie in a named mixture."""
         mixtures = (stage for stage in self.own if stage.names_its_branches)
         named = {one for stage in mixtures for one in stage.below(sliced_only=True) if one.is_leaf}
         return _distinct({s: "/".join(self.branch_of[s]) for s in self.leaves if s in named})
 
     @functools.cached_property
     def names(self) -> dict[Stage, str]:
-        """Of each source: its key in a named mixture, or else the name of its class."""
+        """Each source's name: its key in a named mixture, or else its class."""
         given = self.given_names
         return _distinct({s: given.get(s, type(s.reader).__name__) for s in self.leaves})
 
     @functools.cached_property
     def source_names(self) -> list[str]:
-        """In the order of `leaves`. A source that several branches read has the name of each."""
+        """The names in the order of `leaves`. Branches that share a source each name it."""
         uses = collections.Counter(self.leaves)
         names = dict(enumerate(self.names[leaf] for leaf in self.leaves))
         for reader, number in self.first_source_of.items():
@@ -320,7 +320,7 @@ class Plan:
         return found
 
     def copy(self) -> "Plan":
-        """Of a pipeline whose `IterDataset`s may be changed without changing this one's."""
+        """A plan whose `IterDataset`s may be changed without changing this one's."""
         copies: dict[int, Any] = {}
         for stage in (stage for stage in self.own if not stage.is_indexed):
             if stage.kind or stage.inputs:
@@ -408,7 +408,7 @@ class Plan:
 
 
 def replace_inputs(node: Any, copies: dict[int, Any]) -> None:
-    """In every attribute, since a user's stage may keep its parent under a name of its own."""
+    """Swap inputs for copies in every attribute: a user's stage may keep its parent anywhere."""
     for name, value in vars(node).items():
         if type(value) in (list, tuple) and any(id(item) in copies for item in value):
             value = type(value)(copies.get(id(item), item) for item in value)

@@ -121,6 +121,6 @@ def is_grains(value: Any) -> bool:
 
 
 def row_of(value: Any) -> Row:
-    """Of a stage, or of a legacy operation."""
+    """The table's row for a stage, or for a legacy operation."""
     value = value.operation if is_operation(value) else value
     return ROWS.get(type(value).__name__, UNKNOWN) if is_grains(value) else UNKNOWN

@@ -89,7 +89,7 @@ def below_annotations(stage: Stage) -> Stage:
 
 
 def placing_function(stage: Stage) -> Any:
-    """That of the map within grain's `device_put`, which lies between two prefetches; or None."""
+    """The function of the map in grain's `device_put`, between its two prefetches; or None."""
     function = vars(stage.node).get(stage.row.function)
     module = getattr(function, "__module__", "") or ""
     return function if module.startswith("grain.") and module.endswith(".device_put") else None

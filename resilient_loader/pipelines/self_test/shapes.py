@@ -66,7 +66,7 @@ def check_shapes() -> None:
 
 
 def check_names() -> None:
-    """Those that are only set, overridden or looked for, and so would never raise by themselves."""
+    """Check the names that are only set, overridden or looked for, and so would never raise."""
     flat_map = grain.experimental.FlatMapIterDataset(ragged().to_iter_dataset(INLINE), Splitter())
     for owner, name in (
         (g.process_prefetch, "_is_in_worker_process"),

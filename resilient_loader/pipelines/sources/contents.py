@@ -14,7 +14,7 @@ ORDER = "#"
 
 
 def of_file(path: str, size: int | None = None) -> str:
-    """Its size, and a digest of both ends of that many bytes; "" if it is no local file."""
+    """A file's size, and a digest of both ends of that many bytes; "" if it is no local file."""
     try:
         if not stat.S_ISREG((status := os.stat(path)).st_mode):
             return ""
@@ -35,7 +35,7 @@ def check_file(path: str, then: str) -> None:
 
 
 def of_footer(path: str, sizes: list[tuple[int, int]], then: str) -> str:
-    """For a Parquet file that is not local: a digest of its row groups' rows and bytes."""
+    """A digest of the row groups' rows and bytes, for a Parquet file that is not local."""
     now = _FOOTER + xxhash.xxh3_64_hexdigest(repr(sizes).encode())
     if then.startswith(_FOOTER) and now != then:
         raise data_changed(f"the file {path} has been changed or replaced")

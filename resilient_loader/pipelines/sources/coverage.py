@@ -26,7 +26,7 @@ def streams(source: Source, reading: ReaderOptions) -> bool:
 
 
 class Coverage:
-    """Of a worker's own, sliced `IterDataset`. It raises `Unsupported` if a stream has no way back.
+    """The bookmarks that a lane's streams need. It raises `Unsupported` if one has no way back.
 
     Attributes:
         rereads: The streams that can be read again up to a place. Each has the reason why it

@@ -40,7 +40,7 @@ _COUNTING = ("Take", "Skip", "Step", "Cycling", "Horizontally")
 
 
 def rules(plan: Plan, lanes: int, *, sequential: bool, split_by_us: bool) -> tuple[str, ...]:
-    """Those that a pass from the start needs, each as "RULE: PATH"."""
+    """The rules of division that a pass from the start needs, each as "RULE: PATH"."""
     found = _needed(plan, lanes, sequential)
     return tuple({key: 0 for _, rule, key in found if split_by_us or rule not in _UNDER_WORKERS})
 
@@ -137,7 +137,7 @@ def slice_lane(plan: Plan, share: Share, given: Collection[str], sequential: boo
 
 
 def slice_dataset(plan: Plan, share: Share) -> None:
-    """Of an interleave whose rows are divided. Files and the user's iterators take their own."""
+    """Divide the rows of an interleave's dataset. Files and the user's iterators take their own."""
     for source in (s for s in plan.sources if offers_position(s.reader) or ignores_key(s.reader)):
         raise ConfigError(
             f"a source has fewer files than there are workers, and {source.name} ignores its "

@@ -53,7 +53,7 @@ class Pass:
         self._ended = True
 
     def address(self) -> Address:
-        """That of the row that was yielded last, as a JSON value."""
+        """The address of the row that was yielded last, as a JSON value."""
         if self._ended:
             raise EOFError("the dataset has ended")
         address = self._follower and self._follower.address()

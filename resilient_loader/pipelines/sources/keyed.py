@@ -53,7 +53,7 @@ class Indices(Protocol):
 
 
 class EntryPoints:
-    """Those of one reader, each of whose elements has `batch_size` records.
+    """The entry points of one reader, each of whose elements has `batch_size` records.
 
     The reader calls `drop` before it reads index `due` or a later one, and says how each read went.
     """

@@ -53,7 +53,7 @@ class Progress:
                     self._report()
 
     def tell(self, text: str) -> None:
-        """Of a cost that the user should know."""
+        """Tell the user of a cost."""
         with self._lock:
             if self._report is not None:
                 self._report(text)

@@ -36,9 +36,11 @@ _Note = Callable[[int, Any], bool]
 
 
 class Samples:
-    """Attributes:
-    known: As a position has them. It is replaced, and never changed.
-    first_records: An entry for each stream that has given enough to be told by.
+    """A lane's digests of its first records.
+
+    Attributes:
+        known: As a position has them. It is replaced, and never changed.
+        first_records: An entry for each stream that has given enough to be told by.
     """
 
     def __init__(self, plan: Plan, reading: ReaderOptions, findings: Findings) -> None:
@@ -106,7 +108,7 @@ class Samples:
             self._undo.close()
 
     def note_shard(self, path: str) -> None:
-        """Of a Hugging Face stream, as it gives its first rows."""
+        """Note a shard of a Hugging Face stream, as it gives its first rows."""
         self._note_file(_SHARD + path, path, checks=self._reading.observer.is_replaying)
         old = [name for name in self.known if name.startswith(_SHARD)][:-_MOST_SHARDS]
         self.known = {name: text for name, text in self.known.items() if name not in old}
