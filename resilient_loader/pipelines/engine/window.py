@@ -66,7 +66,8 @@ class Window(Buffer):
         order = self._order(len(window))
         self._left = list(map(window.__getitem__, order))
         self._keys = list(map(keys.__getitem__, order))
-        self._digest = hash(tuple(self._keys))
+        # Not in their shuffled order: at a window's end, grain 0.2.18 has the next one's index.
+        self._digest = hash((self._seed, *keys))
         return bool(window)
 
     def _order(self, count: int) -> list[int]:
