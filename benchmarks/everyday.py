@@ -140,15 +140,16 @@ def _example_speed_up() -> float:
 
 def main() -> int:
     args = record.parser(__doc__).parse_args()
+    # First, since the lanes that run in this process wrap their sources' classes.
+    (plain_seconds, plain_peak), (seconds, peak) = (
+        _start_up(lambda p: p),
+        _start_up(ResilientLoader),
+    )
     row = Rows().__getitem__
     timing = _cost_percent(*(_lane(_batches(Rows()), indexed=True, timed=t) for t in (False, True)))
     sources = (Plain(), saboteur.Counter())
     bookmarks = _cost_percent(
         *(_lane(_batches(s, row), indexed=False, timed=False) for s in sources)
-    )
-    (plain_seconds, plain_peak), (seconds, peak) = (
-        _start_up(lambda p: p),
-        _start_up(ResilientLoader),
     )
     recovery = 1e3 * statistics.median(map(float, _run(_HERE / "heavy_script.py").split()))
     targets = [
