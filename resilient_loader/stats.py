@@ -31,9 +31,13 @@ class SourceStats:
             include skipped ones, and may include a few that a thread has read ahead. Those of a
             `MapDataset.mix` are estimated over a long `skip`.
         delivered: Those that were in the delivered batches. None beneath a stage of your own, a
-            zip or a legacy operation.
-        tokens: The positions of packed rows that they filled. None without a packer.
-        epochs: Passes over this host's share of it. That of an interleave is an estimate.
+            zip, a rebatch or a legacy operation. A record counts with its first piece after a flat
+            map, and with its last tokens after a packer. A flat map of a `MapDataset` counts each
+            piece. After a state of format 3, this and `tokens` begin at zero.
+        tokens: The positions of packed rows that they filled. None without a packer. Records that
+            are joined before they are packed give theirs to the first one's source.
+        epochs: Passes over this host's share of it, by the records read. That of an interleave is
+            an estimate, which moves a cycle of files at a time unless they are Parquet or indexed.
             None if that is not known, as for a stream that repeats by itself.
     """
 
@@ -87,7 +91,8 @@ class Stats:
         supervisor_pid: The supervisor's process, or None while there is none.
         workers: Each worker's own figures.
         map_workers: The same for each map worker that is running.
-        packing_efficiency: The share of packed positions that are not padding, or None.
+        packing_efficiency: The share of packed positions that are not padding, in the longest
+            feature. None without a packer.
         stages: Where the workers' time goes, largest first, from a sample of their batches.
         sources: Each source's figures, in the order of the numbers in `record_keys()`.
     """

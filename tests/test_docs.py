@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import io
 import re
+import runpy
 
 import numpy as np
 import pytest
@@ -31,11 +32,16 @@ def bucket(monkeypatch):
         yield
 
 
+@pytest.fixture
+def sample_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(TESTS.parent / "examples/sample_files.py"), run_name="__main__")
+
+
 @pytest.mark.sample("getting-started.md")
 @pytest.mark.keeps_sockets
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
-def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch, bucket):
-    monkeypatch.chdir(tmp_path)
+def test_the_snippets_of_a_page_run_in_order(page, tmp_path, sample_files, bucket):
     names = {"__name__": "__main__"}
     try:
         for number, snippet in enumerate(snippets(page)):
@@ -48,15 +54,13 @@ def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch, bucket
         names.clear()
 
 
-def test_the_readmes_mixture_runs_on_the_files_of_the_manual(tmp_path, monkeypatch):
+def test_the_readmes_mixture_runs_on_the_files_of_the_manual(tmp_path, sample_files):
     def train(batch):
         raise SystemExit(batch["tokens"].shape)
 
-    monkeypatch.chdir(tmp_path)
-    exec(snippets(TESTS.parent / "docs/mixtures.md")[0], files := {})
     names = {
-        "parquet_paths": files["web_files"],
-        "array_record_paths": files["code_files"],
+        "parquet_paths": sorted(map(str, tmp_path.glob("*.parquet"))),
+        "array_record_paths": sorted(map(str, tmp_path.glob("*.array_record"))),
         "tokens_of_row": lambda row: {"tokens": np.asarray(row["tokens"], np.int32)},
         "tokens_of_bytes": lambda data: {"tokens": np.frombuffer(data, np.int32)},
         "train": train,

@@ -34,7 +34,9 @@ def test_both_back_ends_have_every_function_that_is_called():
     assert used - set(vars(portable)) == only_with_forks
 
 
-# Each takes one of grain's classes apart, or stands in for one.
+# JAX's private names are in shipping/pytrees and devices/coordination. Python's are in cli/run,
+# shipping/named_memory, worker/cleanup, worker/identity and system/processes.
+# Each of these takes one of grain's classes apart, or stands in for one.
 READ_GRAINS_PRIVATE_NAMES = {
     *("plan/files", "plan/identity", "plan/keys", "plan/fixes", "plan/mixtures", "plan/stages"),
     *("plan/table", "plan/workers", "engine/ahead", "engine/concat"),
