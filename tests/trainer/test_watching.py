@@ -186,3 +186,27 @@ def test_a_slice_above_a_repeat_does_not_shorten_an_epoch(warm):
     with warm(grain.MapDataset.range(10).repeat(10)[:50]) as iterator:
         list(iterator)
         assert iterator.stats().sources[0].epochs == 5
+
+
+def test_branches_that_share_a_dataset_are_counted_apart(warm):
+    numbers = grain.MapDataset.range(1000)
+    shared = numbers.to_iter_dataset(INLINE)
+    sources = {
+        "odd": shared.filter(lambda n: n % 2),
+        "all": shared,
+        "head": numbers[:20].to_iter_dataset(INLINE),
+        "tail": numbers[900:].to_iter_dataset(INLINE),
+    }
+    with warm(grain.IterDataset.mix(sources, dict.fromkeys(sources, 1)).batch(4)) as iterator:
+        take(iterator, 10)
+        found = [
+            (one.name, one.records, one.delivered, one.epochs) for one in iterator.stats().sources
+        ]
+        list(iterator)
+    assert found == [
+        ("all", 10, 10, 0.01),
+        ("head", 10, 10, 0.5),
+        ("odd", 20, 10, 0.02),
+        ("tail", 10, 10, 0.1),
+    ]
+    assert [event.source for event in warm.seen(SourceEnded)] == ["head"]

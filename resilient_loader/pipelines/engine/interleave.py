@@ -47,7 +47,7 @@ class Interleaver(SourceNode):
         self._numbers, self._ended = list(range(size)), [0] * size
         self._turn, self._next, self._futures = 0, size, {}  # type: ignore[var-annotated]
         self._before: State = None  # if a dataset has ended since an element was asked for
-        scope.count(self, stage)
+        scope.count(self)
 
     def elements(self) -> Iterator[Any]:
         self.start()

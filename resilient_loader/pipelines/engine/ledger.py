@@ -51,6 +51,7 @@ class SourcePass(NamedTuple):
     name: Name
     epoch: int
     stream: Any
+    first_source: int
 
     @property
     def label(self) -> Label:
@@ -58,12 +59,14 @@ class SourcePass(NamedTuple):
 
 
 class Ledger:
-    """Attributes:
-    left_out: What had been delivered before the lane was carried over.
-    has_buffers: Whether a restore reads anything again that has been delivered.
-    has_lost_a_count: Whether a source's state has no room for its place, so that its keys are of
-        no use after a restore.
-    passed_over: The keys that buffers had given before a state that they have entered.
+    """The passes of a lane's sources, and the keys that have been delivered from them.
+
+    Attributes:
+        left_out: What had been delivered before the lane was carried over.
+        has_buffers: Whether a restore reads anything again that has been delivered.
+        has_lost_a_count: Whether a source's state has no room for its place, so that its keys
+            are of no use after a restore.
+        passed_over: The keys that buffers had given before a state that they have entered.
     """
 
     def __init__(self, left_out: str) -> None:
@@ -81,7 +84,9 @@ class Ledger:
 
     def note_pass(self, source: Any, name: Name, epoch: int) -> int:
         """It has begun, or its label has changed. This may be called on any thread."""
-        self._passes[number := number_of(name)] = SourcePass(source, name, epoch, source.stream)
+        self._passes[number := number_of(name)] = SourcePass(
+            source, name, epoch, source.stream, source.first_source
+        )
         self._untold.append(number)
         return number
 

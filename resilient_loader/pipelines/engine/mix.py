@@ -17,6 +17,7 @@ from resilient_loader.errors import DivergenceError
 from resilient_loader.pipelines.engine import opaque
 from resilient_loader.pipelines.engine.node import Last, Node, State
 from resilient_loader.pipelines.engine.scope import Scope
+from resilient_loader.pipelines.plan import mixtures
 from resilient_loader.pipelines.plan.stages import Stage
 from resilient_loader.state import shapes
 from resilient_loader.state.marks import MARK
@@ -38,10 +39,12 @@ class Mix(Node):
         given = stage.node._parents_structure
         self._kind, self._stage, self._scope = type(given), stage, scope
         self._keys = sorted(given) if self._kind is dict else list(range(len(given)))
-        branches = zip(map(str, self._keys), stage.inputs, strict=True)
-        self.inputs = [scope.under(name).build(one, looks_back) for name, one in branches]
+        branches = zip(stage.branch_names, stage.inputs, stage.first_sources, strict=True)
+        self.inputs = [
+            scope.under(name, sources=n).build(one, looks_back) for name, one, n in branches
+        ]
         self.last, self._lasts = Last(), [one.last for one in self.inputs]
-        weights = dict(zip(map(str, self._keys), stage.node._proportions, strict=True))
+        weights = mixtures.weights(stage)
         self._phases: Sequence[tuple[int, dict[str, int]]] = [(0, weights)]
         if (path := scope.engine.paths.get(stage)) is not None:
             scope.engine.mixtures[path], scope.engine.reached[self] = self, lambda: self.index
@@ -70,17 +73,19 @@ class Mix(Node):
                     source = sources[number] = iter(self.inputs[number])
                 if (element := next(source, END)) is END:
                     self._has_stopped = True
-                    self._note_end(self._stage.inputs[number])
+                    self._note_end(number)
                     return
                 last.key = lasts[number].key
                 yield element
             self._choose()
 
-    def _note_end(self, source: Stage) -> None:
-        """A mixture within that source has come first."""
-        scope, beneath = self._scope, source.below(sliced_only=True)
+    def _note_end(self, number: int) -> None:
+        """Name the sources of the input that has ended, unless a mixture within it has done so."""
+        scope, beneath = self._scope, self._stage.inputs[number].below(sliced_only=True)
         if not (scope.engine.ran_out or scope.naming.outer):
-            scope.engine.ran_out = " or ".join(scope.plan.names[s] for s in beneath if s.is_leaf)
+            first = scope.route.first_source + self._stage.first_sources[number]
+            names = scope.plan.source_names[first:][: sum(one.is_leaf for one in beneath)]
+            scope.engine.ran_out = " or ".join(names)
 
     def _choose(self) -> None:
         starts, names = [start for start, _ in self._phases], list(map(str, self._keys))

@@ -21,11 +21,17 @@ class Route:
     Attributes:
         is_opaque: Whether it leads through a stage that has no node.
         is_hidden: Whether that is one of the user's, which may look into the states that it gets.
+        first_source: The number of the first of the lane's sources that the node reads.
     """
 
     def __init__(
-        self, *steps: str | int | Epoch, is_opaque: bool = False, is_hidden: bool = False
+        self,
+        *steps: str | int | Epoch,
+        is_opaque: bool = False,
+        is_hidden: bool = False,
+        first_source: int = 0,
     ) -> None:
+        self.first_source = first_source
         self.steps, self.is_opaque, self.is_hidden = steps, is_opaque, is_hidden
         self._epochs = [step for step in steps if isinstance(step, Epoch)]
 
@@ -39,10 +45,12 @@ class Route:
 
 @dataclasses.dataclass(frozen=True)
 class Naming:
-    """Attributes:
-    share: The lane's index and the count of lanes.
-    outer: For a dataset of an interleave: the naming around it, that stage, and its number there.
-    path: The path that such a dataset was made from, if it reads one source.
+    """Names the streams and the records of one pipeline, for skips, errors and `record_keys`.
+
+    Attributes:
+        share: The lane's index and the count of lanes.
+        outer: For a dataset of an interleave: the naming around it, that stage, and its number.
+        path: The path that such a dataset was made from, if it reads one source.
     """
 
     plan: Plan

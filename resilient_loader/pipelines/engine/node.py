@@ -107,7 +107,7 @@ class SourceNode(Node):
         self._name: Name | None = None
         self._rewinds: collections.deque[tuple[int, int]] = collections.deque()
         self._label, self.is_beneath_opaque = 0, scope.route.is_opaque
-        self._is_marked = not scope.route.is_hidden
+        self._is_marked, self.first_source = not scope.route.is_hidden, scope.route.first_source
 
     @property
     def contents(self) -> str:
@@ -286,8 +286,8 @@ class Record(NamedTuple):
         """None unless the element is one record, or a piece of one."""
         if (found := ledger.record_of(key)) is None:
             return None
-        (source, _, epoch, _), place, pieces = found
-        return cls(source, place, pieces, epoch)
+        own, place, pieces = found
+        return cls(own.source, place, pieces, own.epoch)
 
     @property
     def unique_place(self) -> int:

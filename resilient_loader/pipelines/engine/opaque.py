@@ -22,8 +22,8 @@ def of_stage(stage: Stage, scope: Scope, looks_back: bool) -> Node:
     inputs = () if stage.is_indexed else stage.inputs
     read: list[Last] = []
     stand_ins = {
-        id(one.node): InputDataset(one, scope.under(f"input {number}", opaque=stage), read)
-        for number, one in enumerate(inputs)
+        id(one.node): InputDataset(one, scope.under(f"input {number}", stage, sources), read)
+        for number, (one, sources) in enumerate(zip(inputs, stage.first_sources, strict=False))
         if not one.is_indexed
     }
     replace_inputs(stage.node, stand_ins)  # in place: the user's stage may count in its attributes

@@ -55,7 +55,7 @@ class Reader(SourceNode):
             )
         if self._streaming:
             scope.refuse_skips_if_repeated(stage)
-        scope.count(self, stage)
+        scope.count(self)
         self.length, self._rereading = len(self._dataset), Rereading(stage, scope)
         for source in (s.reader for s in self._streaming if hugging_face.is_maxtexts(s.reader)):
             for rows in (source.dataset, *source.datasets):
@@ -201,7 +201,7 @@ class Reader(SourceNode):
     def sources_in(self, places: Sequence[int]) -> list[list[int]]:
         """For each place, the number of the source of each of its records."""
         is_scattered = type(places) is list and max(places) - min(places) > 2 * _NAMED_AT_ONCE
-        number = self._plan.first_source_of[self._stage]
+        number = self.first_source
         return [
             [key[0] if type(key) is tuple else number for key in keys.flat(found)]
             for found in (self._keys(places) if is_scattered else map(self._key_at, places))
@@ -214,7 +214,7 @@ class Reader(SourceNode):
         if index < self.position:
             return self.rewind(index)
         if not self._scope.naming.outer:
-            counts, number = self._scope.engine.counts, self._plan.first_source_of[self._stage]
+            counts, number = self._scope.engine.counts, self.first_source
             self.count_to(counts, number, self.reached())
             self.count(counts, number, index, _SAMPLE)
         self.position = self.counted = index

@@ -192,14 +192,20 @@ class Scope:
         self.options = options
         self.route = Route()
 
-    def under(self, step: str | int | Epoch, opaque: Stage | None = None) -> "Scope":
-        """The scope for the input of a node whose elements need that step in their names."""
+    def under(
+        self, step: str | int | Epoch, opaque: Stage | None = None, sources: int = 0
+    ) -> "Scope":
+        """The scope for the input of a node whose elements need that step in their names.
+
+        `sources` counts those that the node's earlier inputs read.
+        """
         scope = copy.copy(self)
         scope.route = Route(
             *self.route.steps,
             step,
             is_opaque=self.route.is_opaque or opaque is not None,
             is_hidden=self.route.is_hidden or not (opaque is None or opaque.kind),
+            first_source=self.route.first_source + (0 if self.naming.outer else sources),
         )
         return scope
 
@@ -224,10 +230,10 @@ class Scope:
         delivered = self.engine.ledger.left_out
         return LeavingOut(node, delivered, features) if delivered else node
 
-    def count(self, source: SourceNode, stage: Stage) -> None:
+    def count(self, source: SourceNode) -> None:
         if not self.naming.outer:  # an interleave counts for all of its datasets
             self.engine.reached[source] = source.reached
-            self.engine.sources.append((source, self.plan.first_source_of[stage]))
+            self.engine.sources.append((source, self.route.first_source))
 
     def observer_of(self, stage: Stage) -> RecordObserver:
         return self.observer.of(*self.naming.stream(stage))

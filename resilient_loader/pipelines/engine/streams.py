@@ -38,7 +38,7 @@ class Stream(SourceNode):
         self.path = path
         self._observer, self._share = scope.observer_of(stage), scope.share_of(stage)
         self._cut, self.base = self._observer.skipped_files.get(path, math.inf), self._observer.base
-        scope.count(self, stage)
+        scope.count(self)
 
     def rows(self) -> Iterator[Any]:
         """All of them, from where it stands."""

@@ -121,8 +121,9 @@ class Totals:
 
     def _number(self, found: SourcePass | None, place: int) -> int | None:
         """The number of a record's source. It also notes how far that source has been read."""
-        if found is None or (number := self._engine.plan.first_source_of.get(found.stream)) is None:
+        if found is None or not found.stream.is_stream:
             return None
+        number = found.first_source
         if not found.stream.is_leaf:
             return number
         repeats, files, cycle, listed = self._streams.get(found.stream) or self._study(found.stream)
@@ -157,7 +158,7 @@ class Totals:
             return max(self._passes[number], old or 0)
         if number not in self._sizes:
             plan, lanes = self._engine.plan, self._engine.reading.count
-            leaf, self._sizes[number] = plan.leaves[number], 0
+            (leaf, _, stream), self._sizes[number] = plan.uses[number], 0
             if leaf.is_indexed and sources_of(leaf)[0].kind != "streams":
-                self._sizes[number] = share_of_source(plan, leaf) / lanes
+                self._sizes[number] = share_of_source(stream, leaf) / lanes
         return counts[number] / size if (size := self._sizes[number]) else None

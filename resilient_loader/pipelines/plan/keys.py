@@ -124,10 +124,12 @@ class _Copies:
         return [element] * self.max_fan_out
 
 
-def share_of_source(plan: Plan, leaf: Stage) -> float:
+def share_of_source(stream: Stage, leaf: Stage) -> float:
     """How many of a source's records the slices above it leave for one pass."""
     records, is_one_pass = float(length(leaf.reader) or 0), True
-    for stage in (one for one in plan.own if one.is_indexed and leaf in one.below()):
+    for stage in (
+        one for one in dict.fromkeys(stream.below()) if one.is_indexed and leaf in one.below()
+    ):
         if stage.row.keys == "sample":
             records /= stage.node._shard_options.shard_count
         elif stage.kind == "FlatMapMapDataset":

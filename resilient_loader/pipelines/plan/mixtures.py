@@ -31,5 +31,4 @@ def _beneath(stage: Stage, path: str) -> Iterator[tuple[str, Stage]]:
 
 def weights(stage: Stage) -> dict[str, int]:
     """grain's whole numbers, in the order in which it tries the sources."""
-    names = sorted(stage.branches) if stage.names_its_branches else stage.branches
-    return dict(zip(names, stage.node._proportions, strict=True))
+    return dict(zip(stage.branch_names, stage.node._proportions, strict=True))

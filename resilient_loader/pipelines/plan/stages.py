@@ -105,6 +105,18 @@ class Stage:
         return found if len(found) == len(self.inputs) else {}
 
     @property
+    def branch_names(self) -> list[str]:
+        """The keys of `branches` in the order of the inputs, in which grain tries them."""
+        keys = sorted(self.node._parents_structure) if self.names_its_branches else self.branches
+        return list(map(str, keys))
+
+    @property
+    def first_sources(self) -> list[int]:
+        """For each input, how many sources those before it read."""
+        counts = (sum(s.is_leaf for s in one.below(sliced_only=True)) for one in self.inputs[:-1])
+        return list(itertools.accumulate(counts, initial=0))
+
+    @property
     def names_its_branches(self) -> bool:
         return bool(self.branches) and isinstance(self.node._parents_structure, Mapping)
 
@@ -185,6 +197,14 @@ class Stage:
     @contents.setter
     def contents(self, value: Any) -> None:
         setattr(self.node, "_datasets" if self.is_interleave else "_hf_ds", value)
+
+
+class SourceUse(NamedTuple):
+    """A source, the branch of the mixtures that it lies in, and the stream that reads it there."""
+
+    leaf: Stage
+    branch: str
+    stream: Stage
 
 
 class Source(NamedTuple):
@@ -298,26 +318,29 @@ class Plan:
         return _distinct({s: given.get(s, type(s.reader).__name__) for s in self.leaves})
 
     @functools.cached_property
-    def source_names(self) -> list[str]:
-        """The names in the order of `leaves`. Branches that share a source each name it."""
-        uses = collections.Counter(self.leaves)
-        names = dict(enumerate(self.names[leaf] for leaf in self.leaves))
-        for reader, number in self.first_source_of.items():
-            if uses[leaf := self.leaves[number]] > 1 and leaf in self.given_names:
-                names[number] = "/".join(self.branch_of[reader])
-        return list(_distinct(names).values())
+    def uses(self) -> list["SourceUse"]:
+        """Where each of `leaves` is read. A dataset that two branches share has two uses."""
+
+        def walk(stage: Stage, branch: tuple[str, ...], stream: Stage) -> Iterator[SourceUse]:
+            stream = stage if stage.is_stream else stream
+            if stage.is_leaf:
+                yield SourceUse(stage, "/".join(branch), stream)
+                return
+            names = stage.branch_names
+            for number, one in enumerate(stage.inputs):
+                yield from walk(one, (*branch, *names[number : number + 1]), stream)
+
+        return list(walk(self.top, (), self.top))
 
     @functools.cached_property
-    def first_source_of(self) -> dict[Stage, int]:
-        """For each stream, the number of the first source that it reads."""
-        found: dict[Stage, int] = {}
-        passed = 0
-        for stage in self.top.below(sliced_only=True):
-            passed += stage.is_leaf
-            if stage.is_stream:
-                own = sum(one.is_leaf for one in stage.below(sliced_only=True))
-                found.setdefault(stage, passed - own)
-        return found
+    def source_names(self) -> list[str]:
+        """The names in the order of `leaves`. Branches that share a source each name it."""
+        counts = collections.Counter(self.leaves)
+        names = (
+            branch if counts[leaf] > 1 and leaf in self.given_names else self.names[leaf]
+            for leaf, branch, _ in self.uses
+        )
+        return list(_distinct(dict(enumerate(names))).values())
 
     def copy(self) -> "Plan":
         """A plan whose `IterDataset`s may be changed without changing this one's."""
