@@ -6,8 +6,7 @@ tokens. So a restart in between counts neither twice.
 
 import collections
 import itertools
-import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from resilient_loader.core.positions import UNTRACED, LanePosition, SourceTotal
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
     from resilient_loader.pipelines.engine.scope import Engine
 
 _ONE = 1 << 40  # A sum has the records above these bits, and the tokens within them.
-_NOTHING, _FIRST = SourceTotal(), operator.itemgetter(0)
+_NOTHING, _ZEROS = SourceTotal(), itertools.repeat(0)
 
 
 class _StreamFiles(NamedTuple):
@@ -32,16 +31,9 @@ class _StreamFiles(NamedTuple):
     listed: int = 0
 
 
-def _whole(first: Any) -> tuple[Any, bool]:
-    """What an element is a part of, and whether it is the part that counts."""
-    counts = True
-    while type(first) is tuple:
-        first, pieces, start, stop = first
-        counts &= start == 0 if pieces else stop == PAST_TOKENS
-    return first, counts
-
-
 class Totals:
+    """Adds each batch to the totals of a lane's position."""
+
     def __init__(self, engine: "Engine") -> None:
         self._engine, self._names = engine, engine.plan.source_names
         self._sizes: dict[int, float] = {}
@@ -49,12 +41,12 @@ class Totals:
 
     def after(self, key: Key, position: LanePosition, counts: Sequence[int]) -> dict[str, Any]:
         """The fields of a position that one more batch changes. `counts` include that."""
-        self._sums: dict[int | None, int] = collections.defaultdict(int)
+        self._records: dict[int, list[int]] = collections.defaultdict(list)
         self._passes: dict[int, float] = {}
         self._positions = position.packed_positions
-        self._add_batch(key)
+        self._add([key], [0], _ONE)
         totals = dict(position.totals)
-        for number, both in self._sums.items():
+        for number, both in self._by_source().items():
             name, (records, tokens) = self._name(number), divmod(both, _ONE)
             old = totals.get(name, _NOTHING)
             epochs = None if number is None else self._epochs(number, counts, old.epochs)
@@ -72,52 +64,42 @@ class Totals:
     def _name(self, number: int | None) -> str:
         return UNTRACED if number is None else self._names[number]
 
-    def _add_batch(self, key: Key) -> None:
-        keys, lengths = list[Key](), list[int]()
-        self._flatten(key, keys, lengths)
-        self._add(keys, lengths, _ONE)
+    def _add(self, keys: Sequence[Key], lengths: Iterable[int], each: int) -> None:
+        """Note each record's place and its sum, one after the other, under its label.
 
-    def _flatten(self, key: Key, keys: list[Key], lengths: list[int]) -> None:
-        first, members = key
-        if first:
-            keys.append(key)
-            lengths.append(0)
-        elif type(first) is PackedRow:
-            keys += members
-            lengths += first.lengths
-            self._positions += first.size
-        elif members and all(map(_FIRST, members)):
-            keys += members
-            lengths += itertools.repeat(0, len(members))
-        else:
-            for member in members:
-                self._flatten(member, keys, lengths)
+        `each` is what a record adds: `_ONE`, or nothing if it counts with another part.
+        """
+        records = self._records
+        for (first, second), length in zip(keys, lengths, strict=False):
+            own = each
+            while type(first) is tuple:
+                first, pieces, start, stop = first
+                if start if pieces else stop != PAST_TOKENS:
+                    own = 0
+            if first:
+                records[first] += second, own + length
+            elif length:  # it lies in a packed row, whose tokens go to its first record
+                self._add(second, itertools.chain([length], _ZEROS), own)
+            elif own and type(first) is PackedRow:
+                self._positions += first.size
+                self._add(second, first.lengths, own)
+            elif own:
+                self._add(second, _ZEROS, own)
 
-    def _add(self, keys: Sequence[Key], lengths: Sequence[int], each: int) -> None:
-        """`each` is what a record adds: `_ONE`, or nothing if it counts with another part."""
-        sums: dict[Any, int] = collections.defaultdict(int)
-        for (first, _), length in zip(keys, lengths, strict=True):
-            sums[first] += each + length
-        places = dict(keys)
-        for first, both in sums.items():
-            label, counts = _whole(first)
+    def _by_source(self) -> dict[int | None, int]:
+        sums: dict[int | None, int] = collections.defaultdict(int)
+        for label, noted in self._records.items():
             found = self._engine.ledger.pass_of(label)
-            if label and not (found and found.source.is_of_several):
-                self._sums[self._number(found, places[first])] += both if counts else both % _ONE
+            if not (found and found.source.is_of_several):
+                sums[self._number(found, noted[-2])] += sum(noted[1::2])
                 continue
-            own = [pair for pair in zip(keys, lengths, strict=True) if pair[0][0] == first]
-            if found:
-                numbers = found.source.sources_in([place for (_, place), _ in own])
-                for (_, length), (number, *others) in zip(own, numbers, strict=True):
-                    self._sums[number] += each * counts + length
-                    for other in others:
-                        self._sums[other] += each * counts
-                continue
-            for (join, members), length in own:
-                if length:  # it lies in a packed row, whose tokens go to its first record
-                    self._add(members, [length, *[0] * (len(members) - 1)], each * counts)
-                elif each and counts:
-                    self._add_batch((_whole(join)[0], members))
+            for both, (number, *others) in zip(
+                noted[1::2], found.source.sources_in(noted[::2]), strict=True
+            ):
+                sums[number] += both
+                for other in others:
+                    sums[other] += both - both % _ONE
+        return sums
 
     def _number(self, found: SourcePass | None, place: int) -> int | None:
         """The number of a record's source. It also notes how far that source has been read."""

@@ -1,7 +1,6 @@
 """One lane's iterator, as a worker uses it."""
 
 import functools
-import io
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -108,10 +107,7 @@ class LaneReader:
         return batch
 
     def keys(self) -> bytes:
-        pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-        pickler.fast = True  # no memo, which would take most of the time
-        pickler.dump(self._iterator.node.last.key)
-        return file.getvalue()
+        return pickle.dumps(self._iterator.node.last.key, pickle.HIGHEST_PROTOCOL)
 
     def set_state(self, state: Any, *, carries: bool = False) -> None:
         state = reopened(state)
