@@ -4,7 +4,7 @@
 opens a `LaneIterator` with it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from resilient_loader.core.feed import Feed
@@ -64,20 +64,15 @@ class LaneIterator(Protocol):
     def new_counts(self) -> list[int]:
         """What each source has given since the last call. What a restore passed is estimated."""
 
-    def totals(self, position: LanePosition, counts: Sequence[int]) -> dict[str, Any]:
-        """The fields of a position that count what the last batch has delivered."""
+    def progress(self, old: LanePosition, state: Any) -> dict[str, Any]:
+        """The fields of a position that say what was read and delivered, after one more batch."""
 
-    def totals_after_seek(self, position: LanePosition, counts: Sequence[int]) -> dict[str, Any]:
-        """The position's `totals` after a seek has passed these records."""
+    def progress_of_seek(self, old: LanePosition) -> dict[str, Any]:
+        """The same after a seek."""
 
     @property
     def ran_out(self) -> str:
         """The source that has ended a mixture, or ""."""
-
-    def counted(self) -> dict[str, int]:
-        """Up to where each source has been counted, if a buffer may read it again."""
-
-    def trails(self) -> dict[str, tuple[int, int]]: ...
 
     def count_from(self, counted: Mapping[str, int]) -> None:
         """Leave out of the counts what an earlier worker had counted."""
@@ -85,16 +80,8 @@ class LaneIterator(Protocol):
     def delivered(self, chunks: tuple[Any, ...], keys: bytes, state: Any) -> tuple[Any, ...]:
         """The chunks of a position: those of the one before and `keys`, or a new whole."""
 
-    def samples(self) -> Mapping[str, str]: ...
-
-    def first_records(self) -> dict[str, str]:
-        """A digest of how each stream began, by its name, if this process has seen that."""
-
     def ask_filters_twice(self, *, is_on: bool) -> None:
         """Call each filter twice, so that one which remembers its records changes the batch."""
-
-    def read_to(self) -> dict[str, int]:
-        """The index up to which each mixture that can change has been read."""
 
     @property
     def can_seek(self) -> bool:

@@ -310,7 +310,7 @@ class Ended(NamedTuple):
 class Raised(NamedTuple):
     """An exception, and the `record` that it came from, if that is known; a path if it `is_file`.
 
-    `final` errors are the loader's own, which no retry and no skipped record can mend. `short`
+    `final` errors are the loader's own, which no retry and no skipped record can cure. `short`
     says that the data ended before the position, and `is_outage` that no wrong path explains it.
     """
 

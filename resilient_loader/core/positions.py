@@ -96,39 +96,45 @@ class Start(NamedTuple):
 class LanePosition(NamedTuple):
     """All that it takes to bring a fresh worker to where a lane is. States are pickled.
 
-    Attributes:
+    Where it is:
         batches: How many it has made.
-        state: grain's state after the last of them; empty at the lane's start.
-        before: grain's state before the last of them; empty if that is the start.
-        fingerprint: Of the last batch; empty if there is none to check a replay against.
+        state, before: grain's state after and before the last of them; empty at the lane's start.
+        state_bookmark, bookmark: What takes the lane's streams to each, if they offer that.
+        marks: In a saved lane only, what `state.marks` has taken out of grain's state.
+        delivered: The chunks of a `KeySet`: what has been delivered, and `state` would read again.
+        skipped: The records left out.
+        ended: Whether the lane has no more batches.
+
+    What a replay is checked against:
+        fingerprint: Of the last batch; empty if there is none.
         history: A digest of the fingerprints of all batches since `start`, if all were made.
         milestones: Both, with a slash between, for batches 1, 2, 4, 8 and so on since `start`.
+        trails: For each stage with no node, how far it had read its inputs.
+        first_records: A digest of how each source began that ignores its key, by its name.
+        samples: Digests of each source's first records, and of some files, by their names.
+
+    What has been learnt of the pipeline:
         source: The kind of source that the probe found.
         forward: Whether its sources or stages are such that grain's state alone is not enough.
         inexact: Whether a replay has failed to reproduce a batch.
-        skipped: The records left out.
-        ended: Whether the lane has no more batches.
-        bookmark: What takes the lane's streams to `before`, if they offer that.
         bookmarks_failed: Whether a bookmark gave a wrong batch where a fast-forward did not.
-        state_bookmark: What takes them to `state`.
         unsaved: Why the lane must be replayed from its start, whatever else it offers.
         has_dropped: Whether it is known to drop records, so that no arithmetic can pass them.
-        trial: Why an iterator of the user's does not restore exactly; "" if all do, and None if
-            they are still to be tried. It is not saved, since a restart may have other code.
-        source_kinds: The same for each class of source, if the probe has run since the restart.
-        can_reread: Whether each stream can go to its place by itself, with no bookmark.
-        rereads: The names of the sources that have to be read from their start for that.
+        rereads: The names of the sources that a resume reads again from their start.
+
+    What has been counted:
         counts: The records that each source has given; empty if that was never counted.
         totals, packed_positions: Those of the batches so far: by source, and of all packed rows.
-        ran_out: The source whose end has ended a mixture, and with it the lane. It is not saved.
         counted: Up to where each source has been counted, if a buffer may read it again.
-        trails: For each stage with no node, how far it had read its inputs.
         read_to: The index up to which each mixture that can change has been read, by its path.
-        first_records: A digest of how each source began that ignores its key, by its name.
-        samples: Digests of each source's first records, and of some files, by their names.
-        keys: The pickled key of the last batch. It is not saved.
-        delivered: The chunks of a `KeySet`: what has been delivered, and `state` would read again.
-        marks: In a saved lane only, what `state.marks` has taken out of grain's state.
+
+    What is not saved:
+        keys: The pickled key of the last batch.
+        ran_out: The source whose end has ended a mixture, and with it the lane.
+        trial: Why an iterator of the user's does not restore exactly; "" if all do, and None if
+            they are still to be tried.
+        source_kinds: The kind of each class of source, if the probe has run since the restart.
+        can_reread: Whether each stream can go to its place by itself, with no bookmark.
         unchecked_shape: Whether `state` is still to be compared with the lane's stages.
         suspects: The names of the sources that have not given their samples again, and whether
             they gave none.
@@ -140,35 +146,39 @@ class LanePosition(NamedTuple):
     state: bytes = b""
     before: bytes = b""
     start: Start = Start()
+    state_bookmark: str = ""
+    bookmark: str = ""
+    marks: tuple[tuple[int, Any], ...] = ()
+    delivered: tuple[bytes | str, ...] = ()
+    skipped: tuple[Skip, ...] = ()
+    ended: bool = False
+
     fingerprint: str = ""
     history: str = ""
     milestones: tuple[str, ...] = ()
+    trails: Mapping[str, Sequence[int]] = {}
+    first_records: Mapping[str, str] = {}
+    samples: Mapping[str, str] = {}
+
     source: SourceKind = ""
     forward: bool = False
     inexact: bool = False
-    skipped: tuple[Skip, ...] = ()
-    ended: bool = False
-    bookmark: str = ""
     bookmarks_failed: bool = False
-    state_bookmark: str = ""
     unsaved: UnsavedState | None = None
     has_dropped: bool = False
-    trial: str | None = None
-    source_kinds: dict[str, SourceKind] | None = None
-    can_reread: bool = False
     rereads: str = ""
+
     counts: tuple[int, ...] = ()
     totals: Mapping[str, SourceTotal] = {}
     packed_positions: int = 0
-    ran_out: str = ""
     counted: Mapping[str, int] = {}
-    trails: Mapping[str, Sequence[int]] = {}
     read_to: Mapping[str, int] = {}
-    first_records: Mapping[str, str] = {}
-    samples: Mapping[str, str] = {}
+
     keys: bytes = b""
-    delivered: tuple[bytes | str, ...] = ()
-    marks: tuple[tuple[int, Any], ...] = ()
+    ran_out: str = ""
+    trial: str | None = None
+    source_kinds: dict[str, SourceKind] | None = None
+    can_reread: bool = False
     unchecked_shape: bool = False
     suspects: Mapping[str, bool] = {}
     is_astray: bool = False

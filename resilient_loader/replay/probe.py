@@ -98,8 +98,8 @@ def changed_sources(sampled: list[tuple[str, Any, list[RecordSample]]]) -> dict[
         return thread.submit(lambda: dict(check())).result()
 
 
-class Verdict(NamedTuple):
-    """On the worst source, and on each class. With `reads`, a second process could tell more."""
+class ProbeResult(NamedTuple):
+    """The kind of the worst source, and of each class. With `reads`, a second may tell more."""
 
     kind: SourceKind
     reads: bytes
@@ -113,7 +113,7 @@ def probe(
     seed: int,
     before_read: Callable[[], object],
     suspects: Collection[Any] = (),
-) -> Verdict:
+) -> ProbeResult:
     """`earlier` is the first process's `reads`, or empty in the first.
 
     It reads a few sources of each class, and all the `suspects`.
@@ -121,25 +121,20 @@ def probe(
     chosen, rng = set(map(id, [*representatives(sources), *suspects])), random.Random(seed)
     sources = [source for source in sources if id(source) in chosen]
 
-    def examine() -> Verdict:
+    def examine() -> ProbeResult:
         kinds: dict[int, SourceKind]
         if earlier:
-            unsaved_states = pickle.loads(earlier)
-            kinds = {
-                n: _by_turn(_Prober(sources[n], before_read), unsaved_states[n])
-                for n in unsaved_states
-            }
+            unsure = pickle.loads(earlier)
+            kinds = {n: _by_turn(_Prober(sources[n], before_read), unsure[n]) for n in unsure}
         else:
             readers = [_Prober(source, before_read) for source in sources]
-            unsaved_states = {
-                n: one.reads for n, one in enumerate(readers) if not _by_key(one, rng)
-            }
-            kinds = dict.fromkeys(unsaved_states, "unknown")
+            unsure = {n: one.reads for n, one in enumerate(readers) if not _by_key(one, rng)}
+            kinds = dict.fromkeys(unsure, "unknown")
         found = [(kinds.get(n, "indexed"), type(one).__name__) for n, one in enumerate(sources)]
         found.sort(key=lambda pair: _LEAST_DEPENDABLE.index(pair[0]))
         classes = {name: kind for kind, name in reversed(found)}
-        reads = pickle.dumps(unsaved_states) if unsaved_states and not earlier else b""
-        return Verdict(found[0][0] if found else "indexed", reads, classes)
+        reads = pickle.dumps(unsure) if unsure and not earlier else b""
+        return ProbeResult(found[0][0] if found else "indexed", reads, classes)
 
     # Streaming sources choose their shard by the name of the thread.
     with concurrent.futures.ThreadPoolExecutor(1, "grain-prefetch") as thread:

@@ -1,10 +1,8 @@
 """Makes a lane's batches, and keeps its position."""
 
 import contextlib
-import operator
 import pickle
 import time
-from collections.abc import Mapping
 from typing import Any
 
 from resilient_loader.core import messages as p
@@ -213,21 +211,16 @@ class Producer:
             passed := self._lane.seek(batches - position.batches, *states)
         ):
             state = dumps_state(self._lane.take()[0])
-            counts = self._lane.new_counts()
+            progress = self._lane.progress_of_seek(position)
             self._position = position._replace(
-                batches=position.batches + passed,
-                state=state,
-                history="",
-                counts=tuple(map(operator.add, position.counts, counts)),
-                totals=self._lane.totals_after_seek(position, counts),
+                batches=position.batches + passed, state=state, history="", **progress
             )
 
     def _advance(self, batch: Any) -> None:
         old, lane, made = self._position, self._lane, fingerprint(batch)
-        (state, bookmark), keys = lane.take(), lane.keys()
+        state, bookmark = lane.take()
         history = chained(old.history, made) if old.history or not old.made else ""
         milestone = (f"{made}/{history}",) if is_milestone(old.made + 1) else ()
-        counts = tuple(map(operator.add, old.counts, lane.new_counts()))
         self._position = old._replace(
             batches=old.batches + 1,
             state=dumps_state(state),
@@ -241,16 +234,8 @@ class Producer:
             unsaved=self._unsaved(old.unsaved),
             has_dropped=old.has_dropped or (batch is None and lane.can_seek),
             rereads=", ".join(lane.rereads),
-            counts=counts,
-            **lane.totals(old, counts),
-            counted={**old.counted, **lane.counted()},
-            trails=lane.trails(),
-            read_to=_furthest(old.read_to, lane.read_to()),
-            first_records={**lane.first_records(), **old.first_records},
-            samples=lane.samples(),
-            keys=keys,
-            delivered=lane.delivered(old.delivered, keys, state),
             unchecked_shape=False,
+            **lane.progress(old, state),
         )
         self._bookmark, self._has_made = bookmark, True
         self._observer.batch_made()
@@ -309,8 +294,3 @@ class Producer:
         reason = position.unsaved.reason if position.unsaved else self._lane.why_no_bookmark
         self._link.send(p.Notice("memory limit", f"{text} {reason}".strip()))
         return None
-
-
-def _furthest(old: Mapping[str, int], new: dict[str, int]) -> dict[str, int]:
-    """A thread may have read further ahead in an earlier worker."""
-    return {**old} | {path: max(index, old.get(path, 0)) for path, index in new.items()}

@@ -1,8 +1,9 @@
 """One lane's iterator, as a worker uses it."""
 
 import functools
+import operator
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from resilient_loader.core.adapter import OtherRecords
@@ -51,22 +52,32 @@ class LaneReader:
     def new_counts(self) -> list[int]:
         return self._engine.new_counts()
 
-    def totals(self, position: LanePosition, counts: Sequence[int]) -> dict[str, Any]:
-        return self._totals.after(self._iterator.node.last.key, position, counts)
+    def progress(self, old: LanePosition, state: Any) -> dict[str, Any]:
+        engine, ledger, keys = self._engine, self._ledger, self.keys()
+        counts = tuple(map(operator.add, old.counts, engine.new_counts()))
+        read_again = engine.sources if ledger.has_buffers or ledger.left_out else ()
+        # A thread may have read further ahead in an earlier worker.
+        read_to = {path: max(n, old.read_to.get(path, 0)) for path, n in self.read_to().items()}
+        return {
+            "counts": counts,
+            **self._totals.after(self._iterator.node.last.key, old, counts),
+            "counted": {**old.counted, **{one.branch: one.counted for one, _ in read_again}},
+            "trails": dict(engine.trails) if ledger.has_buffers else {},
+            "read_to": {**old.read_to, **read_to},
+            "first_records": {**self._samples.first_records, **old.first_records},
+            "samples": self._samples.known,
+            "keys": keys,
+            "delivered": self.delivered(old.delivered, keys, state),
+        }
 
-    def totals_after_seek(self, position: LanePosition, counts: Sequence[int]) -> dict[str, Any]:
-        return self._totals.passed(position, counts)
+    def progress_of_seek(self, old: LanePosition) -> dict[str, Any]:
+        passed = self.new_counts()
+        counts = tuple(map(operator.add, old.counts, passed))
+        return {"counts": counts, "totals": self._totals.passed(old, passed)}
 
     @property
     def ran_out(self) -> str:
         return self._engine.ran_out
-
-    def counted(self) -> dict[str, int]:
-        sources = self._engine.sources if self._ledger.has_buffers or self._ledger.left_out else ()
-        return {source.branch: source.counted for source, _ in sources}
-
-    def trails(self) -> dict[str, tuple[int, int]]:
-        return dict(self._engine.trails) if self._ledger.has_buffers else {}
 
     def count_from(self, counted: Mapping[str, int]) -> None:
         for source, _ in self._engine.sources:
@@ -74,12 +85,6 @@ class LaneReader:
 
     def delivered(self, chunks: tuple[Chunk, ...], keys: bytes, state: Any) -> tuple[Chunk, ...]:
         return self._ledger.chunks(chunks, keys, state)
-
-    def first_records(self) -> dict[str, str]:
-        return self._samples.first_records
-
-    def samples(self) -> Mapping[str, str]:
-        return self._samples.known
 
     def ask_filters_twice(self, *, is_on: bool) -> None:
         self._findings.asks_twice = is_on
