@@ -215,10 +215,8 @@ def _write_lane(lane: LanePosition) -> State:
     state_bookmark: "=" if it is `bookmark`.
     delivered, left_out: As `KeySet.text` writes them.
     """
-    unsaved, shares_bookmark = (
-        lane.unsaved or UnsavedState(""),
-        lane.bookmark == lane.state_bookmark != "",
-    )
+    unsaved = lane.unsaved or UnsavedState("")
+    shares_bookmark = lane.bookmark == lane.state_bookmark != ""
     start, samples = lane.start._asdict(), lane.samples.items()
     lane = lane._replace(samples={n: text for n, text in samples if not n.startswith(OWN_FILE)})
     return {

@@ -172,10 +172,8 @@ class Run:
 
 
 def _lane_stats(buffer: LaneBuffer) -> WorkerStats:
-    number, buffered = (
-        buffer.assignment.number,
-        max(len(buffer.received) - buffer.position.ended, 0),
-    )
+    number = buffer.assignment.number
+    buffered = max(len(buffer.received) - buffer.position.ended, 0)
     return _worker_stats(number, buffer.running, buffer.running_since, buffer.restarts, buffered)
 
 

@@ -76,10 +76,8 @@ def report(
 
 def _in_words(location: ErrorLocation) -> str:
     row = "" if location.row is None else f"row {location.row}"
-    source, file = (
-        location.source and f"source {location.source!r}",
-        location.path and f"file {location.path}",
-    )
+    source = location.source and f"source {location.source!r}"
+    file = location.path and f"file {location.path}"
     if not (where := ", ".join(filter(None, (source, file, row)))):
         return ""
     return f"The data was that of {where}."

@@ -71,10 +71,8 @@ class Startup:
         recipe.check_data(position.samples)
         if position.unsaved or self._job.strategy or self.options.recovery.replay != "auto":
             return None
-        source_kinds, may_read = (
-            position.source_kinds or {},
-            position.source in ("indexed", "opaque"),
-        )
+        source_kinds = position.source_kinds or {}
+        may_read = position.source in ("indexed", "opaque")
         sampled = [
             (name, source, samples)
             for name, source, samples in recipe.sampled_sources(position.samples)

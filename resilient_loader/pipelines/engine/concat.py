@@ -137,11 +137,9 @@ class Concat(Packer):
             state, element, key, first, length = start
             begin, room = (first,) if first else FIRST_TOKEN, size - length + first
             if room < 0:
-                elements, lengths, keys = (
-                    [element],
-                    [size],
-                    [part(key, TOKENS, begin, (first + size,))],
-                )
+                elements = [element]
+                lengths = [size]
+                keys = [part(key, TOKENS, begin, (first + size,))]
                 self._rest = state, element, key, first + size, length
             else:
                 elements, lengths, keys = [], [], []

@@ -26,10 +26,8 @@ class Drops:
 
     def __init__(self, stage: Stage, scope: Scope, observer: RecordObserver | None = None) -> None:
         self._stage, self._scope, name = stage, scope, scope.naming.stream(stage)[0]
-        self._observer, self.streak = (
-            observer or scope.observer.of(name),
-            scope.engine.streaks[name],
-        )
+        self._observer = observer or scope.observer.of(name)
+        self.streak = scope.engine.streaks[name]
         self.places: dict[str, set[int]] = collections.defaultdict(set)
         for skip in () if observer else self._observer.skips:
             self.places[skip.key].add(skip.place)
@@ -69,10 +67,8 @@ class Drops:
         if location.get("is_unreadable") and not location.get("has_readable_rows"):
             return False  # the fault is its file's
         streak = self.streak
-        streak.failed, streak.left_out = (
-            streak.failed + 1 if streak.left_out else 1,
-            streak.left_out + 1,
-        )
+        streak.failed = streak.failed + 1 if streak.left_out else 1
+        streak.left_out += 1
         # One too many is let through, so that the trainer can list them all.
         if self._scope.observer.count_skips(but=text) > recovery.max_skipped_records:
             why = f"max_skipped_records is {recovery.max_skipped_records}, and all are used up"

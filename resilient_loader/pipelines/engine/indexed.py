@@ -89,11 +89,9 @@ class Indexed(Reader):
         self, stage: Stage, scope: Scope, compiled: CompiledDataset, *, bare: bool = False
     ):
         super().__init__(stage, scope)
-        reading, options, self.can_look_back = (
-            scope.reading,
-            stage.read_options,
-            not self._entry_points,
-        )
+        reading = scope.reading
+        options = stage.read_options
+        self.can_look_back = not self._entry_points
         self._tickets, self._handles = Tickets(compiled, self.length), scope.engine.handles
         is_deferred = stage is scope.last and not reading.is_map_worker
         self._read = (is_deferred and compiled.read_deferred) or compiled.read

@@ -180,11 +180,9 @@ class Scope:
         rows: Share = WHOLE,
     ) -> None:
         self.engine, self.naming, self.covered, self._rows = engine, naming, covered, rows
-        self.plan, self.reading, self.observer = (
-            naming.plan,
-            engine.reading,
-            engine.reading.observer,
-        )
+        self.plan = naming.plan
+        self.reading = engine.reading
+        self.observer = engine.reading.observer
         self.last = None if naming.outer else below_annotations(self.plan.top)
         for stage in reversed(self.plan.own):
             if stage.kind == "WithOptionsIterDataset":

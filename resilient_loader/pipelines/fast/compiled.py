@@ -336,10 +336,8 @@ def _sampler_keys(node: Any) -> IndexMap:
     if type(sampler) is samplers.SequentialSampler:
         return lambda indices: _scaled(indices, count, offset)
     # The keys are a shuffled shard of a range, whose tickets are its elements.
-    locate, shards = (
-        compile_dataset(sampler._record_keys).locate,
-        sampler._shard_options.shard_count,
-    )
+    locate = compile_dataset(sampler._record_keys).locate
+    shards = sampler._shard_options.shard_count
     if count % shards == 0:
         return lambda indices: locate(_scaled(indices, count // shards, offset // shards))
     return lambda indices: locate([(index * count + offset) // shards for index in indices])

@@ -36,10 +36,8 @@ class DataLoaderAdapter(BaseAdapter):
         refuse_overrides(loader, grain.DataLoader, ("__iter__", "_create_dataset"), fix)
         if type(loader._dataset) is not g.data_loader._DataLoaderPipelineMarkerIterDataset:
             raise ConfigError(f"{type(loader).__name__} has replaced its own dataset; {fix}")
-        options, named_copy = (
-            loader.multiprocessing_options,
-            g.data_loader.CopyNumPyArrayToSharedMemory,
-        )
+        options = loader.multiprocessing_options
+        named_copy = g.data_loader.CopyNumPyArrayToSharedMemory
         total = self.worker_count(options.num_workers, workers)
         steps = [op for op in loader._operations if type(op) is not named_copy]
         arguments = {

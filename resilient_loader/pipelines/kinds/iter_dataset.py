@@ -58,10 +58,8 @@ class IterDatasetAdapter(BaseAdapter):
 
     def _take_apart(self, whole: Plan, found: MpPrefetch, workers: Workers) -> None:
         total = self.worker_count(found.workers, workers)
-        self.plan, self.spec = (
-            Plan(found.lane.node),
-            LaneSpec(Interleave.name, total, found.sequential),
-        )
+        self.plan = Plan(found.lane.node)
+        self.spec = LaneSpec(Interleave.name, total, found.sequential)
         options = g.prefetch.get_dataset_options(whole.top.node)
         self.recipe = Recipe(dataset=found.lane.node, options=options, parallel=True)
         self.buffer_size, self.worker_init_fn = found.buffer_size, found.worker_init_fn

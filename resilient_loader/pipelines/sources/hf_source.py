@@ -87,10 +87,8 @@ class FollowingIterator(hf_source.HFDatasetIterator):  # type: ignore[misc]
         self._sharded = False
         if entry_point.entry["sharded"]:
             _plain_rows(self)
-        self._hf_iter, self._count_elements_read = (
-            self._begin(entry_point, progress),
-            entry_point.start,
-        )
+        self._hf_iter = self._begin(entry_point, progress)
+        self._count_elements_read = entry_point.start
         while (count := self._count_elements_read) < target:
             if next(self, None) is None:
                 raise CutShort(f"The dataset ended at row {count}, before row {target}.")
