@@ -21,7 +21,7 @@ _logger = logging.getLogger("resilient_loader")
 
 
 class Takeover:
-    """`protected` gains a line for each pipeline."""
+    """Puts supervised workers in place of grain's. `protected` gains a line for each pipeline."""
 
     def __init__(self, options: Mapping[str, Any], protected: list[str]) -> None:
         self._options, self._protected = options, protected
@@ -54,7 +54,7 @@ class Takeover:
 
     @functools.cached_property
     def _pool(self) -> "ProcessPool":
-        """One for all, since some trainers build their pipeline anew for each epoch."""
+        """The pool that all pipelines share, since some trainers build one for each epoch."""
         from resilient_loader.trainer.pool import ProcessPool
 
         pool = ProcessPool(self._options.get("on_event"))
@@ -62,7 +62,7 @@ class Takeover:
         return pool
 
     def _loader(self, pipeline: Any, kind: str, copied: Callable[[Any], Any]) -> "ResilientLoader":
-        """It wraps a copy, so that it goes when the pipeline does."""
+        """A loader over a copy of the pipeline, so that it is freed when the pipeline is."""
         from resilient_loader.loader import ResilientLoader
 
         with self._lock:

@@ -46,7 +46,7 @@ def family(pid: int | None = None) -> list[psutil.Process]:
 
 
 def cpu_seconds(processes: list[psutil.Process]) -> float:
-    """Their CPU time, with that of the children that they have reaped."""
+    """The CPU time of these processes, with that of the children that they have reaped."""
     total = 0.0
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):

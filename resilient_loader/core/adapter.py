@@ -59,7 +59,7 @@ class LaneIterator(Protocol):
         """The sources for which a bookmark is no help with that, and why."""
 
     def watch_rereads(self, report: Callable[[str, int, int], None]) -> None:
-        """It is called with a source's name, and the records read again and to be read."""
+        """Have `report` called with a source's name, and the records read again and to be read."""
 
     def new_counts(self) -> list[int]:
         """What each source has given since the last call. What a restore passed is estimated."""
@@ -68,7 +68,7 @@ class LaneIterator(Protocol):
         """The fields of a position that say what was read and delivered, after one more batch."""
 
     def progress_of_seek(self, old: LanePosition) -> dict[str, Any]:
-        """The same after a seek."""
+        """The fields of a position that count the records that a seek has passed."""
 
     @property
     def ran_out(self) -> str:
@@ -93,7 +93,7 @@ class LaneIterator(Protocol):
 
     @property
     def unsaved(self) -> UnsavedState | None:
-        """What it has been seen to keep so far, that no state holds."""
+        """The state that the user's code has been seen to keep so far, and no position holds."""
 
     def __next__(self) -> Any: ...
 
@@ -101,7 +101,7 @@ class LaneIterator(Protocol):
         """The pickled key of the last batch."""
 
     def set_state(self, state: Any, *, carries: bool = False) -> None:
-        """Raises `OtherRecords`. If it `carries`, the stages above the sources may be others."""
+        """Go to a state, or raise `OtherRecords`. If it `carries`, the stages may be others."""
 
     def take(self) -> tuple[Any, str]:
         """grain's state, and the bookmark that goes with it, or ""."""

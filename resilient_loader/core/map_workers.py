@@ -20,7 +20,9 @@ Request = tuple[int | bytes, tuple[int, ...]]
 
 
 class MapRun(NamedTuple):
-    """`chain` is the number of its last stage. None stands for an element that the lane keeps.
+    """Elements for a map worker to make.
+
+    `chain` is the number of its last stage. None stands for an element that the lane keeps.
 
     An element that reaches one of the `unwatched` functions or sources is left to the lane too.
     """
@@ -67,4 +69,4 @@ class MapWorkers(Protocol):
         """The result is None if the map worker was lost. It can be cancelled until one has it."""
 
     def wait(self, future: Future[MapAnswer | None]) -> None:
-        """Until it is done, or cancelled because no map worker is left."""
+        """Wait until a run is done, or is cancelled because no map worker is left."""

@@ -227,7 +227,7 @@ class ForkMapWorker(NamedTuple):
 
 
 class Forwarding(NamedTuple):
-    """It counts batches, or the records of a `source` that is read again alone."""
+    """The progress of a fast-forward: in batches, or in the records of one `source`."""
 
     done: int
     total: int | None
@@ -254,7 +254,7 @@ class Resumed(NamedTuple):
 
 
 class Rerouted(NamedTuple):
-    """This process has read from the pipeline, and the next strategy needs a fresh one."""
+    """The worker asks for a fresh process, to try another strategy at this position."""
 
     position: LanePosition
     strategy: Strategy | None
@@ -357,7 +357,7 @@ class Forked(NamedTuple):
 
 
 class Exited(NamedTuple):
-    """`cause` reads on from "worker 3", as in "died of SIGKILL"."""
+    """A worker has gone. `cause` reads on from "worker 3", as in "died of SIGKILL"."""
 
     worker: int
     cause: str
@@ -366,7 +366,7 @@ class Exited(NamedTuple):
 
     @property
     def is_outage(self) -> bool:
-        """That is how a mapped file says that its storage cannot be read."""
+        """Whether it died as a process does when the storage of a mapped file cannot be read."""
         return self.cause == "died of SIGBUS"
 
 
@@ -436,7 +436,7 @@ LaneReport = (
 
 
 class LaneMessage(NamedTuple):
-    """`lane` is None for what concerns no one lane."""
+    """A report on its way to the trainer. `lane` is None for what concerns no one lane."""
 
     lane: int | None
     report: LaneReport

@@ -220,7 +220,7 @@ class LanePosition(NamedTuple):
         return not self.ended and (self.must_rebuild_state or not self.can_be_entered)
 
     def started_anew(self) -> "LanePosition":
-        """No replay goes back beyond here, since the pipeline would now make other batches."""
+        """This position as the lane's new start, for a pipeline that now makes other batches."""
         if not self.state:
             return self
         start = self.start._replace(

@@ -123,7 +123,7 @@ class RecordObserver:
         """A failure from now until the next `report` is the file's, and no one record's."""
 
     def passed_skipped_file(self, *, whole: bool) -> None:
-        """Or one record of it. Raises if that has gone on for so long that no other can be left."""
+        """Note that a skipped file, or a record of it, was passed. Raises if no other is left."""
 
     def opened_file(self) -> None:
         """A file that is read from its start to its end."""

@@ -7,7 +7,7 @@ _LONGEST_DELAY_SECONDS = 10.0
 
 
 def backoff(failures: int, longest: float = _LONGEST_DELAY_SECONDS) -> float:
-    """No wait after the first failure, then one that doubles."""
+    """The seconds to wait: none after the first failure, and then a time that doubles."""
     if failures < 2:
         return 0.0
     return min(_FIRST_DELAY_SECONDS * 2.0 ** min(failures - 2, 30), longest)

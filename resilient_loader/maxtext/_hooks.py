@@ -93,7 +93,10 @@ class _Hooks:
         _logger.warning(f"resilient_loader: {notice}")
 
     def next_batch(self, original: _Original, call: dict[str, Any]) -> Any:
-        """Only the first batch shows that a trainer does not restore through our hook."""
+        """Take a batch for MaxText.
+
+        Only the first batch shows that a trainer does not restore through our hook.
+        """
         iterators = self._awaits_restore
         if call["self"] in iterators:
             found = self._input_of(iterators)

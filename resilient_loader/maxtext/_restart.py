@@ -19,7 +19,7 @@ def last_step_saved(config: Any) -> int | None:
 
 
 def skip_as_told(iterators: list[Any], config: Any, step: int | None, unknown: str) -> None:
-    """Only the user knows the position. The file's name keeps it from serving another step."""
+    """Skip the batches that the user has written into a file, whose name has the step."""
     name = "batches_used_at_start" if step is None else f"batches_used_at_step_{step}"
     file = epath.Path(config.checkpoint_dir) / name
     if not file.exists():
@@ -45,7 +45,7 @@ def skip_to_step(iterator: Any, config: Any, step: int) -> None:
 
 
 def resume_ramp_up(loader: Any, manager: Any, step: int) -> None:
-    """After `skip_to_step`. MaxText would resume a step late, and at a batch's first row."""
+    """Set a ramp-up right after `skip_to_step`. MaxText would resume it a step late."""
     resumed, _, rows = _ramp_up(loader.config, step)
     vars(manager).update(vars(resumed))
     loader.rampup_active = _is_ramping(manager)

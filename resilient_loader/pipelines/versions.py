@@ -19,7 +19,7 @@ _SECONDS = 600
 
 
 def fast_path_works() -> bool:
-    """Raises `ConfigError` if this grain cannot be used at all."""
+    """Whether the fast path suits this grain. Raises `ConfigError` if nothing does."""
     if grain.__version__ in TESTED_VERSIONS or processes.is_ours:
         return True
     problems = _self_test()

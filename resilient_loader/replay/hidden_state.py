@@ -92,7 +92,7 @@ class Findings:
         self._calls = 0
 
     def watch(self, transform: Any, name: str) -> "TransformWatch":
-        """One for each transform, however many sources of a mixture share it."""
+        """The watch of a transform. It has one, however many sources of a mixture share it."""
         if (found := self._watches.get(id(transform))) is None:
             found = self._watches[id(transform)] = TransformWatch(transform, name, self)
         return found
@@ -113,7 +113,7 @@ class Findings:
             self.unsaved = unsaved
 
     def look_at_global_generators(self, calls: int) -> None:
-        """As often as at the busiest transform. To seed them for each record is harmless."""
+        """Count draws from the global generators. To seed them for each record is harmless."""
         if _unseeded is None or calls <= self._calls:
             return
         last, self._last, self._calls = self._last, generators.states(), calls
@@ -323,7 +323,7 @@ class _Pickled(NamedTuple):
 
 
 class _OverBudget(Exception):
-    """As a summary, it says that the value is not to be pickled again."""
+    """A pickle has grown too large. As a summary, it says not to pickle that value again."""
 
 
 class _Digester(pickle.Pickler):

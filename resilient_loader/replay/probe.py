@@ -114,7 +114,7 @@ def probe(
     before_read: Callable[[], object],
     suspects: Collection[Any] = (),
 ) -> ProbeResult:
-    """`earlier` is the first process's `reads`, or empty in the first.
+    """Find out each source's kind. `earlier` is the first process's `reads`, or empty.
 
     It reads a few sources of each class, and all the `suspects`.
     """

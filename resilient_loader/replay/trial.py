@@ -21,7 +21,7 @@ _SECONDS = 1.0  # after which slow elements make do with the first cuts
 
 
 class _Step(NamedTuple):
-    """`parts` are the fingerprints of the whole element, and then of each of its parts."""
+    """One element of a trial. `parts` are the fingerprints of the whole and of each part."""
 
     parts: tuple[str, ...]
     state: Any

@@ -37,7 +37,7 @@ _BINARY_BYTES = 1 << 16  # a library may be huge, and its headers change wheneve
 
 
 class Version(NamedTuple):
-    """`text` is the file's bytes as Latin-1, or None if workers are to read them from disk."""
+    """A module's code. `text` is its bytes as Latin-1, or None if workers are to read the file."""
 
     name: str
     path: str
@@ -267,7 +267,7 @@ def _merge(known: dict[str, Version], versions: Iterable[Version]) -> None:
 
 
 def _append(fd: int, versions: list[Version]) -> None:
-    """One write, on a line of its own, so that a writer that is killed spoils no other's."""
+    """Append a line in one write, so that a writer that is killed spoils no other's."""
     if versions:
         with open(fd, "wb", closefd=False) as file:
             file.write(f"\n{json.dumps(versions)}\n".encode())

@@ -21,7 +21,7 @@ _GUARDS = {"__name__ == '__main__'", "'__main__' == __name__"}
 
 @dataclasses.dataclass(frozen=True)
 class Script:
-    """`name` is the module's, if it was run with `python -m`."""
+    """The main script. `name` is its module's, if it was run with `python -m`."""
 
     path: str
     name: str

@@ -71,7 +71,7 @@ class Settings:
         multiprocessing.current_process().authkey = self.authkey
 
     def apply(self) -> None:
-        """After the script's top level, since the trainer may have changed what that had set."""
+        """Take on the trainer's settings, after the script's top level, which may set some."""
         self._apply_flags()  # first, since absl's verbosity flag sets logging levels
         if self.absl_handler_installed:
             absl_logging.use_absl_handler()
@@ -87,7 +87,7 @@ class Settings:
                 jax.config.update(name, value)  # type: ignore[no-untyped-call]
 
     def register_imported_pytrees(self) -> None:
-        """After user code is loaded: the script may have registered a class of some module."""
+        """Register the pytree classes of modules that the user's code has imported by now."""
         for module, name, pickled in self.imported_pytrees:
             cls = getattr(sys.modules.get(module), name, None)
             if isinstance(cls, type) and not pytrees.is_registered(cls):

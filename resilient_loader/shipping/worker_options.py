@@ -9,7 +9,7 @@ from resilient_loader.options import Recovery
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WorkerOptions:
-    """`always_probe` is for the commands, which report what kind of source a pipeline has."""
+    """The options that workers need. `always_probe` lets the commands report a source's kind."""
 
     recovery: Recovery
     fast_path: bool

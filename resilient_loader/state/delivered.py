@@ -182,7 +182,7 @@ def _record(key: Key) -> Key:
 
 
 def _numbered(key: Key, numbers: dict[int, int], step: int) -> list[Any]:
-    """Of a join, which is never looked up again, only the first record is kept."""
+    """A key as JSON. Of a join, which is never looked up again, only the first record is kept."""
 
     def number(first: Any) -> Any:
         if type(first) is tuple:

@@ -13,7 +13,7 @@ _PLAIN = frozenset({type(None), bool, int, float, str})
 
 
 def dumps(state: Any) -> str:
-    """Raises `TypeError` if the state holds something else that JSON cannot."""
+    """A state as text. Raises `TypeError` if it holds something else that JSON cannot."""
     return json.dumps(encode(state))
 
 

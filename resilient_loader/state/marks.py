@@ -95,7 +95,7 @@ def lacks_keys(state: Any) -> bool:
 
 
 def only_counts(state: Any) -> Any:
-    """Take out all that says which data it was of."""
+    """A state with only the counts of its marks, and nothing that says which data it was of."""
     for node in list(nodes(state)):
         if cursor := cursor_of(node):
             node[MARK] = list(cursor._replace(contents=""))

@@ -199,7 +199,7 @@ def _each_shard_once(parts: list[tuple[int, int, State]]) -> dict[int, State]:
 
 
 def _made_the_same(one: State, other: State) -> bool:
-    """After a recovery, grain may word one position differently, as for a Hugging Face stream."""
+    """Whether two states have the same last batches. grain may word one position in two ways."""
     if KEY not in one or KEY not in other:
         return False  # later stages have a position of their own, which no fingerprint covers
     ours, theirs = field(one, KEY, dict), field(other, KEY, dict)

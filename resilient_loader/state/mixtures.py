@@ -24,7 +24,7 @@ def is_within(path: str, sources: set[str]) -> bool:
 
 
 def mixtures_in(state: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with its path, outermost first. It does not look into interleaves."""
+    """Yield each mixture's path and state, outermost first, but for those within interleaves."""
     if not isinstance(state, dict):
         return
     if not state.keys() >= _MIXTURE:
@@ -51,7 +51,7 @@ def shares(weights: dict[str, int]) -> str:
 
 
 def read_phases(text: Any) -> tuple[MixturePhase, ...]:
-    """They are JSON text, which keeps the order of the sources."""
+    """The phases of a state. They are JSON text, which keeps the order of the sources."""
     try:
         return tuple(_phase(MixturePhase(**one)) for one in json.loads(expect("it", text, str)))
     except (TypeError, ValueError, AttributeError, RecursionError) as error:

@@ -156,7 +156,7 @@ class SavedPipeline:
         )
 
     def write(self, lanes: list[State]) -> State:
-        """`lanes` are its own, as a `LaneWriter` gives them."""
+        """The node as a state. `lanes` are its own, as a `LaneWriter` gives them."""
         ours = {
             "version": VERSION,
             "kind": "lanes",
@@ -387,7 +387,7 @@ def set_whole(state: State, step: int, unsaved: str) -> None:
 
 
 def later_unsaved(state: State) -> str | None:
-    """None if it is not recorded, as in plain grain's states and those before format 3."""
+    """What a later stage was seen to keep. None if that is not recorded, as before format 3."""
     return next((field(e, "later_doubt", str) for e in extras(state) if "later_doubt" in e), None)
 
 

@@ -92,7 +92,7 @@ class BadRecordSearch(Retries):
         return self.trial_ended(readable=False, now=now)
 
     def _stop_holding(self, now: float) -> Retry | None:
-        """No one record is to blame, so the failures count after all."""
+        """Count the failures that were held back, since no one record is to blame."""
         *earlier, last = self._held
         self._held = []
         if self._has_waited:

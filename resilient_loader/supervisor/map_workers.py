@@ -25,7 +25,7 @@ class _MapProcess:
 
 
 class MapProcesses:
-    """Their numbers are below zero, so that no worker has the same."""
+    """All local map workers. Their numbers are below zero, so that no worker has the same."""
 
     def __init__(self, template: TemplateProcess) -> None:
         self._template, self._numbers = template, itertools.count(-1, -1)
@@ -63,7 +63,7 @@ class MapProcesses:
             self.exited(number, "could not be started")
 
     def dismiss(self, owner: int) -> list[int]:
-        """Returns the processes, which end by themselves unless they hang."""
+        """Hang up on a lane's map workers, and return their processes, in case one hangs."""
         own = {number: one.pid for number, one in self._all.items() if one.owner == owner}
         for number in own:
             self.exited(number, "was dismissed")

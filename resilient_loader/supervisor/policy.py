@@ -102,7 +102,7 @@ class Policy:
         self._template_answered(now)
 
     def template_busy(self, now: float) -> None:
-        """It imports more, and says when it is ready again."""
+        """Note that the template imports more. It says when it is ready again."""
         if self._template in (_TemplatePhase.READY, _TemplatePhase.STARTING):
             self._template = _TemplatePhase.STARTING
             self._template_deadline = now + self._options.startup_timeout

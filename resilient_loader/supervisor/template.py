@@ -19,7 +19,7 @@ from resilient_loader.transport.poller import Poller
 
 
 class TemplateProcess:
-    """`on_news` hears of forks and exits."""
+    """The supervisor's end of the template. `on_news` hears of forks and exits."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class TemplateProcess:
             self._policy.template_lost(cause, self._clock())
 
     def _allowed(self) -> tuple[str, ...]:
-        """None after a refused one, since they may import it, or read what it sets up."""
+        """The modules before the first refused one. Later ones may import it, or depend on it."""
         allowed = itertools.takewhile(lambda name: name not in self._refused, self._names)
         return tuple(allowed) if kernel.CAN_FORK else ()
 

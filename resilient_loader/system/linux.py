@@ -226,7 +226,7 @@ def lasting_threads() -> int:
 
 
 def memory_bytes(processes: list[psutil.Process]) -> int:
-    """Their private and shared memory. A shared page counts once; mapped files do not count.
+    """The memory of these processes. A shared page counts once; mapped files do not count.
 
     A memfd that one of them holds open counts in full, since its pages exist unmapped too.
     """

@@ -33,11 +33,11 @@ def descendants() -> list[psutil.Process]:
 
 
 def yield_to_running_work() -> None:
-    """There is no such scheduling class."""
+    """Do nothing, since this system has no scheduling class for it."""
 
 
 def offer_to_oom_killer(pid: int) -> None:
-    """There is no such score."""
+    """Do nothing, since this system has no score for it."""
 
 
 def exit_descriptor(pid: int) -> int | None:
@@ -45,7 +45,7 @@ def exit_descriptor(pid: int) -> int | None:
 
 
 def left_nothing(child: int) -> bool | None:
-    """Its status cannot be read without reaping it, so its session is always swept."""
+    """Always False, since a process's status cannot be read here without reaping it."""
     with contextlib.suppress(psutil.Error):
         if psutil.Process(child).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED):
             return None

@@ -33,7 +33,7 @@ _HEALTHY_SECONDS = 60.0
 
 
 class SupervisorClient:
-    """`reporter` is that of the loader that came last, which is told if no lane is running."""
+    """The trainer's end of a supervisor. `reporter` is told of faults while no lane is running."""
 
     def __init__(self, launch: Launch, reporter: Reporter) -> None:
         self._launch, self._config = launch, launch.config

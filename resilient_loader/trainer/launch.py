@@ -60,7 +60,7 @@ class Launch(NamedTuple):
         return cls(config, tuple(sorted(env.items())), directory, path, os.getpid(), journal)
 
     def for_the_hub(self) -> "Launch":
-        """`datasets` waits out a rate limit by itself, and by default that is no hang."""
+        """This launch with a longer default `stall_timeout`: `datasets` waits out rate limits."""
         if (options := self.config.options).stall_timeout != Recovery().stall_timeout:
             return self
         longer = options._replace(stall_timeout=options.stall_timeout + _RATE_LIMIT_SECONDS)

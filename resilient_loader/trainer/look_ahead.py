@@ -17,7 +17,7 @@ _TIMED_BATCHES = 128
 
 
 class LookAhead:
-    """`usual` is the depth that grain has: the user's buffer, and two batches more.
+    """One lane's depth. `usual` is grain's: the user's buffer, and two batches more.
 
     Attributes:
         depth: The least at first, while the size of a batch is unknown.

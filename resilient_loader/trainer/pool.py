@@ -21,7 +21,7 @@ class User(Protocol):
 
 
 class _Shared:
-    """`pools` are those that want a supervisor now."""
+    """The supervisors of this process. `pools` are those that want one now."""
 
     def __init__(self) -> None:
         self.forget()
@@ -56,7 +56,7 @@ class ProcessPool:
         return os.getpid() != self._pid
 
     def journal(self) -> Journal:
-        """After a reload it is another, and so is the template: that may hold the old module."""
+        """The versions of the modules that workers are to run. A reload needs another template."""
         while self._journal is None or not self._journal.update():
             running = (launch.journal for launch in list(_shared.clients)[::-1])
             self._journal = next(filter(Journal.suits_a_new_loader, running), None) or Journal()

@@ -33,7 +33,7 @@ _calling: set[int] = set()
 
 @dataclasses.dataclass
 class _Allowance:
-    """`burst` lines at once, then one every `_QUIET_SECONDS`."""
+    """A limit on log lines: `burst` at once, and then one every `_QUIET_SECONDS`."""
 
     burst: int
     spent: float = 0.0

@@ -33,7 +33,7 @@ _ON_DISK = p.Notice(
 
 
 class Run:
-    """Any thread may call its methods."""
+    """The lanes of one iterator. Any thread may call its methods."""
 
     def __init__(
         self, pool: ProcessPool, options: HostOptions, *, always_probe: bool = False

@@ -28,7 +28,7 @@ class Link:
         self._sending = threading.Lock()
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
-        """Any thread may call this: a prefetching one reports the records that it reads."""
+        """Send a message. Any thread may: a prefetching one reports the records that it reads."""
         with self._sending:
             self._channel.send(message, fds)
 

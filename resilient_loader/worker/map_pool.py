@@ -30,7 +30,7 @@ _UNUSED = (
 
 
 class MapWorker(Protocol):
-    """Making one, and asking it, may raise `MapWorkerLost`."""
+    """A lane's end of one map worker. Making one, and asking it, may raise `MapWorkerLost`."""
 
     running: p.Running
 
@@ -101,7 +101,7 @@ class MapPool:
 
     @contextlib.contextmanager
     def resting(self) -> Iterator[None]:
-        """While the lane waits for the trainer to want a batch. Raises if none can be started."""
+        """Time the lane's wait for the trainer. It then raises if no map worker can be started."""
         self._idle_since = time.monotonic()
         yield
         self._idle_seconds, self._idle_since = self.idle_seconds, math.inf

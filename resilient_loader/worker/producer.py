@@ -44,7 +44,9 @@ _WILL_FAST_FORWARD = (
 
 
 class Producer:
-    """`inherited_bytes` is the memory that the process had before it loaded the pipeline.
+    """Makes the batches of one lane, once its replay is over.
+
+    `inherited_bytes` is the memory that the process had before it loaded the pipeline.
 
     `has_made_all` says that this process has made every batch of the lane, and jumped over none.
     """
@@ -241,7 +243,7 @@ class Producer:
         self._observer.batch_made()
 
     def _unsaved(self, old: UnsavedState | None) -> UnsavedState | None:
-        """One that this process has had the chance to find again, and has not, is dropped."""
+        """The unsaved state for the next position. One that has failed to show again is dropped."""
         if (found := self._lane.unsaved) is None:
             is_over = old and old != UNSEEN and (self._has_made_all or old.is_unseeded)
             return None if is_over else old

@@ -61,7 +61,7 @@ def connect(
 
 
 class RayMapWorker:
-    """One thread uses it, and each method waits."""
+    """A lane's end of one actor. One thread uses it, and each method waits."""
 
     running = p.Running(None)
 
@@ -98,7 +98,7 @@ class _Actor:
     def load(
         self, job: p.Job, pipeline: bytes, path: list[str], code: list[modules.Version]
     ) -> str:
-        """Returns why it cannot, if that is so."""
+        """Load the pipeline. Returns why it cannot, or ""."""
         processes.is_ours = True
         sys.path += [folder for folder in path if folder not in sys.path]
         modules.adopt(code)

@@ -23,7 +23,7 @@ from resilient_loader.transport.fingerprint import chained, fingerprint
 
 
 class Replay:
-    """`has_replayed_all` says that the lane has made every batch since its start again."""
+    """One replay. `has_replayed_all` says that it has made every batch since the start again."""
 
     def __init__(
         self,
@@ -275,7 +275,7 @@ class Replay:
         )
 
     def _to_count(self, start: int, *, strict: bool) -> Outcome:
-        """If `strict`, it gives up at the first milestone before which a batch has differed."""
+        """Make every batch again. If `strict`, give up at the first milestone that differs."""
         position, made, history = self._position, "", ""
         for done in range(start + 1, position.made + 1):
             self._note_waypoint(done - 1)

@@ -15,7 +15,7 @@ _LEAST_BYTES = 256 << 20
 
 
 class Usage(NamedTuple):
-    """Since the last look.
+    """How busy a lane and its map workers have been since the last look.
 
     Attributes:
         is_needed: Whether the lane has had work that is worth handing out.

@@ -37,7 +37,7 @@ _HABITS = {
 
 
 class Startup:
-    """`options` says what to do if `load` fails. It holds the user's once they are loaded."""
+    """Loads a job's pipeline. Until the user's `options` are loaded, defaults stand in for them."""
 
     def __init__(self, job: p.Job, pipeline_fd: int) -> None:
         self._job, self.pipeline_fd = job, pipeline_fd

@@ -5,7 +5,7 @@ from resilient_loader.pipelines.plan.table import is_grains
 
 
 def to_avoid_fast_forwards(plan: Plan, *, streams: bool) -> str:
-    """`streams` says that some source has been seen to stream."""
+    """The advice for a plan. `streams` says that some source has been seen to stream."""
     fixes = []
     to_probe = (one for one in plan.sources if streams and one.kind != "indexed")
     if names := sorted({one.name for one in to_probe if not offers_position(one.reader)}):

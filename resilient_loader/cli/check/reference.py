@@ -17,7 +17,7 @@ def saved_pipeline(state: dict[str, Any]) -> SavedPipeline:
 
 @dataclasses.dataclass(frozen=True)
 class Reference:
-    """`asked` is how many batches were asked for; the sample may have fewer."""
+    """The first sample. `asked` is how many batches were asked for; it may have fewer."""
 
     rig: Rig
     adapter: BaseAdapter

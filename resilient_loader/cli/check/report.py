@@ -26,7 +26,7 @@ class Status(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Answer:
-    """`fix` says how to repair a finding, or how to settle what is unknown."""
+    """The answer to one question. `fix` repairs a finding, or settles what is unknown."""
 
     status: Status
     message: str

@@ -128,7 +128,7 @@ class Concat(Packer):
         return True
 
     def _cut_rows(self) -> Iterator[Any]:
-        """Until grain's iterator is to make the next row."""
+        """Yield rows that are cut here, until grain's iterator has to make the next one."""
         (node,), size, length_of = self.inputs, len(self._steps), self._length_of
         source, theirs, last = iter(node), node.last, self.last
         element: Any

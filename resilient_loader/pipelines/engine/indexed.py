@@ -83,7 +83,7 @@ class Tickets:
 
 
 class Indexed(Reader):
-    """If it gives `bare` data in place of a `DataLoader`'s records, None is a record too."""
+    """The quick reader. With `bare` data in place of `Record`s, None is a record too."""
 
     def __init__(
         self, stage: Stage, scope: Scope, compiled: CompiledDataset, *, bare: bool = False

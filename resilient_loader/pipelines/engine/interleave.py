@@ -27,7 +27,7 @@ def of_tables(stage: Stage, scope: Scope, looks_back: bool) -> Node:
 
 
 class Interleaver(SourceNode):
-    """Takes turns among its slots. One that has ended gets the next dataset at its next turn."""
+    """The node of an interleave. A slot that has ended gets the next dataset at its next turn."""
 
     can_look_back = True
 
@@ -165,7 +165,7 @@ class Interleaver(SourceNode):
         }
 
     def enter(self, state: State) -> None:
-        """It keeps the state's count of slots."""
+        """Go to a state, and take on its count of slots."""
         self.unmarked(state)
         kept, self._slots = dict(zip(self._numbers, self._slots, strict=False)), []
         self._numbers, self._ended = list(state["iterators_in_use_indices"]), []

@@ -16,7 +16,10 @@ from resilient_loader.state.keys import FIRST_TOKEN, PAST_TOKENS, TOKENS, part
 
 
 class LeavingOut(Node):
-    """Beneath a packer it cuts tokens from `features`. With None, a later stage sees to that."""
+    """Drops the elements that have been delivered.
+
+    Beneath a packer it cuts tokens from `features`. With None, a later stage sees to that.
+    """
 
     can_look_back = True
 
@@ -40,7 +43,7 @@ class LeavingOut(Node):
                 return
 
     def _without(self, element: Any, spans: Spans) -> Any:
-        """None if nothing is left, as may be after an edit."""
+        """An element without these tokens. None if nothing is left, as may be after an edit."""
         if not self._features:
             raise StateError(NO_PACKER)
         rest = {}

@@ -83,7 +83,7 @@ class Ledger:
         return self.has_buffers and not self.has_lost_a_count
 
     def note_pass(self, source: Any, name: Name, epoch: int) -> int:
-        """It has begun, or its label has changed. This may be called on any thread."""
+        """Note that a pass has begun, or that its label has changed. Any thread may call this."""
         self._passes[number := number_of(name)] = SourcePass(
             source, name, epoch, source.stream, source.first_source
         )
@@ -91,7 +91,7 @@ class Ledger:
         return number
 
     def note_closed(self, number: int, stand_in: ClosedSource | None) -> None:
-        """Without a stand-in, the node is let go as soon as no buffer holds its records."""
+        """Note a closed source. With no stand-in, it is let go once no buffer has its records."""
         if stand_in is None:
             self._bytes_until_due -= _LEAST_BYTES_BETWEEN // 2
         elif found := self._passes.get(number):
@@ -149,7 +149,10 @@ class Ledger:
         return {n: self._passes[n].label for n in numbers if n in self._passes}
 
     def _forget_passes(self, state: Any, numbers: list[int]) -> None:
-        """No state shows what a stage with no node holds, so the last ones beneath it are kept."""
+        """Forget the passes that no restore would read.
+
+        No state shows what a stage with no node holds, so the last ones beneath it are kept.
+        """
         first_place, recent = marks.first_places(state), set(numbers[-_MOST_UNMARKED:])
         for number in numbers:
             source, name, *_ = self._passes[number]

@@ -31,7 +31,10 @@ def of_stage(stage: Stage, scope: Scope, looks_back: bool) -> Node:
 
 
 class Mix(Node):
-    """It asks only the sources that have moved for a state, and keeps those that were removed."""
+    """The node of a mixture.
+
+    It asks only the sources that have moved for a state, and keeps those that were removed.
+    """
 
     can_look_back = True
 

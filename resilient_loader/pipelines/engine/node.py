@@ -55,7 +55,7 @@ class Node:
         return elements if timing.sample is None else timing.timed(self.name, elements)
 
     def elements(self) -> Iterator[Any]:
-        """From where it stands to the end. After an exception, the node is not used again."""
+        """Yield the elements from here to the end. After an exception, a node is not used again."""
         return iter(self.inputs[0])
 
     def state(self) -> State:
@@ -118,7 +118,7 @@ class SourceNode(Node):
         return self._contents or self._scope.reading.contents.get(name, "")
 
     def note_file(self, path: str) -> None:
-        """It is being opened, and must still have what has been delivered from it."""
+        """Check that a file which is being opened still has what was delivered from it."""
         if path and not self._contents:
             contents.check_file(path, self.contents)
             self.note_contents(contents.of_file(path))
@@ -205,7 +205,10 @@ class SourceNode(Node):
         return self._rewound, self.position
 
     def rewind(self, position: int) -> None:
-        """What it had given is counted later, since a chain above it may not have come so far."""
+        """Go back to an earlier position.
+
+        What it had given is counted later, since a chain above it may not have come so far.
+        """
         if not self._scope.naming.outer:
             self._rewinds.append((self.position, position))
             self._rewound += 1
@@ -244,7 +247,7 @@ class Replaceable(Node):
         return {**own, **self.counters(old), key: self.inputs[0].carried(old[key])}
 
     def counters(self, old: State) -> dict[str, int]:
-        """What goes on from the stage that it replaces, so that no seed is used twice."""
+        """The counters that it takes from the stage that it replaces, so that no seed repeats."""
         return {}
 
 
@@ -283,7 +286,7 @@ class Record(NamedTuple):
 
     @classmethod
     def of(cls, key: Key, ledger: Ledger) -> "Record | None":
-        """None unless the element is one record, or a piece of one."""
+        """The record of a key. None unless the element is one record, or a piece of one."""
         if (found := ledger.record_of(key)) is None:
             return None
         own, place, pieces = found

@@ -129,7 +129,7 @@ class InputDataset(grain.IterDataset):  # type: ignore[misc]
 
 
 class _Copying(NodeIterator):
-    """Such a stage may edit a state that it is given."""
+    """Hands out copies of its states, since an opaque stage may edit one that it is given."""
 
     def get_state(self) -> State:
         return snapshot(super().get_state())

@@ -18,7 +18,7 @@ from resilient_loader.state.keys import Key
 
 
 class Packer(Buffer):
-    """`packer` is a copy of grain's stage, which is to read from `reader`."""
+    """The base of the packers' nodes. `packer` is a copy of grain's stage, to read `reader`."""
 
     def __init__(self, packer: Any, scope: Scope, reader: NodeIterator) -> None:
         super().__init__(scope)
@@ -93,7 +93,10 @@ class BinPacker(Packer):
         return {"counter": old["counter"]}
 
     def enter(self, state: State) -> None:
-        """It gives its last row again, since grain's would fill its bins only for the next."""
+        """Go to a state.
+
+        It gives its last row again, since grain's would fill its bins only for the next.
+        """
         back = int(state["next_row"] > 0)
         self._iterator.set_state(state | {n: state[n] - back for n in ("next_row", "counter")})
         self._reader.blank.append(self.inputs[0].state())

@@ -32,7 +32,7 @@ class _Unsent(NamedTuple):
 
 
 class ReadAhead(Node):
-    """In the engine's `reached`, it stands in for the nodes beneath it."""
+    """The first node of a chain. In the engine's `reached`, it stands in for those beneath it."""
 
     can_look_back = True
 

@@ -68,7 +68,7 @@ class Reader(SourceNode):
             self._entry_points = EntryPoints(self, positions, size, scope.engine.marks)
 
     def _note_order(self) -> None:
-        """No fact describes a dataset that is made on demand."""
+        """Check and note the order of a dataset that is made on demand, which no fact describes."""
         then, found = self.contents, keys.of_elements(self._dataset, self._plan)
         self.note_file(self._scope.naming.path)
         first = (next(keys.flat(found[index]), None) for index in range(min(self.length, 8)))
@@ -115,7 +115,7 @@ class Reader(SourceNode):
         return list(self._keys(range(start, min(start + _NAMED_AT_ONCE, len(self._dataset)))))
 
     def _key_at(self, index: int) -> Any:
-        """They are worked out in runs, since a lane that skips records asks for every one."""
+        """The key at an index. Keys are found in runs, since a lane that skips asks for each."""
         return self._run(index - index % _NAMED_AT_ONCE)[index % _NAMED_AT_ONCE]
 
     def _sources_at(self, index: int) -> list[Stage]:

@@ -41,7 +41,7 @@ class Stream(SourceNode):
         scope.count(self)
 
     def rows(self) -> Iterator[Any]:
-        """All of them, from where it stands."""
+        """Yield every row from where the stream stands, also those that this lane leaves out."""
         raise NotImplementedError
 
     def next_row(self) -> int | None:
@@ -120,7 +120,7 @@ class Rereading:
             self._marks.rereads |= {self._name: why}
 
     def is_needed(self, goal: int | None) -> bool:
-        """`goal` is the count of records in a state."""
+        """Whether the stream must be read again to come to `goal`, a state's count of records."""
         if not self._is_on:
             return False
         if goal is None:

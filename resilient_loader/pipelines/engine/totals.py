@@ -54,7 +54,7 @@ class Totals:
         return {"totals": totals, "packed_positions": self._positions}
 
     def passed(self, position: LanePosition, counts: Sequence[int]) -> dict[str, SourceTotal]:
-        """After a seek, which has passed these records and dropped none."""
+        """The totals after a seek, which has passed these records and dropped none."""
         olds = {name: position.totals.get(name, _NOTHING) for name in self._names}
         pairs = zip(olds.items(), counts, strict=True)
         return {**position.totals} | {

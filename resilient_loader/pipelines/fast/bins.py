@@ -84,7 +84,7 @@ class _Bins(_KeyedBins):
         return None
 
     def _row_for(self, element: dict[str, Any]) -> int | None:
-        """None if no bin has room, or if the element is not covered."""
+        """The bin for an element. None if no bin has room, or if the element is not covered."""
         most = self._max_sequences_per_bin
         fits = None if most is None else self._num_examples_per_row < most
         for name, capacity, used in self._limits:

@@ -55,7 +55,7 @@ def can_start_anew(lane: LanePosition, form: Format, recovery: Recovery) -> bool
 def ways_forward(
     changes: Changes, saved: SavedPipeline | None, form: Format, recovery: Recovery, plan: Plan
 ) -> Iterator[str]:
-    """One for each change that not even `allow_changed_pipeline` carries over."""
+    """Yield advice for each change that not even `allow_changed_pipeline` carries over."""
     if any(fact.name == "names" for fact in changes.facts):
         yield f"It records no weights. {UNCHANGED_FIRST}"
     if saved is None:

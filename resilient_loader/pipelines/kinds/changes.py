@@ -41,7 +41,7 @@ _LABELS = {
 
 
 class Fact(NamedTuple):
-    """`part` is the path of a mixture's source, or "" for the rest of the pipeline."""
+    """A fact's saved and present values. `part` is the path of a mixture's source, or ""."""
 
     name: str
     then: str

@@ -84,7 +84,7 @@ def _refuse_resized_sampler(loader: Any, plan: Plan) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _LoaderRecipe(Recipe):
-    """`arguments` are those of the `DataLoader`, less its worker count."""
+    """The recipe of a `DataLoader`. `arguments` are its own, less its worker count."""
 
     arguments: dict[str, Any]
 

@@ -44,11 +44,11 @@ class Format(abc.ABC):
 
     @abc.abstractmethod
     def write(self, lanes: Lanes, batches: int) -> State:
-        """`batches` is how many the lanes have made between them."""
+        """grain's state for these lanes, which have made `batches` between them."""
 
     @abc.abstractmethod
     def read(self, state: State, *, strict: bool) -> Lanes:
-        """If `strict`, the state must be of this pipeline's shard."""
+        """The lanes in grain's state. If `strict`, that must be of this pipeline's shard."""
 
     def facts(self, state: State) -> list[tuple[str, str, str]]:
         """What a state says of its pipeline: a name, the saved value, and this pipeline's."""

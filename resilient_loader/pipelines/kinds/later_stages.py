@@ -242,7 +242,7 @@ def _part_of(state: Any, iterator: Any) -> dict[str, Any]:
 
 
 def _forwarded(iterator: Any, state: dict[str, Any]) -> Any:
-    """By the count of batches, unless the state is plain grain's or counts from one."""
+    """Fast-forward to a state: by its count of batches if it has one, or until it is met."""
     lanes = records.SavedPipeline.read(node).lanes if (node := our_node(state)) else None
     if lanes is None or any(lane.start.state for lane in lanes):
         try:

@@ -38,6 +38,6 @@ def check(position: Position) -> BaseAdapter:
 
 @contextlib.contextmanager
 def _plain_iterator(position: Position) -> Iterator[Any]:
-    """Here in the trainer, as grain makes one too. It is never read from."""
+    """grain's own iterator, made here in the trainer. It is never read from."""
     with contextlib.closing(copy.copy(check(position).plan.top.node).__iter__()) as iterator:
         yield iterator

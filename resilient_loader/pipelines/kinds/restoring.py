@@ -122,7 +122,7 @@ def _with_short_batch(
 def _check_later_stages(
     changed: Changes, saved: SavedPipeline | None, *, allow_changes: bool
 ) -> bool:
-    """Such a stage reads again what it held. Returns whether it must be given the same elements."""
+    """Refuse a change beneath a later buffer. Returns whether that needs the same elements."""
     if (saved and all(lane.ended for lane in saved.lanes)) or not (stage := fixes.holding_caller()):
         return False
     regroups = changed.mixtures or any(
@@ -198,7 +198,7 @@ def _carried_over(
 def _with_new_sources_divided(
     adapter: Target, position: PipelinePosition, added: tuple[str, ...]
 ) -> PipelinePosition:
-    """One that returns has a place, which holds only for the division that it had."""
+    """Add rules of division for new sources. One that returns keeps those that it had."""
     spec = position.spec
     had = {
         path_of(path, n) for one in spec.phases for path, own in one.weights.items() for n in own

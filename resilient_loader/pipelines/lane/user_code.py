@@ -67,7 +67,7 @@ def guard_stage(stage: Stage, findings: Findings) -> None:
 
 
 def guard_operation(operation: Any, findings: Findings) -> Any:
-    """One of a `DataLoader`'s. Its legacy operations are generators, which Python guards."""
+    """Guard a `DataLoader`'s operation. Legacy ones are generators, which Python guards."""
     kind = g.kind_of(operation)
     if kind in _METHODS:
         return _stand_in(operation, kind, findings)

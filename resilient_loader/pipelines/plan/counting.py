@@ -48,7 +48,7 @@ class Regular(NamedTuple):
         return None if is_endless(self.length) else total
 
     def has_dropped_none(self, batches: int, start_state: Any, state: Any) -> bool:
-        """`start_state` is the state from which `batches` counts, or None for the start."""
+        """Whether all `batches` since `start_state`, which is None for the start, were full."""
         full = batches * math.prod(size for size, _ in self.batching)
         return _index(state) - (_index(start_state) if start_state else 0) <= full
 

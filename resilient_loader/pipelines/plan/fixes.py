@@ -71,7 +71,7 @@ def use_plain_integers(stage: Stage) -> None:
 
 
 class _ConcatThenSplitDatasetIterator(concat._ConcatThenSplitDatasetIterator):  # type: ignore[misc]
-    """If one feature of a remainder fits and another does not, grain's gives the first again."""
+    """Gives each token once. grain's repeats a feature that fits, if another does not."""
 
     def _maybe_add_to_buffer(
         self, element: Any, *, buffer: list[Any], tokens_in_buffer: Any

@@ -67,7 +67,7 @@ def of_loader(loader: Any) -> Identity:
 
 
 def of_dataset(plan: Plan, changeable: Mapping[str, Stage] | None = None) -> Identity:
-    """`changeable` are the mixtures whose sources are described one by one."""
+    """A dataset's identity. The sources of the `changeable` mixtures are described one by one."""
     weights = {path: mixtures.weights(stage) for path, stage in (changeable or {}).items()}
     apart = {id(stage.node) for stage in (changeable or {}).values()}
     roles = _size_roles(plan)
@@ -120,7 +120,7 @@ def _with_lists_of_files(given: list[Stage]) -> list[Stage]:
 
 
 def _of_whole(given: list[Stage]) -> dict[str, str]:
-    """By attribute and not by row, since a stage of the user's may have these attributes too."""
+    """The facts of format 2. They go by attributes, which a stage of the user's may have too."""
     stages = _with_lists_of_files(given)
     nodes = [stage.node for stage in stages]
     slices = [node for node in nodes if isinstance(node, g.slicing.SliceMapDataset)]
@@ -184,7 +184,7 @@ def shift_batches(plan: Plan, offset: int) -> None:
 
 
 def _of_stages(stages: list[Stage]) -> dict[str, str]:
-    """`order` has those seeds and windows that choose the records of a source."""
+    """The facts about stages. `order` has the seeds and windows that choose a source's records."""
     choosing = [s.node for s in stages if s.is_indexed and s.row.keys != "map"]
     splitting = (stage for stage in stages if stage.kind == "FlatMapMapDataset")
     windows = (vars(node).get("_window_size") for node in choosing)

@@ -73,7 +73,7 @@ def flat(key: Any) -> Iterator[Any]:
 
 
 def pickled(dataset: Any, limit: float) -> bytes | None:
-    """What `of_elements` gave, unless it takes more bytes. A sampler may hold a whole order."""
+    """A pickle of a dataset of keys, or None if it exceeds `limit` bytes, as a sampler's may."""
     file = _Limited(limit)
     try:
         ReplyPickler(file, pickle.HIGHEST_PROTOCOL).dump(dataset)
@@ -94,7 +94,7 @@ class _Limited(io.BytesIO):
 
 
 class _SourceKeys(grain.MapDataset):  # type: ignore[misc]
-    """It holds nothing of the source."""
+    """The keys of one source, as a dataset that holds nothing of the source."""
 
     def __init__(self, stage: Stage, number: int | None) -> None:
         super().__init__()

@@ -385,7 +385,7 @@ class Plan:
 
     @functools.cached_property
     def with_samples(self) -> list["Plan"]:
-        """This, and the plans of a few datasets that its interleaves make, which runs user code."""
+        """This plan, and those of a few datasets that its interleaves make. That runs user code."""
         found = [self]
         for stage in (stage for stage in self.stages if stage.makes_datasets):
             made, errors = [], []

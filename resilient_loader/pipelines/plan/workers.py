@@ -175,7 +175,7 @@ def enter_worker(number: int, total: int) -> None:
 
 
 def stop_using_named_memory(node: Any) -> None:
-    """`mp_prefetch` switches the last stage to grain's named segments when it is built."""
+    """Undo the switch to grain's named segments, which `mp_prefetch` makes in the last stage."""
     stack = getattr(node, "_batch_fn", None)
     if isinstance(stack, functools.partial) and stack.func is g.batch.make_batch:
         node._batch_fn = g.batch.make_batch

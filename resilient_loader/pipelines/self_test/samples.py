@@ -114,7 +114,7 @@ def _sequential_loader(*, drop: bool) -> Any:
 
 
 def _ending(*, drop: bool) -> dict[str, Callable[[], Any]]:
-    """Each ends within the steps that are compared, with a short batch."""
+    """Pipelines that end within the steps that are compared, with a short batch."""
     builders = {
         "a MapDataset": lambda: _joined().batch(5, drop_remainder=drop),
         "an IterDataset": lambda: (

@@ -33,7 +33,7 @@ _VERSIONS = re.compile(r"5\.[1-9]")  # 5.0 shuffles in another way.
 
 
 class Pass:
-    """One pass over a dataset from an address. It stands in for it in its own `__iter__`."""
+    """One pass over a dataset from an address. The dataset's own `__iter__` runs on this."""
 
     def __init__(self, dataset: Any, entry: Address = None, progress: Progress | None = None):
         self._dataset, self._entry, self._progress = dataset, entry, progress or Progress()
@@ -337,7 +337,7 @@ def _placeholders(like: Any, rows: int, tables: bool) -> list[Any]:
 
 
 class _Turns(Follower):
-    """Takes turns among inputs that it reads ahead on threads, so items carry their addresses."""
+    """Follows an interleave. That reads its inputs ahead, so items carry their addresses."""
 
     def run(self) -> Items:
         state, stages = self.state, self.stage.ex_iterables
@@ -422,7 +422,7 @@ def follow(stage: Any, tables: bool, entry: Address, progress: Progress) -> Foll
 
 
 def stages_of(dataset: Any) -> list[Any]:
-    """Raises `Unsupported` unless every stage of `dataset` can be followed."""
+    """The stages of a dataset. Raises `Unsupported` unless every one can be followed."""
     if not (stages := walk(dataset)):
         raise Unsupported(f"{type(dataset).__name__} is not a Hugging Face IterableDataset.")
     if not _VERSIONS.match(version := sys.modules["datasets"].__version__):

@@ -155,7 +155,7 @@ def of_sources(plan: Plan, known: Mapping[str, str]) -> Iterator[tuple[Stage, li
 
 
 def check_grains_sources(plan: Plan, known: Mapping[str, str]) -> None:
-    """They are never random, so one record that differs shows other data."""
+    """Raise if a sampled record of grain's own sources differs, since they are never random."""
     for leaf, samples in of_sources(plan, known):
         for sample in samples if leaf.paths else ():
             if is_like(leaf.reader, sample) is False and (file := leaf.file_of(sample.key)):
