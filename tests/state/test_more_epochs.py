@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from support import tables
 from support.helpers import assert_same, plain_stream, take
+from support.keepers import hugging_face
 from support.parts import INLINE, Rows, data_loader
 from support.tables import flat
 
-from resilient_loader import StateError
+from resilient_loader import FastForward, StateError
 
 x = grain.experimental
 RECORDS = 23
@@ -161,3 +162,14 @@ def test_epochs_that_are_shuffled_together_cannot_change(warm):
     first = warm(numbers(2).shuffle(seed=1))
     with pytest.raises(StateError, match="count of epochs beneath a shuffle"):
         warm(numbers(3).shuffle(seed=1)).set_state(first.get_state())
+
+
+@pytest.mark.hugging_face
+@pytest.mark.keeps_sockets
+def test_a_hugging_face_stream_gains_epochs_after_its_end_with_no_fast_forward(warm):
+    def make(epochs):
+        stream = hugging_face(1, 1 + RECORDS).shuffle(seed=0, buffer_size=6).repeat(epochs)
+        return tokens(concatenated(window(x.HFIterDataset(stream).map(tables.number)))).batch(2)
+
+    extend(warm, make, 2, slice(-3, None))
+    assert not warm.seen(FastForward)

@@ -1,6 +1,7 @@
 """Finds the stages within a Hugging Face stream, without importing `datasets`."""
 
 import copy
+import itertools
 import sys
 from typing import Any
 
@@ -50,3 +51,14 @@ def randomness(dataset: Any) -> list[Any]:
         return []
     states = [s.generator.bit_generator.state for s in stages if "generator" in vars(s)]
     return states + [dataset.epoch] * bool(dataset.epoch)
+
+
+def epochs(dataset: Any) -> list[int | None]:
+    """The counts of its repeats whose later epochs only add rows at the end; None is endless."""
+    stages = itertools.takewhile(lambda one: len(inputs(one)) == 1, walk(dataset))
+    above = itertools.takewhile(lambda one: "Shuffled" not in type(one).__name__, stages)
+    return [one.num_times for one in above if "num_times" in vars(one)]
+
+
+def is_endless(dataset: Any) -> bool:
+    return any(vars(one).get("num_times", 1) is None for one in walk(dataset))

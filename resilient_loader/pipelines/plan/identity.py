@@ -165,12 +165,14 @@ def _of_epochs(stages: list[Stage], roles: dict[Stage, str]) -> dict[str, str]:
     moving = [s for s in batches if s not in last and len(s.inputs[0].node) % s.batching[0]]
     moving += [stage for stage in stages if stage.kind in _GO_BY_LENGTH]
 
-    def epochs(among: Iterable[Stage]) -> str:
+    def epochs(among: Iterable[Stage], *others: int | None) -> str:
         repeats = (s for s in among if s.kind in ("RepeatMapDataset", "RepeatIterDataset"))
-        return _shortened(", ".join(str(s.node._num_epochs or "endless") for s in repeats))
+        counts = [*(stage.node._num_epochs for stage in repeats), *others]
+        return _shortened(", ".join(str(count or "endless") for count in counts))
 
+    streams = (stage.contents for stage in stages if stage.is_hugging_face)
     return {
-        "epochs": epochs(stages),
+        "epochs": epochs(stages, *(n for rows in streams for n in hugging_face.epochs(rows))),
         "fixed_epochs": epochs(one for stage in moving for one in list(stage.below())[:-1]),
         "batched_records": _fact(len(stage.inputs[0].node) for stage in last),
     }
