@@ -1,6 +1,8 @@
 """Divides between lanes what grain's slicing gets wrong.
 
     stream  grain shards an `HFIterDataset` twice, which loses rows, or not at all.
+    uneven  Its few shards cannot be dealt out evenly, and repeat for ever, so the lanes with fewer
+            would give theirs far more often. Each lane takes every nth row instead.
     rows    A source has fewer files than there are lanes, so each lane takes every nth row.
     once    A dataset that is read in two places would be sliced twice, which loses records.
     limit   Each lane would have the whole count.
@@ -34,6 +36,8 @@ Share = tuple[int, int]
 WHOLE: Share = (0, 1)
 
 _EPOCHS_SEARCHED = 8
+# With more shards for each lane, one extra matters less than each lane decoding them all.
+_FEW_SHARDS = 4
 _UNDER_WORKERS = ("limit", "index", "zip")
 # These choose rows by counting, and would choose others if each lane counted in files of its own.
 _COUNTING = ("Take", "Skip", "Step", "Cycling", "Horizontally")
@@ -56,6 +60,7 @@ def _needed(
         has_gained_files = count > 0 and is_alone and f"rows: {path}" in kept
         needs = {
             "stream": stage.is_hugging_face,
+            "uneven": stage.is_hugging_face and _repeats_unevenly(plan, stage, lanes),
             "rows": 0 < count < lanes or has_gained_files or _keeps_fewer(stage, lanes),
             "once": is_sliced and uses[stage] > 1,
             "limit": stage.kind == "LimitIterDataset",
@@ -79,6 +84,19 @@ def count_files(stage: Stage) -> int:
     paths = (files.paths_in(source.reader) for source in listing.sources[:1])
     counts += [len(set(own)) for own in paths if own and len(listing.sources) == 1]
     return min([len(stage.contents), *counts])
+
+
+def _repeats_unevenly(plan: Plan, stream: Stage, lanes: int) -> bool:
+    rows = stream.contents
+    if not hugging_face.is_dataset(rows) or not lanes < rows.num_shards < _FEW_SHARDS * lanes:
+        return False
+    is_repeated = hugging_face.is_endless(rows) or stream in _repeated_for_ever(plan.own)
+    return bool(rows.num_shards % lanes) and is_repeated
+
+
+def _repeated_for_ever(stages: list[Stage]) -> set[Stage]:
+    repeats = (s for s in stages if s.kind == "RepeatIterDataset" and not s.node._num_epochs)
+    return {one for stage in repeats for one in stage.below()}
 
 
 def _keeps_fewer(stage: Stage, lanes: int) -> bool:
@@ -111,22 +129,22 @@ def _pattern(stage: Stage) -> tuple[Any, ...]:
 def slice_lane(plan: Plan, share: Share, given: Collection[str], sequential: bool) -> set[Stage]:
     """Cut a worker's own pipeline down to its lane. Returns the sources that go by rows."""
     by_rows = set()
-    for stage, rule, key in list(_needed(plan, share[1], sequential, given)):
-        # Format 3 says only whether all of its streams are divided in this way.
-        if key not in given and rule not in given:
-            continue
+    # Format 3 says only whether all of its streams are divided in this way.
+    needed = _needed(plan, share[1], sequential, given)
+    kept = [(stage, rule) for stage, rule, key in needed if key in given or rule in given]
+    for stage, rule in kept:
         if rule == "rows":
             by_rows.add(stage)
             stage.node.set_slice = lambda *_, **__: None
         elif rule == "once":
             stage.node.set_slice = _once(stage.node.set_slice)
         elif rule == "stream":
-            _divide_stream(stage, share)
+            _divide_stream(stage, share, by_rows=(stage, "uneven") in kept)
         elif rule == "limit":
             _divide_limit(stage, share, is_exact=_is_dealt_in_turn(stage) and not sequential)
         elif rule == "index":
             stage.node._map_fn = functools.partial(_in_lane, stage.node._map_fn, share)
-        else:
+        elif rule == "zip":
             raise ConfigError(
                 "the inputs of a ZipIterDataset would be divided between workers in different "
                 "ways, and so be paired otherwise; zip them as MapDatasets, or leave workers= out. "
@@ -167,8 +185,7 @@ def _in_lane(function: Callable[[int, Any], Any], share: Share, index: int, elem
 def _is_dealt_in_turn(limit: Stage) -> bool:
     """Whether each lane is sure to have its part of a limit."""
     below = list(limit.inputs[0].below(sliced_only=True))
-    repeats = (s for s in below if s.kind == "RepeatIterDataset" and not s.node._num_epochs)
-    repeated = {one for stage in repeats for one in stage.below()}
+    repeated = _repeated_for_ever(below)
     if all(one in repeated or _never_ends(one) for one in below if one.is_stream):
         return True
     return all(s.row.gives in ("same", "batches") or (s.is_indexed and not s.inputs) for s in below)
@@ -190,17 +207,17 @@ def _divide_limit(stage: Stage, share: Share, *, is_exact: bool) -> None:
     stage.node._count = len(range(share[0], stage.node._count, share[1]))
 
 
-def _divide_stream(stage: Stage, share: Share) -> None:
-    """grain's own sharding then changes nothing."""
-    stage.contents = own = _share(stage.contents, *share)
+def _divide_stream(stage: Stage, share: Share, *, by_rows: bool = False) -> None:
+    """Cut a stream down to a lane's share. grain's own sharding then changes nothing."""
+    stage.contents = own = _share(stage.contents, *share, by_rows)
     own.shard = lambda *_, **__: own
 
 
-def _share(rows: Any, index: int, count: int) -> Any:
+def _share(rows: Any, index: int, count: int, by_rows: bool) -> Any:
     if not hasattr(rows, "shard"):
         return _EveryNth(rows, index, count)
     has_few_files = hugging_face.is_dataset(rows) and rows.num_shards < count
-    if has_few_files or any(map(_counts, hugging_face.walk(rows))):
+    if by_rows or has_few_files or any(map(_counts, hugging_face.walk(rows))):
         return rows.filter(lambda _, number: number % count == index, with_indices=True)
     return rows.shard(count, index)
 

@@ -8,6 +8,7 @@ import grain
 import pytest
 from support import tables
 from support.helpers import plain_stream, strike, take, worker_pid
+from support.keepers import hugging_face
 from support.parts import INLINE, ONE_THREAD, FailsAt, prefetched
 from support.streamed import PositionedStream
 from support.tables import flat
@@ -169,3 +170,17 @@ def test_a_stream_with_a_position_is_refused_if_workers_read_it_in_step(warm):
     rows = grain.MapDataset.source(PositionedStream(10**6)).to_iter_dataset(ONE_THREAD)
     with pytest.raises(ConfigError, match="read the same records"):
         take(warm(prefetched(rows.map(lambda row: row["id"]).batch(10))), 9)
+
+
+@pytest.mark.hugging_face
+@pytest.mark.keeps_sockets
+@pytest.mark.parametrize(
+    "repeated",
+    [
+        lambda rows: x.HFIterDataset(rows.repeat(None)),
+        lambda rows: x.RepeatIterDataset(x.HFIterDataset(rows)),
+    ],
+)
+def test_shards_that_repeat_come_equally_often_if_the_lanes_do_not_divide_them(warm, repeated):
+    batches = warm(repeated(hugging_face(0, 60, shards=3)).map(tables.number).batch(5), workers=2)
+    assert sorted(read_with_restores(batches, 48)) == sorted([*range(60)] * 4)
