@@ -53,7 +53,9 @@ def of_row(row: dict[str, Any]) -> dict[str, np.ndarray]:
 
 def pipeline(folder: Path) -> grain.IterDataset:
     paths = {name: sorted(map(str, folder.glob(f"{name}-*"))) for name in WEIGHTS}
-    tables = grain.MapDataset.source(paths["web"]).repeat().map(x.ParquetIterDataset)
+    tables = (
+        grain.MapDataset.source(paths["web"]).shuffle(seed=0).repeat().map(x.ParquetIterDataset)
+    )
     records = grain.MapDataset.source(grain.sources.ArrayRecordDataSource(paths["code"]))
     rows = datasets.load_dataset("json", data_files=paths["books"], split="train", streaming=True)
     sources = {

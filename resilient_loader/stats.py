@@ -37,8 +37,8 @@ class SourceStats:
         tokens: The positions of packed rows that they filled. None without a packer. Records that
             are joined before they are packed give theirs to the first one's source.
         epochs: Passes over this host's share of it, by the records read. That of an interleave is
-            an estimate, which moves a cycle of files at a time unless they are Parquet or indexed.
-            None if that is not known, as for a stream that repeats by itself.
+            an estimate, which lags by up to a cycle of files unless they are Parquet or indexed.
+            None if that is not known, as for a Hugging Face stream with no `RepeatIterDataset`.
     """
 
     name: str

@@ -151,8 +151,8 @@ class Reporter:
             return
         buffer.counters.ended_sources.add(source)
         message = (
-            f"source {source!r} has run out in {buffer.name} at step {step}. A mixture ends with "
-            "its first source, so the data ends once it has run out in every worker. To go on, "
+            f"source {source!r} has run out in {buffer.name} at step {step}. A worker ends with "
+            "its first source, and the data ends with the last worker. To go on, "
             "repeat that source or remove it."
         )
         self.notice(p.Notice(f"end of {source}", message), None)

@@ -76,7 +76,7 @@ def ways_forward(
         ):
             yield (
                 "Restore it with the files that it was saved with. Add new ones as a new source, "
-                "or at the end of a list that is neither shuffled nor repeated"
+                "or at the end of an interleave's list that is neither shuffled nor repeated"
             )
         elif fact.name in HARMLESS and fact.name not in LONGER and replays:
             yield f"This pipeline resumes by making its batches again, so keep its {fact.label}"
