@@ -54,6 +54,13 @@ class SupervisorOptions(NamedTuple):
         return min(max(self.stall_timeout, 2.0), 30.0)
 
     @property
+    def without_lanes(self) -> "SupervisorOptions":
+        """Those for the supervisor and its template. Loaders that agree in them can share both."""
+        return self._replace(
+            stall_timeout=self.patience, skipping=False, skips_records=False, skips_files=False
+        )
+
+    @property
     def progress_interval(self) -> float:
         """Seconds between the reports of a fast-forward."""
         return min(self.stall_timeout / 20, 1.0)
@@ -108,6 +115,7 @@ class Open(NamedTuple):
 
     lane: int
     assignment: Assignment
+    options: SupervisorOptions
     position: LanePosition
     credit: int
     proven: bool = False

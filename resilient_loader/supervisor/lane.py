@@ -75,7 +75,6 @@ class Lane:
     def __init__(
         self,
         request: p.Open,
-        options: p.SupervisorOptions,
         *,
         segment_ids: Iterator[int],
         spawn: Callable[[float], int],
@@ -86,7 +85,7 @@ class Lane:
         self.deadline = -math.inf
         self.attempt = Attempt()
         self._request = request
-        self._options = options
+        self._options = request.options
         self._spawn = spawn
         self._out = out
         self._position = request.position

@@ -58,7 +58,6 @@ class Policy:
         else:
             self._lanes[message.lane] = Lane(
                 message,
-                self._options,
                 segment_ids=self._segment_ids,
                 spawn=self._spawn,
                 out=self.actions,

@@ -92,6 +92,7 @@ class LaneBuffer:
         assignment: p.Assignment,
         position: LanePosition,
         *,
+        options: p.SupervisorOptions,
         history: History,
         counters: RunCounters,
         reporter: "Reporter",
@@ -101,7 +102,7 @@ class LaneBuffer:
         step_of: Callable[[int], int],
     ) -> None:
         self.file = file
-        self.assignment = assignment
+        self.assignment, self._options = assignment, options
         self._look_ahead = LookAhead(window)
         self.name = name
         self.could_skip = could_skip
@@ -149,7 +150,16 @@ class LaneBuffer:
             position = position._replace(trial=self._history.trial)
         if position.source_kinds is None:
             position = position._replace(source_kinds=self._history.source_kinds)
-        return p.Open(lane, self.assignment, position, self.credit, proven, inline, self.waypoint)
+        return p.Open(
+            lane,
+            self.assignment,
+            self._options,
+            position,
+            self.credit,
+            proven,
+            inline,
+            self.waypoint,
+        )
 
     def receive(
         self, made: p.BatchReady, mapping: segments.Mapping | None, lanes: Collection["LaneBuffer"]

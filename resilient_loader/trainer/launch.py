@@ -23,6 +23,20 @@ _NO_ACCELERATOR = {
 }
 
 
+def limits_of(recovery: Recovery, *, reads_the_hub: bool = False) -> p.SupervisorOptions:
+    # `datasets` waits out a rate limit by itself, and by default that is no hang.
+    waits = reads_the_hub and recovery.stall_timeout == Recovery().stall_timeout
+    return p.SupervisorOptions(
+        max_attempts=int(recovery.max_attempts),
+        stall_timeout=float(recovery.stall_timeout) + _RATE_LIMIT_SECONDS * waits,
+        startup_timeout=float(recovery.startup_timeout),
+        retry_for=float(recovery.retry_for),
+        skipping=bool(recovery.max_skipped_records or recovery.max_skipped_files),
+        skips_records=bool(recovery.max_skipped_records),
+        skips_files=bool(recovery.max_skipped_files),
+    )
+
+
 class Launch(NamedTuple):
     """All that a supervisor is started with. Runs with equal ones can share a supervisor."""
 
@@ -37,16 +51,7 @@ class Launch(NamedTuple):
 
     @classmethod
     def now(cls, options: HostOptions, journal: Journal) -> "Launch":
-        recovery, directory = options.recovery, None
-        supervising = p.SupervisorOptions(
-            max_attempts=int(recovery.max_attempts),
-            stall_timeout=float(recovery.stall_timeout),
-            startup_timeout=float(recovery.startup_timeout),
-            retry_for=float(recovery.retry_for),
-            skipping=bool(recovery.max_skipped_records or recovery.max_skipped_files),
-            skips_records=bool(recovery.max_skipped_records),
-            skips_files=bool(recovery.max_skipped_files),
-        )
+        supervising, directory = limits_of(options.recovery).without_lanes, None
         config = p.Configure(supervising, TEMPLATE_MODULES, options.preload, tuple(sys.argv))
         # Set before anything starts, since grain imports JAX. One hash seed, so that a set of
         # strings has one order in the workers of every template.
@@ -58,13 +63,6 @@ class Launch(NamedTuple):
             directory = os.getcwd()
         path = tuple(map(str, sys.path))
         return cls(config, tuple(sorted(env.items())), directory, path, os.getpid(), journal)
-
-    def for_the_hub(self) -> "Launch":
-        """This launch with a longer default `stall_timeout`: `datasets` waits out rate limits."""
-        if (options := self.config.options).stall_timeout != Recovery().stall_timeout:
-            return self
-        longer = options._replace(stall_timeout=options.stall_timeout + _RATE_LIMIT_SECONDS)
-        return self._replace(config=self.config._replace(options=longer))
 
 
 class SupervisorProcess:

@@ -15,6 +15,7 @@ from resilient_loader.state import keys
 from resilient_loader.state.delivered import labels_in
 from resilient_loader.state.parsing import parse
 from resilient_loader.trainer.lane_buffer import History, LaneBuffer, ReceivedBatch
+from resilient_loader.trainer.launch import limits_of
 from resilient_loader.trainer.round_robin import RoundRobin
 from resilient_loader.trainer.run import Run
 
@@ -31,6 +32,7 @@ class HostOpener:
         self.state_is_bytes = adapter.state_is_bytes
         self._adapter, self._run = adapter, run
         self._pickled = run.ship(adapter)
+        self._limits = limits_of(run.options.recovery, reads_the_hub=adapter.reads_the_hub)
         self._histories: dict[int, History] = collections.defaultdict(History)
         limit = run.options.recovery.max_skipped_records
         self._could_skip = not limit and not adapter.why_not_skippable()
@@ -74,6 +76,7 @@ class HostOpener:
                 position.spec, number, self._pickled.span, skip_to, names_keys, map_workers
             ),
             position.lanes[number],
+            options=self._limits,
             history=self._histories[number],
             counters=self._run.counters,
             reporter=self._run.reporter,

@@ -81,7 +81,6 @@ class Run:
         has_init = dict(parts)["worker_init_fn"] is not None
         if self._client is None:
             self.launch = self.launch._replace(has_worker_init_fn=has_init)
-            self.launch = self.launch.for_the_hub() if adapter.reads_the_hub else self.launch
         pickled = self._file.pack(parts)
         # The script's functions travel by value, with no more than the modules that they name.
         modules = [name for name in pickled.modules if name != "__main__"]

@@ -361,4 +361,4 @@ def test_a_stream_from_the_hub_outwaits_a_rate_limit_by_default(tmp_path, folder
     rows._ex_iterable.kwargs["files"] = [f"{folder}/part.parquet"]  # it is never read
     loader = ResilientLoader(ex.HFIterDataset(rows), recovery=Recovery(stall_timeout=given))
     with iter(loader) as iterator:
-        assert iterator._resources.run.launch.config.options.stall_timeout == seconds
+        assert iterator._resources.opener._limits.stall_timeout == seconds

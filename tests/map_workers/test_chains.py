@@ -70,7 +70,9 @@ def steps(build, workers=None, state=None):
     try:
         for batch in map(next, [lane] * 150):
             counts = lane.new_counts(), lane.read_to()
-            found.append((fingerprint(batch), lane.take()[0], lane.keys(), counts, lane.samples()))
+            found.append(
+                (fingerprint(batch), lane.take()[0], lane.keys(), counts, lane._samples.known)
+            )
     except ZeroDivisionError as error:
         return [*found, described(error.args)]
     finally:

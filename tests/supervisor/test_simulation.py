@@ -113,9 +113,10 @@ def test_a_seed_makes_the_same_run_in_another_process_without_grain_or_jax():
 
 
 def test_a_template_that_fails_to_fork_for_a_closed_lane_is_not_called_stalled():
-    policy = Policy(p.SupervisorOptions(4, 300.0, 600.0, 120.0, skipping=False), 0.0)
+    policy = Policy(limits := p.SupervisorOptions(4, 300.0, 600.0, 120.0, skipping=False), 0.0)
     policy.from_template(p.TemplateReady(), 1.0)
-    policy.from_trainer(p.Open(0, p.Assignment(LaneSpec("loader", 1), 0), LanePosition(), 2), 2.0)
+    where = p.Assignment(LaneSpec("loader", 1), 0)
+    policy.from_trainer(p.Open(0, where, limits, LanePosition(), 2), 2.0)
     policy.tick(2.0)
     assert policy.deadline < math.inf
     worker = policy.actions[-1].worker

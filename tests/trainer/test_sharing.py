@@ -64,6 +64,20 @@ def test_other_settings_get_another_supervisor():
         assert one.stats().supervisor_pid != other.stats().supervisor_pid
 
 
+def test_loaders_that_skip_otherwise_share_a_supervisor_and_keep_their_own_limits():
+    def crash_at_three(number):
+        return os.kill(os.getpid(), signal.SIGKILL) if number == 3 else number
+
+    pipeline = numbers(length=6).map(crash_at_three).to_iter_dataset(grain.ReadOptions(0, 0))
+    lenient = ResilientLoader(pipeline, recovery=Recovery(max_skipped_records=1, stall_timeout=99))
+    with iter(ResilientLoader(pipeline)) as strict, iter(lenient) as skipping:
+        assert list(skipping) == [0, 1, 2, 4, 5]
+        assert take(strict, 3) == [0, 1, 2]
+        assert strict.stats().supervisor_pid == skipping.stats().supervisor_pid
+        with pytest.raises(LoaderError, match="died of SIGKILL 4 times"):
+            next(strict)
+
+
 def test_on_event_may_not_wait_for_another_loader_on_the_same_thread():
     errors = []
 

@@ -81,7 +81,9 @@ class Trainer:
         buffer.credit = max(self._scenario.window - len(buffer.received), 0)
         where = p.Assignment(LaneSpec("loader", self._scenario.lanes), buffer.number)
         proven, inline = buffer.arrived.batches > 0, buffer.lost_segments > 1
-        request = p.Open(buffer.lane, where, buffer.arrived, buffer.credit, proven, inline)
+        request = p.Open(
+            buffer.lane, where, self._scenario.limits, buffer.arrived, buffer.credit, proven, inline
+        )
         self.supervisor.from_trainer.send(request)
 
     def _close(self, buffer):
