@@ -25,9 +25,11 @@ from support.parts import (
     unseeded,
 )
 
+from resilient_loader import Recovery
 from resilient_loader.cli import main
 from resilient_loader.cli.check import rig
 
+pytestmark = pytest.mark.shares(recovery=Recovery(retry_for=0), preload=["test_check"])
 QUESTIONS = ("pickle", "determinism", "state", "kill", "rows")
 
 

@@ -14,8 +14,8 @@ from support import bucket
 from resilient_loader import Recovery
 from resilient_loader.core.outages import is_retried
 
-pytestmark = pytest.mark.keeps_sockets
 NO_LOOK_UPS = {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "no_proxy": "127.0.0.1"}
+pytestmark = [pytest.mark.keeps_sockets, pytest.mark.shares(worker_env=NO_LOOK_UPS)]
 MORE_THAN_QUICK_TRIES = Recovery().max_attempts + 1
 
 

@@ -184,7 +184,7 @@ def loader(rng, workers):
 def build(seed, *, plain=False):
     """A pipeline, and the options of its loader."""
     rng = random.Random(seed)
-    options = {"fast_path": rng.random() < 0.7, "preload": ["datasets"]}
+    options = {"fast_path": rng.random() < 0.7}
     # Plain grain's workers are slow, so few pipelines have any.
     workers = 2 * (rng.random() < 0.04)
     kind = rng.choice(("map", "elastic", "loader", "later", "later", *["iter"] * 5))

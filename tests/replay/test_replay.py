@@ -91,7 +91,7 @@ def test_a_hugging_face_stream_goes_on_exactly(tmp_path, shuffled):
         return grain.experimental.HFIterDataset(stream).batch(4)
 
     # grain's own state lacks the shuffle buffer, and even from that the stream goes on exactly.
-    assert_same(*check_exact_after_any_fault(make, preload=["datasets"]))
+    assert_same(*check_exact_after_any_fault(make))
 
 
 def test_hosts_that_share_a_shard_still_merge_after_one_has_recovered():

@@ -99,7 +99,7 @@ def test_a_shuffled_hugging_face_stream_over_http_recovers_near_where_it_was(tmp
             )
             return packed(grain.experimental.HFIterDataset(shuffled))
 
-        check_flat(make, read, 5000, preload=["datasets"])
+        check_flat(make, read, 5000)
 
 
 @pytest.mark.slow
@@ -125,7 +125,7 @@ def test_maxtexts_source_recovers_beneath_the_legacy_packer(tmp_path):
             read_options=grain.ReadOptions(1, 128),
         )
 
-    check_flat(make, read, 5000, preload=["datasets"])
+    check_flat(make, read, 5000)
 
 
 @pytest.mark.hugging_face

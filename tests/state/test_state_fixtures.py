@@ -197,7 +197,7 @@ def test_the_other_samples_of_later_formats_restore(version):
     with checked(samples.remembering(), forwards=True) as batches:
         goes_on(batches, read("remembering"), reference("remembering")[STEP:])
     if hasattr(grain.experimental, "HFIterDataset"):
-        with checked(samples.hugging_face(), preload=["datasets"]) as batches:
+        with checked(samples.hugging_face()) as batches:
             goes_on(batches, read("hugging_face"), reference("hugging_face")[STEP:])
 
 

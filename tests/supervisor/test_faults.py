@@ -151,6 +151,7 @@ def test_signals_to_every_child_at_once_cost_nothing():
         assert_same(batches + take(iterator), reference(800))
 
 
+@pytest.mark.shares(recovery=Recovery(retry_for=1))
 @pytest.mark.parametrize(
     "fault, error, message",
     [

@@ -49,12 +49,17 @@ def held(*, keeps_sockets=False):
     return our_processes() | descriptors | our_threads()
 
 
-def idle_family(neighbours):
-    """Keep a supervisor with today's default settings running. Returns it and its template."""
-    batches = iter(loader := ResilientLoader(grain.MapDataset.range(1)))
-    neighbours[:] = [loader]
-    supervisor = wait_for(lambda: batches.stats().supervisor_pid)
-    return {supervisor, template_pid(batches)}
+def idle_family(neighbours, *others):
+    """Keep a supervisor running for the default settings, and for each of the other options.
+
+    Returns them and their templates.
+    """
+    loaders = [ResilientLoader(grain.MapDataset.range(1), **options) for options in ({}, *others)]
+    iterators, family = list(map(iter, loaders)), set()
+    neighbours[:] = loaders
+    for batches in iterators:
+        family |= {wait_for(lambda one=batches: one.stats().supervisor_pid), template_pid(batches)}
+    return family
 
 
 def grain_blocks_the_collector():
@@ -73,7 +78,7 @@ def nothing_is_left(request, neighbours):
     """Fails a test that leaves a process, a descriptor or a thread of a loader behind."""
     keeps_sockets = request.node.get_closest_marker("keeps_sockets")
     os.environ.pop("PYTEST_CURRENT_TEST", None)
-    family = idle_family(neighbours)
+    family = idle_family(neighbours, *(m.kwargs for m in request.node.iter_markers("shares")))
     before = held(keeps_sockets=keeps_sockets)
     failures = request.session.testsfailed
     yield
@@ -83,7 +88,8 @@ def nothing_is_left(request, neighbours):
 
     def left():
         if not all(map(is_alive, family)):  # the test has struck it, and another has started
-            neighbours[0].close()
+            for loader in neighbours:
+                loader.close()
         return held(keeps_sockets=keeps_sockets) - before
 
     def is_clean():

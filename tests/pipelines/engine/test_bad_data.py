@@ -17,9 +17,9 @@ from support.streamed import PositionedStream, Stream
 from resilient_loader import ConfigError, Fault, Recovery, Skipped, WorkerFailedError
 
 x = grain.experimental
-pytestmark = pytest.mark.keeps_sockets
 BAD = frozenset({17, FIRST["web"] + 130, FIRST["logs"] + 45})
 QUICK = {"max_attempts": 2, "retry_for": 0.3}
+pytestmark = [pytest.mark.keeps_sockets, pytest.mark.shares(recovery=Recovery(**QUICK))]
 
 
 @pytest.fixture

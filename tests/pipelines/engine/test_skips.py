@@ -16,8 +16,8 @@ from support.tables import flat
 from resilient_loader import Fault, Recovery, Skipped, WorkerFailedError
 
 x = grain.experimental
-pytestmark = pytest.mark.keeps_sockets
 QUICK = {"max_attempts": 2, "retry_for": 0.3}
+pytestmark = [pytest.mark.keeps_sockets, pytest.mark.shares(recovery=Recovery(**QUICK))]
 
 
 def is_good(number):

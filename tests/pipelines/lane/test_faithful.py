@@ -185,6 +185,7 @@ def test_an_error_names_the_key_of_its_record(warm):
                     list(warm(pipeline, fast_path=fast_path))
 
 
+@pytest.mark.shares(recovery=Recovery(retry_for=0))
 def test_skipping_is_advised_only_where_it_could_help(warm):
     def advised(pipeline, error):
         with pytest.raises(error) as caught:

@@ -97,7 +97,7 @@ def test_workers_give_every_row_of_a_stream_once(warm, caplog, make, own_workers
     def iterate():
         rows = ex.HFIterDataset(make())
         pipeline, options = (prefetched(rows), {}) if own_workers else (rows, {"workers": 2})
-        return warm(pipeline, preload=["datasets"], **options)
+        return warm(pipeline, **options)
 
     with iterate() as iterator:
         rows = take(iterator, 11)
