@@ -219,8 +219,9 @@ class BaseAdapter:
         elif lacking := {rule for rule in lacking if not rule.startswith("stream")}:
             self.warn_once(
                 f"the state was saved while the workers divided the data as grain's do "
-                f"{sorted(lacking)}, which repeats or loses some. That division is kept, since its "
-                "positions hold for no other. A pass that starts with no state divides it rightly."
+                f"{sorted(lacking)}, which gives some records too often or too seldom. That "
+                "division is kept, since its positions hold for no other. A pass that starts with "
+                "no state divides it rightly."
             )
         return position
 

@@ -148,6 +148,8 @@ class Recipe:
         if reading.count > 1:
             share = reading.index, reading.count
             by_rows = division.slice_lane(plan, share, spec.divided, spec.sequential)
+            if any(rule.startswith("uneven") for rule in spec.divided):
+                reading.notify("uneven shards", division.UNEVEN)
         engine = Engine(plan, reading, findings, spec.phases, by_rows)
         engine.files_in_a_pass = files
         return engine.scope(self.options)

@@ -43,6 +43,13 @@ _UNDER_WORKERS = ("limit", "index", "zip")
 _COUNTING = ("Take", "Skip", "Step", "Cycling", "Horizontally")
 
 
+UNEVEN = (
+    "The workers cannot share the shards of an endless Hugging Face stream evenly, so each reads "
+    "them all, runs the stream's own maps on them, and keeps its share of the rows. For speed, "
+    "use grain's map, or start the run with a count of shards that is a multiple of the workers."
+)
+
+
 def rules(plan: Plan, lanes: int, *, sequential: bool, split_by_us: bool) -> tuple[str, ...]:
     """The rules of division that a pass from the start needs, each as "RULE: PATH"."""
     found = _needed(plan, lanes, sequential)
@@ -60,7 +67,9 @@ def _needed(
         has_gained_files = count > 0 and is_alone and f"rows: {path}" in kept
         needs = {
             "stream": stage.is_hugging_face,
-            "uneven": stage.is_hugging_face and _repeats_unevenly(plan, stage, lanes),
+            "uneven": _has_uneven_shards(stage, lanes)
+            # A state keeps it, also if the stream has since been given an end.
+            and (f"uneven: {path}" in kept or _is_repeated_for_ever(plan, stage)),
             "rows": 0 < count < lanes or has_gained_files or _keeps_fewer(stage, lanes),
             "once": is_sliced and uses[stage] > 1,
             "limit": stage.kind == "LimitIterDataset",
@@ -86,12 +95,14 @@ def count_files(stage: Stage) -> int:
     return min([len(stage.contents), *counts])
 
 
-def _repeats_unevenly(plan: Plan, stream: Stage, lanes: int) -> bool:
-    rows = stream.contents
-    if not hugging_face.is_dataset(rows) or not lanes < rows.num_shards < _FEW_SHARDS * lanes:
-        return False
-    is_repeated = hugging_face.is_endless(rows) or stream in _repeated_for_ever(plan.own)
-    return bool(rows.num_shards % lanes) and is_repeated
+def _has_uneven_shards(stage: Stage, lanes: int) -> bool:
+    is_stream = stage.is_hugging_face and hugging_face.is_dataset(stage.contents)
+    shards = stage.contents.num_shards if is_stream else 0
+    return lanes < shards < _FEW_SHARDS * lanes and shards % lanes > 0
+
+
+def _is_repeated_for_ever(plan: Plan, stream: Stage) -> bool:
+    return hugging_face.is_endless(stream.contents) or stream in _repeated_for_ever(plan.own)
 
 
 def _repeated_for_ever(stages: list[Stage]) -> set[Stage]:

@@ -184,3 +184,17 @@ def test_a_stream_with_a_position_is_refused_if_workers_read_it_in_step(warm):
 def test_shards_that_repeat_come_equally_often_if_the_lanes_do_not_divide_them(warm, repeated):
     batches = warm(repeated(hugging_face(0, 60, shards=3)).map(tables.number).batch(5), workers=2)
     assert sorted(read_with_restores(batches, 48)) == sorted([*range(60)] * 4)
+
+
+@pytest.mark.hugging_face
+@pytest.mark.keeps_sockets
+def test_such_shards_stay_divided_by_rows_when_they_are_given_an_end(warm, caplog):
+    def make(epochs):
+        rows = x.HFIterDataset(hugging_face(0, 60, shards=3).repeat(epochs))
+        return warm(rows.map(tables.number).batch(5), workers=2)
+
+    endless, finite = make(None), make(1)
+    seen = take(endless, 4)
+    finite.set_state(endless.get_state())
+    assert sorted(flat(seen + take(finite))) == list(range(60))
+    assert "keeps its share of the rows" in caplog.text
