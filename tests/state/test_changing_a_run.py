@@ -12,6 +12,7 @@ import pytest
 import support.tables
 from support import keepers, streamed
 from support.helpers import assert_same, loader_warnings, plain_stream, strike, take, worker_pid
+from support.keepers import IsNew
 from support.mixture import PACKERS
 from support.parts import INLINE, prefetched
 
@@ -467,3 +468,17 @@ def test_a_filter_that_remembers_can_be_removed_and_is_forgotten_only_if_that_is
     refusing.set_state(forgetting.get_state())
     found = np.concatenate(seen + take(refusing)).tolist()
     assert [n for n in found if n > last] == [n for n in range(last + 1, 300) if n % 7]
+
+
+def test_a_change_that_hidden_state_rules_out_names_the_way_to_forget_it(warm):
+    def make(size, **options):
+        rows = numbers(0, 200).filter(IsNew())
+        rows = grain.experimental.WindowShuffleIterDataset(rows, window_size=size, seed=0)
+        return warm(rows.batch(5), allow_changed_pipeline=True, **options)
+
+    seen = take(old := make(30), 9)
+    with pytest.raises(StateError, match=r'keep its window size\. Or .*replay="state"'):
+        make(20).set_state(old.get_state())
+    new = make(20, recovery=Recovery(replay="state"))
+    new.set_state(old.get_state())
+    assert sorted(np.concatenate(seen + take(new))) == list(range(200))

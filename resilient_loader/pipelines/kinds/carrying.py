@@ -38,6 +38,8 @@ REFILLING = (
 HARMLESS = (*LONGER, *REFILLING, "batch_size", "indexed_batch_size")
 """All that can change with no record repeated or lost."""
 
+_REPLAYS = "This pipeline resumes by making its batches again"
+_FORGET = '. Or restore it once with Recovery(replay="state"), which forgets its hidden state'
 _MIXTURES_THAT_CHANGE = (
     "Restore it with the weights and sources that it was saved with. They can change only in an "
     "IterDataset.mix that is not repeated, zipped or interleaved, nor packed or shuffled after "
@@ -66,8 +68,9 @@ def ways_forward(
         yield f"An earlier release saved it, with too little to go by. {UNCHANGED_FIRST}"
     if {"batched_records", "indexed_batch_size"} <= {fact.name for fact in changes.facts}:
         yield "Its last batch was short. Add the epochs first, and change the size at a later step"
+    forget = _FORGET * any(lane.has_hidden_state for lane in saved.lanes)
     if changes.removed and replays:
-        yield "This pipeline resumes by making its batches again. Give it a tiny weight instead"
+        yield f"{_REPLAYS}. Give it a tiny weight instead{forget}"
     for fact in changes.facts:
         if fact.name == "weights":
             yield _MIXTURES_THAT_CHANGE
@@ -79,7 +82,7 @@ def ways_forward(
                 "or at the end of an interleave's list that is neither shuffled nor repeated"
             )
         elif fact.name in HARMLESS and fact.name not in LONGER and replays:
-            yield f"This pipeline resumes by making its batches again, so keep its {fact.label}"
+            yield f"{_REPLAYS}, so keep its {fact.label}{forget}"
         elif why := _why_size_is_fixed(fact, saved, form, plan):
             yield f"{why}, so restore it with the {fact.label} that it was saved with"
 
