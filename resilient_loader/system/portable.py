@@ -45,7 +45,7 @@ def exit_descriptor(pid: int) -> int | None:
 
 
 def left_nothing(child: int) -> bool | None:
-    """Always False, since a process's status cannot be read here without reaping it."""
+    """Never True, since a process's status cannot be read here without reaping it."""
     with contextlib.suppress(psutil.Error):
         if psutil.Process(child).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED):
             return None

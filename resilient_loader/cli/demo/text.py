@@ -21,7 +21,7 @@ def standard_library() -> list[Path]:
 
 
 def write_records(files: Sequence[Path], destination: Path) -> int:
-    """Write the text as ArrayRecord files, and return the number of records."""
+    """Write the text as an ArrayRecord file, and return the number of records."""
     from array_record.python.array_record_module import ArrayRecordWriter
 
     count = 0
