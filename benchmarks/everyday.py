@@ -141,10 +141,9 @@ def _example_speed_up() -> float:
 def main() -> int:
     args = record.parser(__doc__).parse_args()
     # First, since the lanes that run in this process wrap their sources' classes.
-    (plain_seconds, plain_peak), (seconds, peak) = (
-        _start_up(lambda p: p),
-        _start_up(ResilientLoader),
-    )
+    plain_seconds, plain_peak = _start_up(lambda pipeline: pipeline)
+    seconds, peak = _start_up(ResilientLoader)
+    later_pass = _later_pass_ms()
     row = Rows().__getitem__
     timing = _cost_percent(*(_lane(_batches(Rows()), indexed=True, timed=t) for t in (False, True)))
     sources = (Plain(), saboteur.Counter())
@@ -153,7 +152,7 @@ def main() -> int:
     )
     recovery = 1e3 * statistics.median(map(float, _run(_HERE / "heavy_script.py").split()))
     targets = [
-        record.target("first batch of a later pass", _later_pass_ms(), "under", 100, " ms"),
+        record.target("first batch of a later pass", later_pass, "under", 100, " ms"),
         record.target("recovery in a script with Optax and Orbax", recovery, "under", 300, " ms"),
         record.target("cost of timing the stages", timing, "under", 2, "%"),
         record.target("cost of bookmarks on a light stream", bookmarks, "under", 3, "%"),
