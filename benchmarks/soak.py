@@ -132,7 +132,7 @@ class Soak:
     def strike(self, name: str) -> bool:
         """Causes the fault, and reads on until it is proven to have struck.
 
-        Returns False if a timeout ended the victim first, as it can on a busy machine.
+        Returns False if a timeout or its lane's end came first, as can happen on a busy machine.
         """
         kind = _FAULTS[name][1]
         lanes = len(self.batches.stats().workers)
@@ -147,6 +147,8 @@ class Soak:
         victims = (
             self._order_fault(name) if name in (*saboteur.FAULTS, _MAP_HANG) else self._signal(name)
         )
+        if name == _MAP_HANG and not victims:
+            return False
         if kind is None:
             self.read(30)
             self.batches.get_state()
@@ -257,7 +259,13 @@ class Soak:
         draft.rename(order)
         self._read_until(f"a worker takes the order for {name}", lambda: not order.exists())
         [receipt] = order.parent.glob(f"{order.name}.*")
-        return [worker for worker in workers if receipt.suffix == f".{worker.pid}"]
+        victims = [worker for worker in workers if receipt.suffix == f".{worker.pid}"]
+        if name == _MAP_HANG and not victims:
+            # A killed lane's map worker may take it in its last run, and is ended with no report.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                taker = psutil.Process(int(receipt.suffix[1:]))
+                self._read_until("a dismissed map worker is ended", lambda: _is_gone(taker))
+        return victims
 
     def _signal(self, name: str) -> list[psutil.Process]:
         who, number = name.split()
