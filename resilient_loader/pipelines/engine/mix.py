@@ -91,7 +91,7 @@ class Mix(Node):
             scope.engine.ran_out = " or ".join(names)
 
     def _choose(self) -> None:
-        starts, names = [start for start, _ in self._phases], list(map(str, self._keys))
+        starts, names = [start for start, _ in self._phases], self._stage.branch_names
         number = max(bisect.bisect_right(starts, self.index), 1)
         _, weights = self._phases[number - 1]
         if gone := weights.keys() - set(names):

@@ -214,18 +214,18 @@ class SourceNode(Node):
             self._rewound += 1
         self.position = position
 
-    def count_to(self, counts: list[int], number: int, reached: tuple[int, int]) -> None:
+    def count_to(self, counts: list[int], reached: tuple[int, int]) -> None:
         while self._rewound - len(self._rewinds) < reached[0]:
             end, start = self._rewinds.popleft()
             if end > self.counted:
-                self.count(counts, number, end)
+                self.count(counts, end)
             self.counted = start
         if reached[1] > self.counted:
-            self.count(counts, number, reached[1])
+            self.count(counts, reached[1])
 
-    def count(self, counts: list[int], number: int, position: int) -> None:
-        """Add what it has given since the last call. `number` is that of its first source."""
-        counts[number] += position - self.counted
+    def count(self, counts: list[int], position: int) -> None:
+        """Add what it has given since the last call."""
+        counts[self.first_source] += position - self.counted
         self.counted = position
 
 

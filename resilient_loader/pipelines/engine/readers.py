@@ -186,12 +186,10 @@ class Reader(SourceNode):
             )
         return self._drops.drop(error, (self.label, index))
 
-    def count(
-        self, counts: list[int], number: int, position: int, sample_size: int | None = None
-    ) -> None:
+    def count(self, counts: list[int], position: int, sample_size: int | None = None) -> None:
         indices, self.counted = range(self.counted, position), max(position, self.counted)
         if self._is_one_for_one:
-            counts[number] += len(indices)
+            counts[self.first_source] += len(indices)
             return
         sample = indices[:sample_size]
         numbers = collections.Counter(itertools.chain.from_iterable(self.sources_in(sample)))
@@ -201,9 +199,8 @@ class Reader(SourceNode):
     def sources_in(self, places: Sequence[int]) -> list[list[int]]:
         """For each place, the number of the source of each of its records."""
         is_scattered = type(places) is list and max(places) - min(places) > 2 * _NAMED_AT_ONCE
-        number = self.first_source
         return [
-            [key[0] if type(key) is tuple else number for key in keys.flat(found)]
+            [key[0] if type(key) is tuple else self.first_source for key in keys.flat(found)]
             for found in (self._keys(places) if is_scattered else map(self._key_at, places))
         ]
 
@@ -214,7 +211,7 @@ class Reader(SourceNode):
         if index < self.position:
             return self.rewind(index)
         if not self._scope.naming.outer:
-            counts, number = self._scope.engine.counts, self.first_source
-            self.count_to(counts, number, self.reached())
-            self.count(counts, number, index, _SAMPLE)
+            counts = self._scope.engine.counts
+            self.count_to(counts, self.reached())
+            self.count(counts, index, _SAMPLE)
         self.position = self.counted = index

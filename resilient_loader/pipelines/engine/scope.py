@@ -83,9 +83,9 @@ class Engine:
         self.reached: dict[Node, Callable[[], Any]] = {}
         self.chains: dict[int, chains.ChainSteps] = {}
         self.random_stages: Collection[Stage] = ()
-        self.sources: list[tuple[SourceNode, int]] = []
+        self.sources: list[SourceNode] = []
         self.streaks: dict[str, Streak] = collections.defaultdict(Streak)
-        self._unused: list[set[tuple[SourceNode, int]]] = []
+        self._unused: list[set[SourceNode]] = []
         self.counts = [0] * len(plan.leaves)
         self.waiting: list[Any] | None = []
         self._streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -97,18 +97,18 @@ class Engine:
         options = options or g.base.DatasetOptions()
         return Scope(self, Naming(self.plan, share), self._cover_lane(), options)
 
-    def forget(self, sources: set[tuple[SourceNode, int]]) -> None:
+    def forget(self, sources: set[SourceNode]) -> None:
         """Let go of them, and so of their files, once they have been counted."""
         self._unused.append(sources)
 
     def new_counts(self) -> list[int]:
         """What each source has given since the last call."""
-        for source, number in self.sources:
-            source.count_to(self.counts, number, self.reached[source]())
+        for source in self.sources:
+            source.count_to(self.counts, self.reached[source]())
         while self._unused:
             unused = self._unused.pop()
             self.sources = [one for one in self.sources if one not in unused]
-            for source, _ in unused:
+            for source in unused:
                 self.reached.pop(source, None)
         taken = self.counts[:]
         self.counts[:] = [0] * len(taken)
@@ -231,7 +231,7 @@ class Scope:
     def count(self, source: SourceNode) -> None:
         if not self.naming.outer:  # an interleave counts for all of its datasets
             self.engine.reached[source] = source.reached
-            self.engine.sources.append((source, self.route.first_source))
+            self.engine.sources.append(source)
 
     def observer_of(self, stage: Stage) -> RecordObserver:
         return self.observer.of(*self.naming.stream(stage))

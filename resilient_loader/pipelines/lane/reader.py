@@ -61,7 +61,7 @@ class LaneReader:
         return {
             "counts": counts,
             **self._totals.after(self._iterator.node.last.key, old, counts),
-            "counted": {**old.counted, **{one.branch: one.counted for one, _ in read_again}},
+            "counted": {**old.counted, **{one.branch: one.counted for one in read_again}},
             "trails": dict(engine.trails) if ledger.has_buffers else {},
             "read_to": {**old.read_to, **read_to},
             "first_records": {**self._samples.first_records, **old.first_records},
@@ -80,7 +80,7 @@ class LaneReader:
         return self._engine.ran_out
 
     def count_from(self, counted: Mapping[str, int]) -> None:
-        for source, _ in self._engine.sources:
+        for source in self._engine.sources:
             source.counted = max(source.counted, counted.get(source.branch, 0))
 
     def delivered(self, chunks: tuple[Chunk, ...], keys: bytes, state: Any) -> tuple[Chunk, ...]:
