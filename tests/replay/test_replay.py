@@ -1,6 +1,8 @@
 """Replays are checked: pipelines whose state is not the whole truth still go on exactly."""
 
+import contextlib
 import json
+import os
 import signal
 import tempfile
 import time
@@ -49,6 +51,26 @@ def packing():
     return data_loader(Rows(300), Apply(ragged), pack, batch=0, workers=0, read=ONE_THREAD)
 
 
+def kill_a_worker_that_is_needed(iterator):
+    """One that has just finished a probe is replaced anyway, and its death is no fault.
+
+    A fault is counted before the next worker shows, so a new one with no count is such a case.
+    """
+    restarts, killed = iterator.stats().restarts, set()
+
+    def has_struck():
+        pid = iterator.stats().workers[0].pid
+        if iterator.stats().restarts > restarts:
+            return True
+        if pid and pid not in killed:
+            killed.add(pid)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        return False
+
+    wait_for(has_struck, "a kill to be noticed")
+
+
 def check_exact_after_any_fault(make, **options):
     expected, grain_states = plain_stream(make())
     assert len(expected) > 24
@@ -58,7 +80,7 @@ def check_exact_after_any_fault(make, **options):
             batches.append(next(iterator))
             states.append(iterator.get_state())
             if len(batches) <= 18:
-                strike(iterator, worker_pid(iterator), signal.SIGKILL)
+                kill_a_worker_that_is_needed(iterator)
         assert_same(batches + take(iterator), expected)
         assert iterator.stats().restarts == 18
         for step in (0, 1, 2, 7, 16, len(expected) - 1, len(expected)):
