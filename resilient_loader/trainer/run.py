@@ -137,8 +137,9 @@ class Run:
     ) -> Stats:
         client, buffers = self._client, list(self._buffers)
         workers = tuple(map(_lane_stats, buffers))
-        capacity = sum(
-            buffer.window for buffer in buffers if buffer.wants_batches or buffer.received
+        capacity = sum(  # a lane that makes no more batches has no room left
+            buffer.window if buffer.wants_batches else worker.buffered
+            for buffer, worker in zip(buffers, workers, strict=True)
         )
         stages = self.counters.stage_seconds.most_common()
         timed = sum(s for _, s in stages)

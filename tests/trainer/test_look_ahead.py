@@ -95,3 +95,16 @@ def test_segments_that_one_outsize_batch_has_enlarged_count_against_the_budget(m
         take(iterator, 380)
         wait_for(lambda: iterator.stats().buffer_fill == 1)
         assert iterator.stats().workers[0].buffered <= 4
+
+
+def test_a_lane_that_has_ended_has_no_room_left_to_fill():
+    rows = grain.MapDataset.range(100).filter(lambda n: n % 2 == 0 or n == 1)
+    loader = ResilientLoader(rows.to_iter_dataset(grain.ReadOptions(0, 0)), workers=2)
+
+    def lanes():
+        return [(bool(worker.pid), worker.buffered) for worker in iterator.stats().workers]
+
+    with iter(loader) as iterator:
+        assert next(iterator) == 0
+        wait_for(lambda: lanes() == [(True, 3), (False, 1)])
+        assert iterator.stats().buffer_fill == 1
