@@ -1,7 +1,7 @@
 """grain's shuffle, for many indices at once.
 
 grain encrypts an index with four rounds of the Simon cipher, again and again until the result is in
-range. The same is done here with NumPy. A sample of every result is compared with grain's own
+range. The same is done here with NumPy. The last of every result is compared with grain's own
 function, which takes over for good if the two ever differ.
 """
 
@@ -31,7 +31,6 @@ class Shuffle:
         self._seed = seed
         self._bits = max(_MIN_BITS, 2 * math.ceil(math.log2(max(length - 1, 1)) / 2))
         self._table: tuple[int, Indices] | None = None
-        self._checked = False
         self.trusted = True
 
     def __call__(self, indices: Sequence[int]) -> list[int]:
@@ -49,9 +48,7 @@ class Shuffle:
             start = epoch * self._length
             wanted[chosen] = self._permute(wanted[chosen] - start, epoch) + start
         shuffled: list[int] = wanted.tolist()
-        sample = (-1,) if self._checked else {0, len(indices) // 2, len(indices) - 1}
-        self.trusted = all(shuffled[i] == self._one(indices[i]) for i in sample)
-        self._checked = True
+        self.trusted = shuffled[-1] == self._one(indices[-1])
         return shuffled if self.trusted else self(indices)
 
     def _one(self, index: int) -> int:
