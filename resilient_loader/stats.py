@@ -37,8 +37,8 @@ class SourceStats:
         tokens: The positions of packed rows that they filled. None without a packer. Records that
             are joined before they are packed give theirs to the first one's source.
         epochs: Passes over this host's share of it, by the records read. That of an interleave is
-            an estimate, which lags by up to a cycle of files unless they are Parquet or indexed.
-            None if that is not known, as for a Hugging Face stream with no `RepeatIterDataset`.
+            an estimate. None if it is not known, as for a Hugging Face stream with no
+            `RepeatIterDataset`, or for files with a reader of your own until the first have ended.
     """
 
     name: str

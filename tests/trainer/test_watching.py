@@ -152,7 +152,7 @@ def test_files_that_have_been_read_to_the_end_are_one_epoch(warm, tmp_path, file
     paths = grain.MapDataset.source(tables.write(tmp_path, [10] * files))
     with warm(tables.interleaved(paths, cycle_length=2), workers=workers) as iterator:
         assert len(list(iterator)) == 10 * files
-        assert iterator.stats().sources[0].epochs == pytest.approx(1, abs=0.11)
+        assert iterator.stats().sources[0].epochs == pytest.approx(1, abs=0.051)  # within a row
 
 
 class Halves(ex.FlatMapTransform):
@@ -210,3 +210,15 @@ def test_branches_that_share_a_dataset_are_counted_apart(warm):
         ("tail", 10, 10, 0.1),
     ]
     assert [event.source for event in warm.seen(SourceEnded)] == ["head"]
+
+
+@pytest.mark.parametrize(("files", "workers"), [(6, 1), (12, 2), (7, 2)])
+def test_a_users_files_are_judged_by_those_that_have_ended(warm, tmp_path, files, workers):
+    paths = grain.MapDataset.source(tables.write(tmp_path, [20] * files, "lines"))
+    rows = ex.InterleaveIterDataset(paths.map(tables.READERS["lines"]), cycle_length=2)
+    with warm(rows, workers=workers) as iterator:
+        epochs = [iterator.stats().sources[0].epochs for _ in iterator]
+    unknown = 2 * 20 * workers
+    assert epochs[:unknown] == [None] * unknown
+    expected = [read / len(epochs) for read in range(1, len(epochs) + 1)]
+    assert epochs[unknown + workers :] == pytest.approx(expected[unknown + workers :], abs=0.02)

@@ -43,13 +43,13 @@ class Totals:
         """The fields of a position that one more batch changes. `counts` include that."""
         self._records: dict[int, list[int]] = collections.defaultdict(list)
         self._passes: dict[int, float] = {}
-        self._positions = position.packed_positions
+        self._positions, self._counts = position.packed_positions, counts
         self._add([key], [0], _ONE)
         totals = dict(position.totals)
         for number, both in self._by_source().items():
             name, (records, tokens) = self._name(number), divmod(both, _ONE)
             old = totals.get(name, _NOTHING)
-            epochs = None if number is None else self._epochs(number, counts, old.epochs)
+            epochs = None if number is None else self._epochs(number, old.epochs)
             totals[name] = SourceTotal(old.delivered + records, old.tokens + tokens, epochs)
         return {"totals": totals, "packed_positions": self._positions}
 
@@ -106,17 +106,24 @@ class Totals:
         if found is None or not found.stream.is_stream:
             return None
         number = found.first_source
-        if not found.stream.is_leaf:
-            return number
+        if found.stream.is_leaf and (passes := self._passes_at(found, place)) is not None:
+            self._passes[number] = max(passes, self._passes.get(number, 0))
+        return number
+
+    def _passes_at(self, found: SourcePass, place: int) -> float | None:
+        """The passes over a stream up to a record, as if the files that are open had one length."""
         repeats, files, cycle, listed = self._streams.get(found.stream) or self._study(found.stream)
         steps = [step for step in found.name if type(step) is int]
-        passes = min((place + 1) / rows, 1) if (rows := found.source.length) else 0
-        if cycle:  # as if the files that are open together had one length
-            earlier = steps[repeats] - steps[repeats] % cycle
-            passes = (earlier + passes * min(cycle, listed - earlier)) / files
-        if repeats < 2 and (repeats or cycle or rows):
-            self._passes[number] = max(sum(steps[:repeats]) + passes, self._passes.get(number, 0))
-        return number
+        epoch, rows = sum(steps[:repeats]), found.source.length
+        earlier = steps[repeats] - steps[repeats] % cycle if cycle else 0
+        open_files = min(cycle, listed - earlier)
+        if not rows and (ended := epoch * listed + earlier):  # it is as long as those were
+            share = self._lanes_sharing(found.stream) / self._engine.reading.count
+            rows = max(self._counts[found.first_source] / share - open_files * place, 0) / ended
+        if repeats > 1 or not (repeats or earlier or rows):
+            return None
+        done: float = min((place + 1) / rows, 1) if rows else 0
+        return epoch + ((earlier + done * open_files) / files if cycle else done)
 
     def _study(self, stream: Stage) -> _StreamFiles:
         engine = self._engine
@@ -128,14 +135,16 @@ class Totals:
         ):
             own = vars(stream.as_interleave())
             listed = len(own["_datasets"])
-            files = min(listed, engine.files_in_a_pass[stream] / self._lanes_sharing(stream))
+            even = engine.files_in_a_pass[stream] / self._lanes_sharing(stream)
+            # The lanes' figures are averaged, so one that was dealt a file fewer counts for less.
+            files = even if listed > even - 1 and not found.repeats else min(listed, even)
             found = _StreamFiles(found.repeats, files, min(own["_cycle_length"], listed), listed)
         return self._streams.setdefault(stream, found)
 
     def _lanes_sharing(self, stream: Stage) -> int:
         return 1 if stream in self._engine.by_rows else self._engine.reading.count
 
-    def _epochs(self, number: int, counts: Sequence[int], old: float | None) -> float | None:
+    def _epochs(self, number: int, old: float | None) -> float | None:
         if number in self._passes:
             return max(self._passes[number], old or 0)
         if number not in self._sizes:
@@ -143,4 +152,4 @@ class Totals:
             (leaf, _, stream), self._sizes[number] = plan.uses[number], 0
             if leaf.is_indexed and sources_of(leaf)[0].kind != "streams":
                 self._sizes[number] = share_of_source(stream, leaf) / lanes
-        return counts[number] / size if (size := self._sizes[number]) else None
+        return self._counts[number] / size if (size := self._sizes[number]) else old
