@@ -101,10 +101,11 @@ def test_a_lane_that_has_ended_has_no_room_left_to_fill():
     rows = grain.MapDataset.range(100).filter(lambda n: n % 2 == 0 or n == 1)
     loader = ResilientLoader(rows.to_iter_dataset(grain.ReadOptions(0, 0)), workers=2)
 
-    def lanes():
-        return [(bool(worker.pid), worker.buffered) for worker in iterator.stats().workers]
+    def figures():
+        stats = iterator.stats()
+        return [(bool(one.pid), one.buffered) for one in stats.workers], stats.buffer_fill
 
     with iter(loader) as iterator:
         assert next(iterator) == 0
-        wait_for(lambda: lanes() == [(True, 3), (False, 1)])
-        assert iterator.stats().buffer_fill == 1
+        # A lane's worker has gone a moment before the trainer hears that it has ended.
+        wait_for(lambda: figures() == ([(True, 3), (False, 1)], 1), figures)
