@@ -37,8 +37,8 @@ class SourceStats:
         tokens: The positions of packed rows that they filled. None without a packer. Records that
             are joined before they are packed give theirs to the first one's source.
         epochs: Passes over this host's share of it, by the records read. That of an interleave is
-            an estimate. None if it is not known, as for a Hugging Face stream with no
-            `RepeatIterDataset`, or for files with a reader of your own until the first have ended.
+            an estimate, as if its files had one length. If a stream does not tell its length, it is
+            None until each lane has gone on to more files, or a `RepeatIterDataset` to a new pass.
     """
 
     name: str

@@ -395,14 +395,14 @@ def source_stats(
     sources = []
     for name, count in records.items():
         is_known = is_traced or name in totals
-        epochs = [one.epochs for one in totals.get(name, ()) if one.epochs is not None]
+        epochs: list[Any] = [one.epochs for one in totals.get(name, ())]
         sources.append(
             SourceStats(
                 name=name,
                 records=count,
                 delivered=sum(one.delivered for one in totals[name]) if is_known else None,
                 tokens=tokens.get(name, 0) if is_known and positions else None,
-                epochs=sum(epochs) / len(lanes) if epochs else None,
+                epochs=sum(epochs) / len(lanes) if epochs and None not in epochs else None,
             )
         )
     return tuple(sources), sum(tokens.values()) / positions if positions else None

@@ -222,3 +222,13 @@ def test_a_users_files_are_judged_by_those_that_have_ended(warm, tmp_path, files
     assert epochs[:unknown] == [None] * unknown
     expected = [read / len(epochs) for read in range(1, len(epochs) + 1)]
     assert epochs[unknown + workers :] == pytest.approx(expected[unknown + workers :], abs=0.02)
+
+
+def test_epochs_are_not_known_until_they_are_in_every_lane(warm, tmp_path):
+    paths = grain.MapDataset.source(tables.write(tmp_path, [20] * 3, "lines"))
+    rows = ex.InterleaveIterDataset(paths.map(tables.READERS["lines"]), cycle_length=1)
+    with warm(ex.RepeatIterDataset(rows, 2), workers=2) as iterator:
+        epochs = [iterator.stats().sources[0].epochs for _ in iterator]
+    assert epochs[:41] == [None] * 41
+    assert epochs[41] == pytest.approx(0.775, abs=0.03)  # the lanes have one file and two
+    assert epochs[-1] == pytest.approx(2, abs=0.05)

@@ -120,7 +120,7 @@ class Totals:
         if not rows and (ended := epoch * listed + earlier):  # it is as long as those were
             share = self._lanes_sharing(found.stream) / self._engine.reading.count
             rows = max(self._counts[found.first_source] / share - open_files * place, 0) / ended
-        if repeats > 1 or not (repeats or earlier or rows):
+        if repeats > 1 or not (epoch or earlier or rows):
             return None
         done: float = min((place + 1) / rows, 1) if rows else 0
         return epoch + ((earlier + done * open_files) / files if cycle else done)
@@ -136,8 +136,9 @@ class Totals:
             own = vars(stream.as_interleave())
             listed = len(own["_datasets"])
             even = engine.files_in_a_pass[stream] / self._lanes_sharing(stream)
-            # The lanes' figures are averaged, so one that was dealt a file fewer counts for less.
-            files = even if listed > even - 1 and not found.repeats else min(listed, even)
+            files = min(listed, even)
+            if abs(listed - even) < 1:  # it was dealt one more or fewer, and the lanes are averaged
+                files = listed if found.repeats else even
             found = _StreamFiles(found.repeats, files, min(own["_cycle_length"], listed), listed)
         return self._streams.setdefault(stream, found)
 
