@@ -211,7 +211,7 @@ class LanePosition(NamedTuple):
     @property
     def can_be_entered(self) -> bool:
         """Whether its sources can go to their places without every batch being made again."""
-        bookmark = self.bookmark if self.made else self.state_bookmark
+        bookmark = self.bookmark if self.before else self.state_bookmark  # the start needs none
         return not self.bookmarks_failed and bool(bookmark or self.rereads or not self.forward)
 
     @property

@@ -153,6 +153,22 @@ def test_a_removed_source_goes_on_from_its_place_when_it_returns(warm, tables, n
     assert not warm.seen(FastForward)
 
 
+@pytest.mark.hugging_face
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_a_stream_can_be_changed_when_a_lane_has_made_only_one_batch(warm, tables, steps):
+    def make(window):
+        rows = x.WindowShuffleIterDataset(source("hf", tables), window_size=window, seed=0)
+        return warm(rows.batch(500), workers=2, allow_changed_pipeline=True)
+
+    with make(70) as iterator:
+        seen, state = take(iterator, steps), json.dumps(iterator.get_state())
+        assert not iterator.stats().resume_fast_forwards
+    with make(90) as iterator:
+        iterator.set_state(state)
+        seen += take(iterator)
+    assert sorted(np.concatenate(seen)) == sorted(source("hf", tables))
+
+
 def test_after_an_edit_each_source_goes_on_where_it_stood(warm, tables):
     def make(keep):
         sources = {name: source(name, tables) for name in ("own", "positioned")}
