@@ -109,7 +109,8 @@ class LanePosition(NamedTuple):
         fingerprint: Of the last batch; empty if there is none.
         history: A digest of the fingerprints of all batches since `start`, if all were made.
         milestones: Both, with a slash between, for batches 1, 2, 4, 8 and so on since `start`.
-        trails: For each stage with no node, how far it had read its inputs.
+        trails: For each stage with no node and each Hugging Face stream that filters: its count of
+            elements, and a digest of what they were made from.
         first_records: A digest of how each source began that ignores its key, by its name.
         samples: Digests of each source's first records, and of some files, by their names.
 

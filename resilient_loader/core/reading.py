@@ -151,8 +151,8 @@ class ReaderOptions:
         trial: Why an iterator of the user's does not restore exactly, if one does not.
         recovery: Which errors are retried, and so must not be taken for anything else.
         counts: What each source has given, as far as that is known; None at the start.
-        start, samples: Those of the position.
-        trails: Those of the position, if the lane goes on from it with other batches.
+        start, samples, trails: Those of the position.
+        goes_on: Whether the lane goes on from the position with other batches than it had.
         contents: Those of the files from which it has delivered, by the names of their labels.
         notify: Has a text logged, once for each topic.
         map_workers: The lane's, if it has any.
@@ -174,6 +174,7 @@ class ReaderOptions:
     samples: Mapping[str, str] = dataclasses.field(default_factory=dict)
     contents: Mapping[Any, str] = dataclasses.field(default_factory=dict)
     trails: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+    goes_on: bool = False
     notify: Callable[[str, str], None] = lambda topic, text: None
     map_workers: MapWorkers | None = None
     is_map_worker: bool = False

@@ -83,11 +83,6 @@ def _run(link: Link, job: p.Job, startup: Startup, observer: BadRecordObserver) 
     job = job._replace(position=startup.position(recipe, link))
     recovery, position = startup.options.recovery, job.position
     is_checked = recovery.replay != "state"
-    goes_on = (
-        position.start.is_ours
-        and not position.made
-        and (position.delivered or position.start.left_out)
-    )
     reading = ReaderOptions(
         index=job.assignment.number,
         count=job.assignment.spec.lanes,
@@ -101,7 +96,8 @@ def _run(link: Link, job: p.Job, startup: Startup, observer: BadRecordObserver) 
         recovery=recovery,
         counts=position.counts if position.state else None,
         start=position.start,
-        trails=position.trails if is_checked and goes_on else {},
+        goes_on=position.start.is_ours and not position.made,
+        trails=position.trails if is_checked else {},
         samples=position.samples if is_checked else {},
         contents=contents_of_files(position) if is_checked else {},
         notify=lambda topic, text: link.send(p.Notice(topic, text)),

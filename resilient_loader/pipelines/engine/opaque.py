@@ -46,7 +46,8 @@ class Opaque(SourceNode):
     def __init__(self, iterator: Any, stage: Stage, scope: Scope, read: list[Last]) -> None:
         super().__init__(stage, scope)
         self._read, self._trail = read, f"{self.branch} ({stage.name})"
-        self._expected = scope.reading.trails.get(self._trail)
+        expected = scope.engine.trails.pop(self._trail, None)
+        self._expected = expected if scope.reading.goes_on else None
         self.iterator = scope.adopt(iterator)
         self._observer = None if stage.row.is_stateless else scope.observer
         if stage.is_operation or stage.kind:
@@ -69,7 +70,8 @@ class Opaque(SourceNode):
         if self._scope.naming.outer or not all(first or second for first, second in keys):
             return  # an input has not been read since the restore
         given, digest = trail = self.position, hash(tuple(keys))
-        self._scope.engine.trails[self._trail] = trail
+        if self._scope.engine.ledger.has_buffers:
+            self._scope.engine.trails[self._trail] = trail
         if not self._expected or self._expected[0] != given:
             return
         (_, expected), self._expected = self._expected, None

@@ -60,7 +60,7 @@ class Engine:
         files_in_a_pass: For each source, those of all lanes.
         ran_out: The name of the source whose end has stopped a mixture, if one has.
         chains: What map workers can do, by the numbers of the last stages.
-        trails: For each opaque stage, its count of elements and a digest of its inputs' last keys.
+        trails: Those of the next position.
         waiting: While the lane is built, grain's iterators that are still to learn which it is.
     """
 
@@ -74,7 +74,7 @@ class Engine:
     ) -> None:
         self.plan, self.reading, self.ledger = plan, reading, Ledger(reading.start.left_out)
         self.samples = Samples(plan, reading, findings)
-        self.trails: dict[str, tuple[int, int]] = {}
+        self.trails = dict(reading.trails)
         self.findings, self.phases, self.by_rows = findings, phases, by_rows
         self.marks, self.handles = Bookmarks(reading.recovery), HandleWatch(reading.notify)
         self.paths = {s: path for path, s in mixtures.changeable(plan).items()} if phases else {}

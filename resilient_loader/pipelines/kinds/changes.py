@@ -25,6 +25,7 @@ _LABELS = {
     "fixed_stages": "list of repeats, limits and other stages",
     "fan_out": "max_fan_out",
     "stream_seed": "Hugging Face seed or epoch",
+    "stream_stages": "Hugging Face stream",
     "weights": "mixture",
     **dict.fromkeys(("stream_files", "appended_files"), "list of files"),
     "record_counts": "count of records in each file",
@@ -126,6 +127,8 @@ def between(saved: SavedPipeline, own: Identity) -> Changes:
         if name in saved.facts and name in own.facts and not (is_absent or is_within(part, apart)):
             found.append(Fact(name, then.get(key, ""), own.facts.get(key, ""), part))
     found = [fact for fact in found if fact.name != "shard" or "slices" not in own.facts]
+    # A source that was removed in format 3 has no such fact.
+    found = [fact for fact in found if fact.name != "stream_stages" or fact.then]
     reweighted = tuple(
         Fact("weights", shares(known[path]), shares(weights), path)
         for path, weights in new.items()

@@ -62,7 +62,7 @@ class LaneReader:
             "counts": counts,
             **self._totals.after(self._iterator.node.last.key, old, counts),
             "counted": {**old.counted, **{one.branch: one.counted for one in read_again}},
-            "trails": dict(engine.trails) if ledger.has_buffers else {},
+            "trails": dict(engine.trails),
             "read_to": {**old.read_to, **read_to},
             "first_records": {**self._samples.first_records, **old.first_records},
             "samples": self._samples.known,

@@ -45,6 +45,24 @@ def inputs(stage: Any) -> list[Any]:
     return list(getattr(stage, "ex_iterables", ()))
 
 
+def may_move_rows(stage: Any) -> bool:
+    """Whether its function decides which rows come, as that of a filter or a batched map does."""
+    return "mask_function" in vars(stage) or bool(vars(stage).get("batched"))
+
+
+def outline(dataset: Any) -> list[str]:
+    """The stages that decide which row has which number, from the files on."""
+    found = ["rows"]
+    for stage in reversed(walk(dataset)):
+        if may_move_rows(stage):
+            found.append("filter" if "mask_function" in vars(stage) else "batched map")
+        elif "buffer_size" in vars(stage):
+            found.append(f"shuffle of {stage.buffer_size}")
+        elif type(stage).__name__ == "SkipExamplesIterable":
+            found.append(f"skip of {stage.n}")
+    return found
+
+
 def randomness(dataset: Any) -> list[Any]:
     """The first states of its generators, which a bookmark overwrites, and an epoch that is set."""
     if not (stages := walk(dataset)):

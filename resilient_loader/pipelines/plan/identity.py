@@ -191,7 +191,9 @@ def _of_stages(stages: list[Stage]) -> dict[str, str]:
     splitting = (stage for stage in stages if stage.kind == "FlatMapMapDataset")
     windows = (vars(node).get("_window_size") for node in choosing)
     own = [(s, vars(s.node)) for s in stages if s.kind and not (s.is_indexed or is_mp_prefetch(s))]
+    streams = (stage.contents for stage in stages if stage.is_hugging_face)
     return {
+        "stream_stages": _shortened("; ".join(", ".join(hugging_face.outline(s)) for s in streams)),
         "order": _fact([*_seeds(choosing), *windows]),
         "stages": _shortened(", ".join(s.kind for s, _ in own if s.row.is_replaceable)),
         "fixed_stages": _shortened(

@@ -6,7 +6,7 @@ shuffle buffer; without it, plain grain reads up to the count, which is slow and
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from grain._src.python.dataset.sources import hf_source
@@ -33,12 +33,14 @@ def check_unread(dataset: Any) -> None:
 
 
 class FollowingIterator(hf_source.HFDatasetIterator):  # type: ignore[misc]
+    """After each row, `on_row` is given the count of rows and the pass's trail."""
+
     _count_elements_read: int
     _due: float
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, on_row: Callable[[int, int], None] | None) -> None:
         super().__init__(dataset)
-        self._whole = dataset
+        self._whole, self._on_row = dataset, on_row
 
     @functools.cached_property
     def _hf_iter(self) -> Iterator[Any]:
@@ -64,6 +66,8 @@ class FollowingIterator(hf_source.HFDatasetIterator):  # type: ignore[misc]
             self._entry_point = EntryPoint(
                 index, self._entry_point.entry | {"address": self._pass.address()}
             )
+        if self._on_row and self._entry_point is not _FOREIGN:
+            self._on_row(index + 1, self._pass.trail())
         return row
 
     def get_state(self) -> dict[str, Any]:

@@ -5,6 +5,9 @@ at an address yields that item first, and then what it yielded after it before. 
 moment at which the stage held nothing back, the addresses of its inputs at that moment, and how
 many items to drop. The state that `datasets` keeps is not used for this: it leaves out buffers.
 
+A *trail* is a digest of what the filters and batched maps have kept so far, or 0 without any. The
+rows before an item have the same numbers as before if its trail is the same.
+
 An item is a key with a row or with an Arrow table, as the stage above asks.
 """
 
@@ -15,13 +18,13 @@ import inspect
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from resilient_loader.core.adapter import CutShort
-from resilient_loader.pipelines.plan.hugging_face import inputs, walk
+from resilient_loader.pipelines.plan.hugging_face import inputs, may_move_rows, walk
 from resilient_loader.pipelines.sources.places import Mismatch, Progress, Unsupported
 
 # The kind of stage, the items to drop, its own state, and its inputs' addresses; None is the start.
@@ -58,6 +61,9 @@ class Pass:
             raise EOFError("the dataset has ended")
         address = self._follower and self._follower.address()
         return json.loads(json.dumps(address, default=lambda array: array.tolist()))
+
+    def trail(self) -> int:
+        return self._follower.trail() if self._follower else 0
 
     def _prepare_ex_iterable_for_iteration(self) -> "Watched":
         stage = self._dataset._prepare_ex_iterable_for_iteration()
@@ -118,9 +124,13 @@ class Follower:
         if kind != self.kind:
             raise Mismatch(f"The bookmark has the stage {kind!r} where there is {self.kind!r}.")
         self.entered = entry is not None
+        self.input: Any = None
 
     def address(self) -> Address:
         raise NotImplementedError
+
+    def trail(self) -> int:
+        return self.input.trail() if self.input else 0
 
     def run(self) -> Items:
         raise NotImplementedError
@@ -148,7 +158,8 @@ class Follower:
     def open(self, stage: Any, tables: bool) -> "Follower":
         """Follow an input. Only the first pass over one starts in the middle."""
         entry, self.entry = self.entry, None
-        return follow(stage, tables, entry, self.progress)
+        self.input = found = follow(stage, tables, entry, self.progress)
+        return found
 
 
 class _Files(Follower):
@@ -199,30 +210,51 @@ class _Files(Follower):
 
 
 class _Counting(Follower):
-    """Keeps one count at most, and holds nothing back but within a group of rows."""
+    """Keeps one count at most, and holds nothing back but within a group of rows.
+
+    Its own state is that count, paired with its part of the trail if it has one.
+    """
 
     def run(self) -> Items:
-        self._count = _COUNTS.get(self.kind)
+        self._count, self._kept = _COUNTS.get(self.kind), 0
         if self.entered and self._count:
-            self.state[self._count] = self.own
+            own = self.own if type(self.own) is list else (self.own, 0)
+            self.state[self._count], self._kept = own
+        if may_move_rows(self.stage):
+            self.stage.function = functools.partial(self._noting, self.stage.function)
         self.watch(self._read)
         for item in self.own_items():
             self._made += 1
             yield item
 
     def _read(self, stage: Any, tables: bool) -> Items:
-        self._input = source = self.open(stage, tables)
+        if earlier := super().trail():  # of the input that has ended
+            self._kept = hash((self._kept, earlier))
+        source = self.open(stage, tables)
         state, count, size = self.state, self._count, self._group_size(tables)
         self._grouped, left = size != 1, 0
         for item in source.items():
             if not left:
                 left, self._made = size, 0
                 if count:
-                    self.own = state[count]
+                    self.own = [state[count], self._kept] if self._kept else state[count]
                 if size != 1:
                     self._first = source.address()
             left -= 1
             yield item
+
+    def _noting(self, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+        result = function(*arguments, **named)
+        if mask := getattr(self.stage, "mask_column_name", ""):
+            is_column = self.stage.batched or not isinstance(result, Mapping)
+            kept = np.asarray(result[mask], bool).tolist() if is_column else [bool(result[mask])]
+        else:
+            kept = [len(next(iter(result.values()), ()) if isinstance(result, Mapping) else result)]
+        self._kept = hash((self._kept, *kept))
+        return result
+
+    def trail(self) -> int:
+        return hash((self._kept, self._made, super().trail())) if self._kept else super().trail()
 
     def _group_size(self, tables: bool) -> int:
         """How many items of the input it takes at once; -1 for all."""
@@ -236,7 +268,7 @@ class _Counting(Follower):
         return 1
 
     def address(self) -> Address:
-        first = self._first if self._grouped else self._input.address()
+        first = self._first if self._grouped else self.input.address()
         return self.kind, self._made - 1, self.own, first
 
 
@@ -346,6 +378,7 @@ class _Turns(Follower):
         if len(self._entries) != len(stages):
             raise Mismatch("The bookmark interleaves another number of datasets or files.")
         state.update(copy.deepcopy(self.own or {}))
+        self._trails = state.pop("trails", [0] * len(stages))
         self._passes = [0] * len(stages)
         self.stage.ex_iterables = [
             Watched(stage, functools.partial(self._begin, i, stage))
@@ -356,10 +389,12 @@ class _Turns(Follower):
         while True:
             self._own = {name: state[name] for name in names}
             self._own["is_exhausted"] = list(state["is_exhausted"])
+            if any(self._trails):
+                self._own["trails"] = self._trails[:]
             self._following = tuple(following)
             if (tagged := next(items, None)) is None:
                 return
-            item, i, number, (kind, drop, own, source) = tagged
+            item, i, number, (kind, drop, own, source), self._trails[i] = tagged
             # An input that has run out is started again before its last item is passed on.
             following[i] = (kind, drop + 1, own, source) if number == self._passes[i] else None
             yield item
@@ -374,7 +409,10 @@ class _Turns(Follower):
 
     def _tagged(self, i: int, number: int, source: Follower) -> Items:
         for item in source.items():
-            yield item, i, number, source.address()
+            yield item, i, number, source.address(), source.trail()
+
+    def trail(self) -> int:
+        return hash(tuple(self._trails)) if any(self._trails) else 0
 
     def address(self) -> Address:
         return self.kind, 0, self._own, self._following

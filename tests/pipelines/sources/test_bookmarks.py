@@ -30,7 +30,7 @@ from support.streamed import (
 from resilient_loader.core.adapter import CutShort
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
 from resilient_loader.pipelines.plan.stages import offers_position
-from resilient_loader.pipelines.sources import keyed, places
+from resilient_loader.pipelines.sources import hf_stages, keyed, places
 from resilient_loader.state.lossless import dumps, loads
 
 x = grain.experimental
@@ -565,6 +565,25 @@ DATASETS = {
 def test_a_hugging_face_dataset_resumes(data, monkeypatch, name):
     monkeypatch.setattr(places, "INTERVAL_RECORDS", 1)
     Lane(x.HFIterDataset(hf(data, DATASETS[name]))).check(points=4, stretch=200)
+
+
+@pytest.mark.sample("interleave_all", "concatenate")
+@pytest.mark.hugging_face
+@pytest.mark.parametrize("name", DATASETS)
+def test_a_pass_has_the_same_trails_wherever_it_was_entered(data, name):
+    def make(d, **parts):
+        filtered = {n: rows.filter(lambda row: row["id"] % 7) for n, rows in parts.items()}
+        return DATASETS[name](d, **filtered)
+
+    def read(address, count=None):
+        rows = hf_stages.Pass(hf(data, make), address)
+        return [(rows.trail(), rows.address()) for _ in itertools.islice(rows, count)]
+
+    whole = read(None)
+    trails = [trail for trail, _ in whole]
+    assert all(trails) and len(whole) > 20
+    for row in range(0, len(whole), len(whole) // 7):
+        assert [trail for trail, _ in read(whole[row][1], 60)] == trails[row:][:60]
 
 
 @pytest.mark.sample(1)
