@@ -36,12 +36,10 @@ class Replay:
         self._lane, self._recipe, self._job = lane, recipe, job
         self._recovery, self._send = recovery, send
         position = job.position._replace(can_reread=lane.can_reread)
-        if (
-            job.careful
-            and lane.has_bookmarks
-            and not (position.bookmark or position.state_bookmark)
-        ):
-            # Reading again has failed. A fast-forward notes bookmarks, and goes on after an error.
+        has_bookmark = position.bookmark or position.state_bookmark
+        if job.careful and lane.has_bookmarks and not (has_bookmark or position.start.is_ours):
+            # Reading again has failed. A fast-forward notes bookmarks, and goes on after an error,
+            # but cannot lead through a change.
             position = position._replace(can_reread=False)
         if position.trial and marks.MARK.encode() not in (position.before or position.state):
             position = _without_bookmarks(position)._replace(can_reread=False)
@@ -77,7 +75,8 @@ class Replay:
             if decision.strategy in (Strategy.RESTORE, Strategy.CARRY):
                 return self._going_on(decision)
             if strategy is Strategy.BOOKMARK:
-                text = f"Its bookmark did not work ({outcome.value}), so it fast-forwards."
+                way = _TRIES if decision.strategy is Strategy.TRY_FORWARD else "fast-forwards"
+                text = f"Its bookmark did not work ({outcome.value}), so it {way}."
                 self._send(p.Notice("bookmark", text))
         elif not decision.exact and self._recovery.on_divergence == "raise":
             raise DivergenceError(_UNCHECKED if decision.unchecked else _DIVERGED)
@@ -369,6 +368,7 @@ def _compare(made: str, saved: str) -> Outcome:
     return Outcome.UNCHECKED if made.endswith("?") else Outcome.EXACT
 
 
+_TRIES = "makes its first batches again, and gives that up at once if an edit has changed them"
 _GO_ON_REGARDLESS = 'To go on all the same, set Recovery(replay="from_start").'
 _FORGET = (
     "To go on from its place and forget what was kept, restore it once with "

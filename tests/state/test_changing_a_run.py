@@ -14,7 +14,7 @@ from support import keepers, streamed
 from support.helpers import assert_same, loader_warnings, plain_stream, strike, take, worker_pid
 from support.keepers import IsNew
 from support.mixture import PACKERS
-from support.parts import INLINE, prefetched
+from support.parts import INLINE, Trap, prefetched
 
 from resilient_loader import (
     DivergenceError,
@@ -167,6 +167,26 @@ def test_a_stream_can_be_changed_when_a_lane_has_made_only_one_batch(warm, table
         iterator.set_state(state)
         seen += take(iterator)
     assert sorted(np.concatenate(seen)) == sorted(source("hf", tables))
+
+
+@pytest.mark.parametrize("fault", ["kill", "os_error"])
+def test_a_fault_before_the_first_batch_after_a_change_costs_no_record(warm, tmp_path, fault):
+    trap = Trap(tmp_path)
+
+    def make(*names):
+        sources = {name: source(name, ()) for name in names}
+        rows = grain.IterDataset.mix(sources).map(lambda n: trap.pass_by("map") or n)
+        rows = x.WindowShuffleIterDataset(rows, window_size=70, seed=0)
+        return warm(rows.batch(500), allow_changed_pipeline=True)
+
+    with make("indexed", "filtered") as iterator:
+        seen, state = take(iterator, 3), json.dumps(iterator.get_state())
+    trap.arm("map", fault)
+    with make("indexed") as iterator:
+        iterator.set_state(state)
+        seen = np.concatenate(seen + take(iterator))
+        assert iterator.stats().restarts == 1
+    assert sorted(seen[seen < SIZE]) == list(range(SIZE))
 
 
 def test_after_an_edit_each_source_goes_on_where_it_stood(warm, tables):
