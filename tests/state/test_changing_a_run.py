@@ -189,6 +189,18 @@ def test_a_fault_before_the_first_batch_after_a_change_costs_no_record(warm, tmp
     assert sorted(seen[seen < SIZE]) == list(range(SIZE))
 
 
+def test_a_removed_source_may_have_been_read_beyond_the_length_of_the_one_that_is_left(warm):
+    def make(**sources):
+        return warm(grain.IterDataset.mix(sources).batch(10), allow_changed_pipeline=True)
+
+    with make(long=numbers(100, 999)) as iterator:
+        take(iterator, 9)
+        state = json.dumps(iterator.get_state())
+    with make(short=numbers(0, 20)) as iterator:
+        iterator.set_state(state)
+        assert sorted(np.concatenate(take(iterator))) == list(range(20))
+
+
 def test_after_an_edit_each_source_goes_on_where_it_stood(warm, tables):
     def make(keep):
         sources = {name: source(name, tables) for name in ("own", "positioned")}

@@ -84,7 +84,9 @@ def lane_length(plan: Plan, spec: LaneSpec, number: int) -> int | None:
     """The most that `next_index` can be in a lane's state, if it reads one `MapDataset`."""
     stage = plan.top
     while not stage.is_indexed:
-        if len(stage.inputs) != 1 or stage.is_interleave or not (stage.kind or stage.is_operation):
+        # A mixture of one source also has the states of those that it has lost.
+        has_several = len(stage.inputs) != 1 or stage.is_interleave or stage.branches
+        if has_several or not (stage.kind or stage.is_operation):
             return None
         (stage,) = stage.inputs
     return len(stage.node) if spec.sequential else len(range(number, len(stage.node), spec.lanes))
