@@ -3,6 +3,7 @@
     Format 3   Lacks `delivered`, and all marks but the counts of the user's iterators, which it
                calls "tallies". Its phases say where each lane came to them, and what each source
                had to pass over after a removal. It divides all Hugging Face streams, or none.
+               Its skips do not name the source of a mixture that has only one.
     Format 2   Also lacks hidden state, counts, weights, and the bookmark of the state itself.
     Format 1   Also lacks bookmarks, and the part of a fingerprint after the "+".
 
@@ -12,6 +13,7 @@ Their facts stay as they are, and `kinds/changes.py` compares them with the same
 import collections
 import copy
 import json
+import re
 from typing import Any
 
 from resilient_loader.errors import StateError
@@ -43,6 +45,9 @@ def our_key(node: _Json) -> _Json:
             _lane(lane, states.get(number), _phases(phases, number), ours["version"])
             for number, lane in enumerate(ours["lanes"])
         ]
+        sources = json.loads(ours.get("sources", "[]"))
+        if len(sources) == 1 and any(type(m["parents"]) is dict for _, m in mixtures_in(states[0])):
+            lanes = [lane | {"skipped": _named(lane["skipped"], sources[0])} for lane in lanes]
         kept = [{n: v for n, v in one.items() if n not in ("starts", "passes")} for one in phases]
     except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
         raise StateError(f"the state's {KEY!r} key is damaged: {error!r}") from None
@@ -75,6 +80,14 @@ def _lane(saved: _Json, grains: Any, phases: list[_Json], version: int) -> _Json
     start |= {"is_ours": lane["is_changed"], "empties_buffers": False, "left_out": ""}
     start["phases"] = json.dumps(weights)
     return lane | {"start": start, "marks": json.dumps(marks.take_out(state))}
+
+
+def _named(skipped: str, source: str) -> str:
+    skips = json.loads(skipped)
+    for skip in skips:
+        if found := re.fullmatch(r"((?:piece \d+ of )*\d+)( in lane \d+)?", skip[1]):
+            skip[1] = f"{found[1]} of source {source}{found[2] or ''}"
+    return json.dumps(skips)
 
 
 def _cursor(records: int) -> list[Any]:

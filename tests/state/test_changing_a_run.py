@@ -201,6 +201,22 @@ def test_a_removed_source_may_have_been_read_beyond_the_length_of_the_one_that_i
         assert sorted(np.concatenate(take(iterator))) == list(range(20))
 
 
+@pytest.mark.parametrize("runs", [["a", "ab"], ["ab", "a"], ["a", "b", "ab"]])
+def test_a_skip_stays_with_its_source_as_others_come_and_go(warm, runs):
+    texts = {"a": ["0", "1", "two", "3"], "b": ["10", "11", "12", "13"]}
+    options = {"recovery": Recovery(max_skipped_records=1), "allow_changed_pipeline": True}
+    state = None
+    for names in runs:
+        sources = {n: grain.MapDataset.source(texts[n]).repeat().to_iter_dataset() for n in names}
+        with warm(grain.IterDataset.mix(sources).map(int).batch(4), **options) as iterator:
+            if state:
+                iterator.set_state(state)
+            found = set(np.concatenate(take(iterator, 5)))
+            state = json.dumps(iterator.get_state())
+            assert iterator.stats().skipped_records == 1
+        assert found == {int(text) for name in names for text in texts[name] if text != "two"}
+
+
 def test_after_an_edit_each_source_goes_on_where_it_stood(warm, tables):
     def make(keep):
         sources = {name: source(name, tables) for name in ("own", "positioned")}

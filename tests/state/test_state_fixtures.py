@@ -255,6 +255,13 @@ def test_a_state_of_format_3_goes_on_from_the_middle_of_a_change(name):
         assert np.concatenate(found).tolist() == records
 
 
+def test_a_record_that_format_3_has_skipped_in_a_mixture_of_one_source_stays_skipped():
+    with checked(samples.lone_source(), skips=1) as batches:
+        expected = list(batches)[STEP:]
+        goes_on(batches, samples.read("lone_source", 3), expected)
+        assert (batches.stats().skipped_records, batches.stats().restarts) == (1, 0)
+
+
 def test_a_file_that_a_state_of_format_3_has_skipped_stays_skipped(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     loader = ResilientLoader(samples.broken_file(), recovery=Recovery(max_skipped_files=1))

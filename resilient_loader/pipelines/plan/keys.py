@@ -51,6 +51,8 @@ def of_elements(dataset: Any, plan: Plan) -> Any:
 
 def as_text(key: Any, plan: Plan) -> str:
     """A key as messages and saved states have it; "" unless it is that of one record."""
+    if isinstance(key, int) and plan.given_names:  # its mixture may gain sources, or swap this one
+        key = 0, key
     if isinstance(key, tuple):
         return f"{key[1]} of source {plan.given_names.get(plan.leaves[key[0]], key[0])}"
     return str(key) if isinstance(key, int) else ""
