@@ -37,7 +37,7 @@ class SourceStats:
         tokens: The positions of packed rows that they filled. None without a packer. Records that
             are joined before they are packed give theirs to the first one's source.
         epochs: Passes over this host's share of it, by the records read. That of an interleave is
-            an estimate, as if its files had one length. If a stream does not tell its length, it is
+            an estimate, which may be off by a cycle of files. A stream that tells no length has
             None until each lane has gone on to more files, or a `RepeatIterDataset` to a new pass.
     """
 

@@ -8,7 +8,7 @@ import time
 import grain
 import numpy as np
 import pytest
-from support import tables
+from support import keepers, tables
 from support.helpers import take, wait_for
 from support.stages import INLINE, ex
 
@@ -232,3 +232,11 @@ def test_epochs_are_not_known_until_they_are_in_every_lane(warm, tmp_path):
     assert epochs[:41] == [None] * 41
     assert epochs[41] == pytest.approx(0.775, abs=0.03)  # the lanes have one file and two
     assert epochs[-1] == pytest.approx(2, abs=0.05)
+
+
+@pytest.mark.hugging_face
+def test_a_later_pass_over_a_stream_is_judged_by_the_first(warm):
+    rows = ex.RepeatIterDataset(ex.HFIterDataset(keepers.hugging_face(0, 100)), 2)
+    with warm(rows.batch(25)) as iterator:
+        epochs = [iterator.stats().sources[0].epochs for _ in iterator]
+    assert epochs == pytest.approx([None] * 4 + [1.25, 1.5, 1.75, 2], abs=0.02)

@@ -28,7 +28,7 @@ class _StreamFiles(NamedTuple):
     repeats: int
     files: float = 0
     cycle: int = 0
-    listed: int = 0
+    listed: int = 1
 
 
 class Totals:
@@ -118,8 +118,10 @@ class Totals:
         earlier = steps[repeats] - steps[repeats] % cycle if cycle else 0
         open_files = min(cycle, listed - earlier)
         if not rows and (ended := epoch * listed + earlier):  # it is as long as those were
-            share = self._lanes_sharing(found.stream) / self._engine.reading.count
-            rows = max(self._counts[found.first_source] / share - open_files * place, 0) / ended
+            read = self._counts[found.first_source]
+            if found.stream in self._engine.by_rows and not found.stream.is_hugging_face:
+                read *= self._engine.reading.count  # places count the other lanes' rows too
+            rows = max(read - max(open_files, 1) * (place + 1), 0) / ended
         if repeats > 1 or not (epoch or earlier or rows):
             return None
         done: float = min((place + 1) / rows, 1) if rows else 0
