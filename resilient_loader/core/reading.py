@@ -47,6 +47,11 @@ def note_row(error: BaseException, row: int) -> None:
     known["rows"] = (row, *known.get("rows", ()))
 
 
+def is_new_bad_record(error: BaseException) -> bool:
+    """Whether a replay has met a record that would have been dropped, had it been read before."""
+    return "is_met_in_a_replay" in vars(error).get(LOCATION, {})
+
+
 def location_of(error: BaseException) -> ErrorLocation:
     """All that has been noted. It is taken off the exception."""
     known = vars(error).pop(LOCATION, {})

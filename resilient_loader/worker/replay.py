@@ -10,6 +10,7 @@ from resilient_loader.core.feed import END
 from resilient_loader.core.messages import Strategy
 from resilient_loader.core.outages import is_retried
 from resilient_loader.core.positions import STREAMS, UNKNOWN_STATE, LanePosition, is_milestone
+from resilient_loader.core.reading import is_new_bad_record
 from resilient_loader.errors import DivergenceError, StateError, WorkerFailedError
 from resilient_loader.options import Recovery
 from resilient_loader.replay import approach, table
@@ -139,6 +140,10 @@ class Replay:
             return Outcome.SHORT
         except OtherRecords:
             return Outcome.ASTRAY
+        except Exception as error:
+            if strategy in (Strategy.CARRY, Strategy.FORWARD) or not is_new_bad_record(error):
+                raise
+            return Outcome.ASTRAY  # once the lane has been carried over, it can drop that record
 
     def _remake_last(self, *, by_bookmark: bool) -> Outcome:
         position = self._position
@@ -149,7 +154,7 @@ class Replay:
                 self._enter(position.before, position.bookmark * by_bookmark)
         except Exception as error:
             is_known = isinstance(error, CutShort | OtherRecords | WorkerFailedError)
-            if is_known or is_retried(error, self._recovery):
+            if is_known or is_new_bad_record(error) or is_retried(error, self._recovery):
                 raise
             return Outcome.REFUSED  # a fast-forward needs no `set_state`
         made = self._next_fingerprint()

@@ -59,13 +59,16 @@ class Drops:
             return False
         note_location(error, **record.source.location(record.place))
         recovery, text = self._scope.reading.recovery, record.text
-        if not (text and recovery.max_skipped_records) or self._scope.observer.is_replaying:
+        if not (text and recovery.max_skipped_records):
             return False
         if isinstance(error, LoaderError | MemoryError | BdbQuit) or is_retried(error, recovery):
             return False
         location: dict[str, Any] = vars(error)[LOCATION]
         if location.get("is_unreadable") and not location.get("has_readable_rows"):
             return False  # the fault is its file's
+        if self._scope.observer.is_replaying:
+            note_location(error, is_met_in_a_replay=True)
+            return False
         streak = self.streak
         streak.failed = streak.failed + 1 if streak.left_out else 1
         streak.left_out += 1

@@ -132,6 +132,24 @@ class Generated:
         return next(self.rows)
 
 
+@pytest.mark.parametrize("is_in_the_reader", [False, True])
+def test_a_bad_record_that_only_an_edit_brings_into_a_window_is_dropped(warm, is_in_the_reader):
+    def make(keep):
+        rows = grain.MapDataset.source([*map(str, range(25)), "bad", *map(str, range(26, 90))])
+        rows = rows.map(int) if is_in_the_reader else rows
+        rows = rows.to_iter_dataset(INLINE).map(int).filter(keep)
+        batches = x.WindowShuffleIterDataset(rows, window_size=20, seed=0).batch(4)
+        return warm(batches, recovery=Recovery(max_skipped_records=1))
+
+    with make(lambda n: True) as batches:
+        seen, state = flat(take(batches, 2)), json.dumps(batches.get_state())
+    with make(lambda n: n % 2) as batches:
+        batches.set_state(state)
+        seen += flat(take(batches))
+        assert batches.stats().skipped_records == 1
+    assert sorted(n for n in seen if n % 2) == [n for n in range(1, 90, 2) if n != 25]
+
+
 def test_a_generator_that_dies_of_its_error_does_not_look_like_the_end_of_the_data(warm):
     rows = grain.MapDataset.source(Generated()).to_iter_dataset(INLINE)
     batches = warm(rows, recovery=Recovery(max_skipped_records=9))
