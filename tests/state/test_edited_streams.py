@@ -48,7 +48,7 @@ def concatenated(rows, dropped):
     return datasets.concatenate_datasets([filtered(rows.take(100), dropped), rows.skip(100)])
 
 
-# Both filters drop as many rows, so no count shows the edit.
+# Both versions of a filter drop as many rows, so no count shows the edit.
 STREAMS = {
     "filter": filtered,
     "beneath a shuffle": lambda rows, n: shuffled(filtered(rows, n)),
@@ -60,6 +60,10 @@ STREAMS = {
         .with_format(None)
     ),
     "batched map": lambda rows, n: rows.map(fewer, batched=True, fn_kwargs={"dropped": n}),
+    "batches": lambda rows, n: rows.batch(4 + n).map(lambda batch: {"id": batch["id"][0]}),
+    "mask of lists": lambda rows, n: rows.filter(
+        lambda batch: [[0] * ((number - n) % 5) for number in batch["id"]], batched=True
+    ),
     "interleaved": interleaved,
     "concatenated": concatenated,
 }
@@ -114,6 +118,23 @@ def test_an_edit_that_moves_no_row_goes_on(warm):
         iterator.set_state(state)
         seen += take(iterator)
     assert sorted(np.concatenate(seen) % ROWS) == [n for n in range(ROWS) if n % 5]
+
+
+@pytest.mark.sample("True-None")
+@pytest.mark.parametrize("steps", [13, 90, None])
+@pytest.mark.parametrize("is_filtered_first", [False, True])
+def test_more_epochs_and_other_batches_of_a_map_move_no_row(warm, is_filtered_first, steps):
+    def make(epochs, size):
+        rows = keepers.hugging_face(0, ROWS)
+        rows = (filtered(rows, 0) if is_filtered_first else rows).repeat(epochs)
+        rows = rows.filter(all_kept, batched=True, batch_size=size, fn_kwargs={"dropped": 0})
+        return rows.map(dict, batched=True, batch_size=size)
+
+    seen, state = begun(warm, make(1, 700), steps)
+    with warm(pipeline(make(2, 500))) as iterator:
+        iterator.set_state(state)
+        seen += take(iterator)
+    assert sorted(np.concatenate(seen)) == sorted([n for n in range(ROWS) if n % 5] * 2)
 
 
 def test_a_refused_edit_can_be_forced_once(warm):

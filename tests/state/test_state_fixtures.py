@@ -262,6 +262,17 @@ def test_a_record_that_format_3_has_skipped_in_a_mixture_of_one_source_stays_ski
         assert (batches.stats().skipped_records, batches.stats().restarts) == (1, 0)
 
 
+@pytest.mark.hugging_face
+def test_a_filtered_stream_that_has_come_through_format_3_can_be_read_from_its_start(warm):
+    expected = list(samples.filtered_stream())
+    with warm(samples.filtered_stream()) as batches:
+        batches.set_state(samples.read("filtered_stream", 3))
+        assert_same(take(batches, 2), expected[STEP : STEP + 2])
+        state = json.dumps(batches.get_state())
+    with warm(samples.filtered_stream(), recovery=Recovery(replay="from_start")) as batches:
+        goes_on(batches, state, expected[STEP + 2 :])
+
+
 def test_a_file_that_a_state_of_format_3_has_skipped_stays_skipped(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     loader = ResilientLoader(samples.broken_file(), recovery=Recovery(max_skipped_files=1))

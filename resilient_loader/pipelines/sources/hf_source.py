@@ -50,7 +50,10 @@ class FollowingIterator(hf_source.HFDatasetIterator):  # type: ignore[misc]
             self._entry_point, self._due = _FOREIGN, math.inf
             return plain
         # Whether grain shards a pass once more depends on when the pass began.
-        return self._begin(EntryPoint(0, {"sharded": self._sharded, "address": None}), Progress())
+        entry = {"sharded": self._sharded, "address": None}
+        # A bookmark of format 3 has no trails, so a pass that has come through one has none.
+        entry |= {"has_trails": True} if self._on_row else {}
+        return self._begin(EntryPoint(0, entry), Progress())
 
     def _begin(self, entry_point: EntryPoint, progress: Progress) -> Iterator[Any]:
         self._entry_point, self._due = entry_point, entry_point.start + places.INTERVAL_RECORDS
@@ -66,7 +69,7 @@ class FollowingIterator(hf_source.HFDatasetIterator):  # type: ignore[misc]
             self._entry_point = EntryPoint(
                 index, self._entry_point.entry | {"address": self._pass.address()}
             )
-        if self._on_row and self._entry_point is not _FOREIGN:
+        if self._on_row and "has_trails" in (self._entry_point.entry or ()):
             self._on_row(index + 1, self._pass.trail())
         return row
 

@@ -220,7 +220,9 @@ class _Counting(Follower):
         if self.entered and self._count:
             own = self.own if type(self.own) is list else (self.own, 0)
             self.state[self._count], self._kept = own
-        if may_move_rows(self.stage):
+        self._trails: list[int] = []
+        self._moves_rows = may_move_rows(self.stage)
+        if self._moves_rows:
             self.stage.function = functools.partial(self._noting, self.stage.function)
         self.watch(self._read)
         for item in self.own_items():
@@ -235,26 +237,39 @@ class _Counting(Follower):
         self._grouped, left = size != 1, 0
         for item in source.items():
             if not left:
-                left, self._made = size, 0
+                left, self._made, self._given = size, 0, list[int]()
                 if count:
                     self.own = [state[count], self._kept] if self._kept else state[count]
                 if size != 1:
                     self._first = source.address()
             left -= 1
+            if self._moves_rows:
+                self._given += [source.trail()] * (len(item[1]) if tables else 1)
             yield item
 
     def _noting(self, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-        result = function(*arguments, **named)
-        if mask := getattr(self.stage, "mask_column_name", ""):
-            is_column = self.stage.batched or not isinstance(result, Mapping)
-            kept = np.asarray(result[mask], bool).tolist() if is_column else [bool(result[mask])]
-        else:
-            kept = [len(next(iter(result.values()), ()) if isinstance(result, Mapping) else result)]
-        self._kept = hash((self._kept, *kept))
+        """Work out a trail for each row of a group. None depends on the rows that follow it."""
+        result, given = function(*arguments, **named), self._given
+        is_dict = isinstance(result, Mapping)
+        if name := getattr(self.stage, "mask_column_name", ""):
+            mask = result[name] if self.stage.batched or not is_dict else [result[name]]
+            self._trails = []
+            for trail, passes in zip(
+                given, getattr(mask, "to_pylist", lambda: mask)(), strict=False
+            ):
+                self._kept = hash((self._kept, bool(passes)))
+                self._trails += [hash((self._kept, trail))] * bool(passes)
+        elif (rows := len(next(iter(result.values()), ()) if is_dict else result)) == len(given):
+            self._trails = [hash((self._kept, trail)) for trail in given]
+        else:  # nothing says which rows were made from which
+            self._kept = hash((self._kept, len(given), rows))
+            self._trails = [hash((self._kept, *given[-1:], row)) for row in range(rows)]
         return result
 
     def trail(self) -> int:
-        return hash((self._kept, self._made, super().trail())) if self._kept else super().trail()
+        if self._trails:
+            return self._trails[-1 if self.tables else self._made - 1]
+        return hash((self._kept, super().trail())) if self._kept else super().trail()
 
     def _group_size(self, tables: bool) -> int:
         """How many items of the input it takes at once; -1 for all."""
