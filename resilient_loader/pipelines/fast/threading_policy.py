@@ -34,10 +34,16 @@ class _Study:
     seconds: float = 0.0
     computing: float = 0.0
     blocked: float = 0.0
+    longest_block: float = 0.0
+
+    def blocks(self, *, but: float = 0.0) -> bool:
+        return self.blocked - but > max(self.reads * SLOW_SECONDS, self.seconds / 4)
 
     def is_over(self) -> bool:
         if self.reads >= _MAX_STUDY_READS or self.seconds >= _MAX_STUDY_SECONDS:
             return True
+        if self.blocks() and not self.blocks(but=self.longest_block):
+            return False  # One read may only have waited for the GIL, or then for a core.
         return self.reads >= _MIN_STUDY_READS and self.seconds >= _STUDY_SECONDS
 
 
@@ -87,10 +93,13 @@ class ThreadingPolicy:
         study.seconds += seconds
         study.computing += cpu
         # Without a switch, lost time went to other processes, if the kernel would have told of one.
+        blocked = 0.0
         if kernel.voluntary_switches() > switches:
-            study.blocked += max(seconds - cpu, 0.0)
+            blocked = max(seconds - cpu, 0.0)
         elif not self._kernel_counts_switches:
-            study.blocked += seconds - cpu  # Signed, so that a coarse CPU clock evens out.
+            blocked = seconds - cpu  # Signed, so that a coarse CPU clock evens out.
+        study.blocked += blocked
+        study.longest_block = max(study.longest_block, blocked)
         if study.is_over():
             self._decide(study)
         return element
@@ -131,7 +140,7 @@ class ThreadingPolicy:
     def _decide(self, study: _Study) -> None:
         self._study, self._trial = _Study(), None
         now = time.perf_counter()
-        blocks = study.blocked > max(study.reads * SLOW_SECONDS, study.seconds / 4)
+        blocks = study.blocks()
         heavy = study.computing > study.reads * self._heavy_seconds
         if not blocks and not (heavy and now >= self._no_trial_until and self._has_spare_cores()):
             self.studying = False

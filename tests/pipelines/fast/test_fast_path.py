@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import hashlib
 import itertools
-import os
 import threading
 import time
 import zlib
@@ -21,7 +20,7 @@ from support.quick import accelerate, direct
 from support.searches import searched
 
 from resilient_loader.core.reading import ReaderOptions, RecordObserver
-from resilient_loader.pipelines.fast import shuffle
+from resilient_loader.pipelines.fast import shuffle, threading_policy
 from resilient_loader.pipelines.fast.batching import deferred_batch
 from resilient_loader.pipelines.kinds import adapt
 from resilient_loader.transport.stack import Stack
@@ -573,17 +572,62 @@ def test_quick_reads_stay_on_the_calling_thread():
     assert source.threads() == {MAIN}
 
 
-@pytest.mark.parametrize("spare", [False, True])
-def test_heavy_reads_go_to_threads_only_if_there_are_cores_to_spare(monkeypatch, spare):
+class Machine:
+    """Stands for the clocks and the count of switches. Each read computes for a millisecond."""
+
+    def __init__(self, waits):
+        self.waits, self.wall, self.cpu, self.switches = waits, 1.0, 0.0, 0
+
+    def perf_counter(self):
+        return self.wall
+
+    def process_time(self):
+        return self.cpu
+
+    def sleep(self, seconds):
+        self.wall, self.switches = self.wall + seconds, self.switches + 1
+
+    def read(self, key):
+        self.wall, self.cpu = self.wall + 0.001, self.cpu + 0.001
+        if key in self.waits:
+            self.sleep(self.waits[key])
+
+
+@pytest.mark.parametrize(
+    ("cores", "waits", "wants_threads"),
+    [
+        (4, {}, True),
+        (3, {}, False),
+        (3, {2: 0.008}, False),
+        (3, {2: 0.08}, True),
+        (3, dict.fromkeys(range(99), 0.002), True),
+    ],
+)
+def test_heavy_reads_go_to_threads_only_if_they_wait_or_there_are_cores_to_spare(
+    monkeypatch, cores, waits, wants_threads
+):
+    monkeypatch.setattr(threading_policy, "time", machine := Machine(waits))
+    monkeypatch.setattr(threading_policy.kernel, "voluntary_switches", lambda: machine.switches)
+    monkeypatch.setattr(threading_policy.kernel, "cores", lambda: cores)
+    policy, keys = threading_policy.ThreadingPolicy(lanes=2, width=1, depth=500), itertools.count()
+    policy.saw_slow_read()
+    while policy.studying and not policy.wants_threads():
+        policy.study(machine.read, next(keys))
+    assert policy.wants_threads() == wants_threads
+
+
+def test_reads_that_compute_go_to_threads_on_a_host_with_free_cores(monkeypatch):
     def compute(key):
         until = time.thread_time() + 0.001
         while time.thread_time() < until:
             hashlib.sha256(bytes(1000))
 
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(4 if spare else 3))
-    source = Logged(60, compute)
-    assert list(accelerate(one_epoch(source), tuning(0, 2))) == list(range(60))
-    assert (source.threads() != {MAIN}) == spare
+    monkeypatch.setattr(threading_policy.kernel, "cores", lambda: 4)
+    source = Logged(10**9, compute)
+    iterator = iter(accelerate(one_epoch(source), tuning(0, 2)))
+    read_until(iterator, lambda: source.threads() - {MAIN})
+    iterator.close()
+    assert source.reads[0] == (0, MAIN)
 
 
 def test_explicit_read_options_keep_their_threads_and_names():
