@@ -5,8 +5,8 @@ at an address yields that item first, and then what it yielded after it before. 
 moment at which the stage held nothing back, the addresses of its inputs at that moment, and how
 many items to drop. The state that `datasets` keeps is not used for this: it leaves out buffers.
 
-A *trail* is a digest of what the filters and batched maps have kept so far, or 0 without any. The
-rows before an item have the same numbers as before if its trail is the same.
+A *trail* is a digest of what the filters and batched maps have kept so far, or 0 without any. It
+has each answer of a filter, but of a batched map only the count of rows.
 
 An item is a key with a row or with an Arrow table, as the stage above asks.
 """
@@ -253,12 +253,12 @@ class _Counting(Follower):
         is_dict = isinstance(result, Mapping)
         if name := getattr(self.stage, "mask_column_name", ""):
             mask = result[name] if self.stage.batched or not is_dict else [result[name]]
+            answers = mask.to_pylist() if hasattr(mask, "to_pylist") else mask
             self._trails = []
-            for trail, passes in zip(
-                given, getattr(mask, "to_pylist", lambda: mask)(), strict=False
-            ):
-                self._kept = hash((self._kept, bool(passes)))
-                self._trails += [hash((self._kept, trail))] * bool(passes)
+            for trail, passes in zip(given, map(bool, answers), strict=False):
+                self._kept = hash((self._kept, passes))
+                if passes:
+                    self._trails.append(hash((self._kept, trail)))
         elif (rows := len(next(iter(result.values()), ()) if is_dict else result)) == len(given):
             self._trails = [hash((self._kept, trail)) for trail in given]
         else:  # nothing says which rows were made from which
